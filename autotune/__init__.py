@@ -1,0 +1,1 @@
+"""Tuned Triton attention kernels for NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""What is known: schema, migrations, store, export and import."""

@@ -1,0 +1,1 @@
+"""What runs: problems, config spaces, Triton kernels, KV formats and references."""

@@ -1,0 +1,61 @@
+"""The tensors of one attention call, in the one form that plans and the reference both take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autotune_kernels.kv.quantized import QuantizedKV
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCall:
+    """Causality, the window and the bounds on the lengths are in the problem that goes with it.
+
+    q, k, v, out, lse and mask may have any strides, but a row of quantized codes is contiguous and starts at an even
+    address. The other tensors are contiguous in their last dimension. Lengths and indices are int32.
+    """
+
+    q: Tensor
+    """[batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`.
+
+    In an interleaved problem q, k, v and out are [tokens, heads, dim / 32, 32].
+    """
+    k: Tensor | QuantizedKV
+    """[batch, capacity, kv_heads, dim]; [tokens, kv_heads, dim] with `cu_seqlens_k`; [pages, page_size, ...] if paged."""
+    v: Tensor | QuantizedKV
+    out: Tensor
+    softmax_scale: float
+    """In an int8 problem, the whole factor on the integer product of q and k."""
+    lse: Tensor | None = None
+    """fp32 [batch, heads, q_len], or [heads, tokens]. It counts the sink, and is +inf for a row that sees nothing."""
+
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    """With a block table, it gives lengths only."""
+    seqused_k: Tensor | None = None
+    """[batch]: where each sequence's keys end. Without it or `cu_seqlens_k`, they end at the problem's seqlen."""
+    appended: int = 0
+    """Added to `seqused_k`. The sum is cut to the problem's seqlen."""
+    cache_batch_idx: Tensor | None = None
+    cache_leftpad: Tensor | None = None
+    """[batch]: where each sequence's keys start."""
+    block_table: Tensor | None = None
+    top_left: bool = False
+    """Query i stands at key position i, as in SDPA. Otherwise the last query stands at the last key."""
+
+    softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    """fp32 [batch, heads], possibly expanded. The bias is -slope * |query position - key position|."""
+    mask: Tensor | None = None
+    """[batch, heads, q_len, seqlen], possibly expanded: bool (True attends) or a float that is added."""
+    sinks: Tensor | None = None
+    """[heads], of any float type: the logit of one more key, whose value is zero."""
+
+    out_factor: float = 1.0
+    """Multiplies the output of an int8 problem. An int8 `out` is then rounded to nearest and cut to ±127."""
+    num_splits: int = 0
+    """Overrides the config's KV splits where it is positive."""

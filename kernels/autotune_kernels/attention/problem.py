@@ -1,0 +1,231 @@
+"""An attention problem: all that the host knows about a call and that bears on which config is fastest."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.kv.formats import UNQUANTIZED, kv_format_named
+from autotune_kernels.op import Json
+
+MAX_DECODE_Q_LEN = 16
+MAX_HEAD_DIM = 576
+MAX_V_HEAD_DIM = 512
+MAX_SIZE = 2**30
+MIN_PAGE_SIZE = 16
+UNBOUNDED = -1
+
+CHOICES = {"phase": ("prefill", "decode"), "dtype": ("bf16", "fp16", "int8"), "bias": ("none", "alibi", "mask")}
+FLAGS = ("causal", "softcap", "sinks", "varlen", "interleaved")
+SIZES = ("head_dim", "v_head_dim", "batch", "seqlen", "q_len", "heads", "kv_heads", "page_size", "min_seqlen")
+_KIND_FIELDS = ("phase", "dtype", "head_dim", "v_head_dim", "k_quant", "v_quant", "bias", *FLAGS)
+_FIXED_DEFAULTS: Json = {
+    "dtype": "bf16",
+    "k_quant": UNQUANTIZED,
+    "v_quant": UNQUANTIZED,
+    **dict.fromkeys(FLAGS, False),
+    "causal": True,
+    "bias": "none",
+    "batch": 1,
+    "heads": 32,
+    "kv_heads": 8,
+    "window": None,
+    "page_size": None,
+    "min_seqlen": None,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionProblem:
+    """Make one with `from_fields`, which checks it and gives equivalent problems one spelling."""
+
+    phase: str
+    dtype: str
+    head_dim: int
+    v_head_dim: int
+    k_quant: str
+    v_quant: str
+    causal: bool
+    softcap: bool
+    sinks: bool
+    varlen: bool
+    interleaved: bool
+    bias: str
+    batch: int
+    seqlen: int
+    q_len: int
+    heads: int
+    kv_heads: int
+    window: tuple[int, int] | None
+    """Keys seen before and after a query's own position. -1 is no bound."""
+    page_size: int | None
+    min_seqlen: int | None
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "AttentionProblem":
+        """Fills in the defaults. `kv_quant` stands for both formats: `q8_0`, or `q8_0/q4_0`. None is "not given"."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        if "kv_quant" in given:
+            k_quant, _, v_quant = str(given.pop("kv_quant")).partition("/")
+            given = {"k_quant": k_quant, "v_quant": v_quant or k_quant, **given}
+        _check_each(given)
+        values = {**_FIXED_DEFAULTS, **_derived_defaults(given), **given}
+        values.setdefault("phase", phase_of(values["q_len"]))
+        values["causal"], values["window"] = _canonical_mask(values["causal"], values["window"], values["q_len"])
+        if values["min_seqlen"] == values["seqlen"]:
+            values["min_seqlen"] = None
+        problem = cls(**values)
+        _check_together(problem)
+        return problem
+
+    def replace(self, **changes: Any) -> "AttentionProblem":
+        """A checked copy. The phase follows `q_len`."""
+        return self.from_fields({**self.all_fields(), "phase": None, **changes})
+
+    def all_fields(self) -> Json:
+        return {**vars(self), "window": list(self.window) if self.window else None}
+
+    def to_json(self) -> Json:
+        """The fields that differ from their defaults."""
+        fields = self.all_fields()
+        defaults = {**_FIXED_DEFAULTS, **_derived_defaults(fields)}
+        return {name: value for name, value in fields.items() if name not in defaults or value != defaults[name]}
+
+    def kind(self) -> Json:
+        kind = {name: value for name, value in self.to_json().items() if name in _KIND_FIELDS}
+        return kind | {name: True for name, value in (("window", self.window), ("paged", self.page_size)) if value}
+
+    @property
+    def group_size(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.k_quant != UNQUANTIZED or self.v_quant != UNQUANTIZED
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """Keys seen before and after a query's own position, with causality counted in."""
+        return self.window or (UNBOUNDED, 0 if self.causal else UNBOUNDED)
+
+    @property
+    def keys_read(self) -> int:
+        """The keys of a full-length sequence that at least one query sees."""
+        left = self.reach[0]
+        return self.seqlen if left == UNBOUNDED else min(self.seqlen, self.q_len + left)
+
+    def distance(self, other: "AttentionProblem") -> float:
+        """Doublings between the sizes that decide a config, added up."""
+        return sum(abs(math.log2(a / b)) for a, b in zip(self._sizes(), other._sizes(), strict=True))
+
+    def _sizes(self) -> tuple[float, ...]:
+        # A prompt's queries and keys grow together, so each counts half.
+        weight = 0.5 if self.phase == "prefill" else 1.0
+        lengths = (self.keys_read**weight, self.q_len**weight)
+        return (self.batch * self.kv_heads, self.group_size, *lengths, (self.page_size or 1) ** 0.5)
+
+    def describe(self) -> str:
+        dims = f"d{self.head_dim}" + (f"/{self.v_head_dim}" if self.v_head_dim != self.head_dim else "")
+        lengths = f"{self.min_seqlen}..{self.seqlen}" if self.min_seqlen else str(self.seqlen)
+        words = [self.phase, self.dtype, f"b{self.batch}", f"h{self.heads}/{self.kv_heads}", dims, f"s{lengths}"]
+        if "q_len" in self.to_json():
+            words.append(f"q{self.q_len}")
+        if self.is_quantized:
+            words.append(self.k_quant if self.k_quant == self.v_quant else f"{self.k_quant}/{self.v_quant}")
+        if self.window:
+            words.append(f"window {self.window[0]},{self.window[1]}")
+        elif not self.causal:
+            words.append("non-causal")
+        if self.page_size:
+            words.append(f"page {self.page_size}")
+        if self.bias != "none":
+            words.append(self.bias)
+        return " ".join(words + [flag for flag in FLAGS if flag != "causal" and getattr(self, flag)])
+
+
+FIELD_NAMES = tuple(field.name for field in dataclasses.fields(AttentionProblem))
+
+
+def phase_of(q_len: int) -> str:
+    return "decode" if q_len <= MAX_DECODE_Q_LEN else "prefill"
+
+
+def _derived_defaults(fields: Mapping[str, Any]) -> Json:
+    return {
+        "v_head_dim": fields["head_dim"],
+        "q_len": 1 if fields.get("phase") == "decode" else fields["seqlen"],
+    }
+
+
+def _canonical_mask(causal: bool, window: Any, q_len: int) -> tuple[bool, tuple[int, int] | None]:
+    left, right = window or (UNBOUNDED, UNBOUNDED)
+    if causal or q_len == 1:  # no key lies after a lone query
+        right = 0
+    return right == 0, None if left == UNBOUNDED and right <= 0 else (min(left, MAX_SIZE), min(right, MAX_SIZE))
+
+
+def _is_int(value: Any, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def _check_each(given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in FIELD_NAMES:
+            raise InvalidInputError(f"unknown field {name!r}: the fields are kv_quant, {', '.join(FIELD_NAMES)}")
+        if name in CHOICES and value not in CHOICES[name]:
+            raise InvalidInputError(f"unknown {name} {value!r}: use one of {', '.join(CHOICES[name])}")
+        if name in FLAGS and not isinstance(value, bool):
+            raise InvalidInputError(f"{name} must be true or false, not {value!r}")
+        if name in SIZES and not (_is_int(value, 1) and value <= MAX_SIZE):
+            raise InvalidInputError(f"{name} must be a whole number from 1 to {MAX_SIZE}, not {value!r}")
+        if name == "window" and not (
+            isinstance(value, list | tuple) and len(value) == 2 and all(_is_int(side, UNBOUNDED) for side in value)
+        ):
+            raise InvalidInputError(f"window must be [left, right], with -1 for no bound, not {value!r}")
+    for name in ("head_dim", "seqlen"):
+        if name not in given:
+            raise InvalidInputError(f"a problem needs {name}")
+
+
+def _check_together(problem: AttentionProblem) -> None:
+    if problem.phase != phase_of(problem.q_len):
+        raise InvalidInputError(
+            f"{problem.q_len} query tokens are not {problem.phase}: decode is q_len up to {MAX_DECODE_Q_LEN}"
+        )
+    if problem.heads % problem.kv_heads:
+        raise InvalidInputError(f"{problem.heads} heads do not divide among {problem.kv_heads} KV heads")
+    if problem.head_dim > MAX_HEAD_DIM or problem.v_head_dim > MAX_V_HEAD_DIM:
+        raise InvalidInputError(
+            f"head_dim {problem.head_dim} with v_head_dim {problem.v_head_dim} is too large: "
+            f"the limits are {MAX_HEAD_DIM} and {MAX_V_HEAD_DIM}"
+        )
+    kv_format_named(problem.k_quant).require_head_dim(problem.head_dim)
+    kv_format_named(problem.v_quant).require_head_dim(problem.v_head_dim)
+    if problem.page_size and (problem.page_size < MIN_PAGE_SIZE or problem.page_size.bit_count() != 1):
+        raise InvalidInputError(f"page_size must be a power of two from {MIN_PAGE_SIZE}, not {problem.page_size}")
+    if problem.min_seqlen and problem.min_seqlen > problem.seqlen:
+        raise InvalidInputError(f"min_seqlen {problem.min_seqlen} is above seqlen {problem.seqlen}")
+    if problem.varlen and problem.bias == "mask":
+        raise InvalidInputError("a mask needs sequences of one length, so it does not go with varlen")
+    if problem.dtype == "int8":
+        _check_int8(problem)
+    elif problem.interleaved:
+        raise InvalidInputError("the interleaved layout needs dtype int8")
+
+
+def _check_int8(problem: AttentionProblem) -> None:
+    extras = {
+        "a KV format": problem.is_quantized,
+        "pages": problem.page_size,
+        "a bias": problem.bias != "none",
+        "softcap": problem.softcap,
+        "sinks": problem.sinks,
+        "a v_head_dim of its own": problem.v_head_dim != problem.head_dim,
+    }
+    for extra, present in extras.items():
+        if present:
+            raise InvalidInputError(f"dtype int8 does not go with {extra}")
+    if problem.interleaved and problem.head_dim % 32:
+        raise InvalidInputError(f"the interleaved layout needs a head_dim divisible by 32, not {problem.head_dim}")

@@ -1,0 +1,1 @@
+"""Triton code. Importing any module here imports Triton."""

@@ -1,0 +1,1 @@
+"""What to tune: sweep files, presets, and readers for models, logs and traces."""
