@@ -25,7 +25,7 @@ class AttentionCall:
     In an interleaved problem q, k, v and out are [tokens, heads, dim / 32, 32].
     """
     k: Tensor | QuantizedKV
-    """[batch, capacity, kv_heads, dim]; [tokens, kv_heads, dim] with `cu_seqlens_k`; [pages, page_size, ...] if paged."""
+    """[batch, capacity, kv_heads, dim]; [tokens, ...] with `cu_seqlens_k`; [pages, page_size, ...] if paged."""
     v: Tensor | QuantizedKV
     out: Tensor
     softmax_scale: float
