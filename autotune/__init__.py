@@ -1,1 +1,42 @@
-"""Tuned Triton attention kernels for NVIDIA GPUs."""
+"""Tuned Triton attention kernels for NVIDIA GPUs.
+
+Names are imported on first use, so that importing this package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from autotune_kernels.errors import AutotuneError as AutotuneError
+    from autotune_kernels.errors import InvalidInputError as InvalidInputError
+    from autotune_kernels.errors import UnsupportedError as UnsupportedError
+
+_EXPORTS = {
+    "AutotuneError": "autotune_kernels.errors",
+    "InvalidInputError": "autotune_kernels.errors",
+    "QuantizedKV": "autotune_kernels.kv.quantized",
+    "UnsupportedError": "autotune_kernels.errors",
+    "append_kv": "autotune.api.append",
+    "best_config": "autotune.lookup",
+    "flash_attn_func": "autotune.api.dense",
+    "flash_attn_varlen_func": "autotune.api.varlen",
+    "flash_attn_with_kvcache": "autotune.api.kvcache",
+    "int8_attention": "autotune.api.int8",
+    "quantize_kv": "autotune_kernels.kv.quantized",
+    "reload": "autotune.dispatch",
+    "scaled_dot_product_attention": "autotune.api.sdpa",
+    "stats": "autotune.dispatch",
+    "warmup": "autotune.api.warmup",
+}
+
+if not TYPE_CHECKING:  # hidden, so that a type checker still reports a misspelt name
+    __all__ = sorted(_EXPORTS)
+
+    def __getattr__(name: str) -> object:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(_EXPORTS[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_EXPORTS})
