@@ -1,0 +1,79 @@
+"""Where commands print. Strings are never read as Rich markup: style with `style=` or `rich.text.Text`."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
+from typing import Annotated, Any, TextIO
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+console = Console(markup=False, emoji=False, highlight=False)
+"""Results. Under `--json` or `--csv` it goes to standard error, as does any stray `print`."""
+error_console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+"""Progress, notes and errors."""
+
+_data_stream: ContextVar[TextIO] = ContextVar("data_stream")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_UNLIMITED_WIDTH = 10_000
+
+
+@contextmanager
+def stdout_for_data_alone() -> Iterator[None]:
+    token = _data_stream.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _data_stream.reset(token)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False), file=_data_stream.get(sys.stdout), flush=True)
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(_data_stream.get(sys.stdout), lineterminator="\n")
+    for row in (header, *rows):
+        writer.writerow(
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row
+        )
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str | Text]], *, numeric: Sequence[str] = (), title: str = ""
+) -> None:
+    """`numeric` names the columns to align right. A cell is never cut short, and into a pipe a row is one line."""
+    columns = (Column(name, justify="right" if name in numeric else "left", overflow="fold") for name in header)
+    table = Table(*columns, title=title or None, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in row))
+    wide = Console(markup=False, emoji=False, highlight=False, width=_UNLIMITED_WIDTH)
+    (console if console.is_terminal else wide).print(table)
+
+
+def print_line(text: str, style: str | None = None) -> None:
+    """A result that stays one line, so that it can be copied."""
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def print_note(message: str) -> None:
+    error_console.print(Text.assemble(("note: ", "yellow"), printable(message)), soft_wrap=True)
+
+
+def print_error(message: str) -> None:
+    error_console.print(Text.assemble(("error: ", "bold red"), printable(message)), soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """One line, with nothing that a terminal would act on."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,34 @@
+"""Sweep files: TOML with `[[grid]]` tables. Fields above the first table hold for all of them."""
+
+import re
+import tomllib
+
+from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps.axes import parse_axes
+from autotune_sweeps.grid import Grid, Reading, located
+
+
+def is_sweep_file(text: str) -> bool:
+    return re.search(r"^[ \t]*(\[+\s*grids?\s*\]|grid\s*=)", text, re.MULTILINE | re.IGNORECASE) is not None
+
+
+def read_sweep_file(text: str) -> Reading:
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInputError(f"not valid TOML: {error}") from error
+    tables = [table for key in list(document) if key.lower() == "grid" for table in _listed(document.pop(key))]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise InvalidInputError("a sweep file needs at least one table headed [[grid]]")
+    common = Grid(parse_axes(document))
+    grids = []
+    for number, table in enumerate(tables, start=1):
+        with located(where := f"grid {number}"):
+            own = parse_axes(table)
+        inherited = common.without({name for values in own.values() for name in values[0]})
+        grids.append(Grid(inherited.axes | own, where))
+    return Reading(grids)
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]

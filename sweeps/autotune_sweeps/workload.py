@@ -1,0 +1,109 @@
+"""From WORKLOAD arguments and axis overrides to weighted problems."""
+
+import itertools
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autotune_kernels.attention.problem import AttentionProblem, phase_of
+from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.op import Json
+from autotune_sweeps.axes import Axes
+from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.sources import read_source
+
+MAX_PROBLEMS = 100_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    weights: dict[AttentionProblem, float]
+    """Distinct problems in their sources' order, each with its number of calls. Equal where no source counts calls."""
+    notes: tuple[str, ...] = ()
+    """What the user should be told about the sources."""
+
+    @property
+    def problems(self) -> list[AttentionProblem]:
+        return list(self.weights)
+
+
+def load_workload(
+    sources: Sequence[str | os.PathLike[str]] = (), axes: Axes | None = None, *, tp: int = 1, context: int | None = None
+) -> Workload:
+    """A source is a preset's name, a file, or a model's folder or id. `axes` override the sources' own values.
+
+    With no source, axes that include head_dim and seqlen are the workload, and any others override `default`.
+    """
+    axes = axes or {}
+    if not sources and {"head_dim", "seqlen"} <= axes.keys():
+        readings = {"": Reading([Grid({})])}
+    else:
+        readings = {name: read_source(name, context) for name in map(os.fspath, sources or ["default"])}
+    parts = [(name, *pair) for name, reading in readings.items() for pair in _with_overrides(reading.grids, axes)]
+    size = sum(grid.size * overrides.size for _, grid, overrides in parts)
+    if size > MAX_PROBLEMS:
+        raise InvalidInputError(f"{size:,} problems are past the limit of {MAX_PROBLEMS:,}: give the axes fewer values")
+
+    calls: dict[AttentionProblem, float] = {}
+    for name, grid, overrides in parts:
+        with located(name), located(grid.where):
+            for row, override in itertools.product(grid.rows(), overrides.rows()):
+                problem = _shortened(_sharded(AttentionProblem.from_fields(_overridden(row, override)), tp), context)
+                calls[problem] = calls.get(problem, 0) + (grid.calls or 0)
+    typical = statistics.median([count for count in calls.values() if count] or [1.0])
+    notes = tuple(f"{name}: {note}" for name, reading in readings.items() for note in reading.notes)
+    return Workload({problem: count or typical for problem, count in calls.items()}, notes)
+
+
+def _with_overrides(grids: list[Grid], overrides: Axes) -> Iterator[tuple[Grid, Grid]]:
+    """Pairs each grid, less the overridden fields, with its overrides.
+
+    A phase picks the grids of that phase, since its sizes are its own. Only where there are none does it convert.
+    """
+    names = {name for values in overrides.values() for name in values[0]}
+    if "phase" not in overrides:
+        yield from ((grid.without(names), Grid(overrides)) for grid in grids)
+    for phase in overrides.get("phase", ()):
+        for grid in [grid for grid in grids if phase["phase"] in _phases(grid)] or grids:
+            yield grid.without(names), Grid(overrides | {"phase": (phase,)})
+
+
+def _phases(grid: Grid) -> set[str]:
+    if "phase" in grid.axes:
+        return {fields["phase"] for fields in grid.axes["phase"]}
+    if "q_len" in grid.axes:
+        return {phase_of(fields["q_len"]) for fields in grid.axes["q_len"]}
+    return {"prefill"}
+
+
+def _overridden(row: Json, override: Json) -> Json:
+    """The row's own phase and lengths give way where they would contradict the override."""
+    row = dict(row)
+    if "q_len" in override:
+        row.pop("phase", None)
+    if "q_len" in row and override.get("phase") not in (None, phase_of(row["q_len"])):
+        del row["q_len"]
+    if "seqlen" in override:
+        row |= {
+            name: override["seqlen"] for name in ("q_len", "min_seqlen") if (row.get(name) or 0) > override["seqlen"]
+        }
+        if "q_len" in row or row.get("phase") == "prefill":
+            row.pop("phase", None)
+    return row | override
+
+
+def _sharded(problem: AttentionProblem, tp: int) -> AttentionProblem:
+    """One rank's share. With fewer KV heads than ranks, each rank holds a copy of one."""
+    if tp == 1:
+        return problem
+    if problem.heads % tp or (problem.kv_heads % tp and tp % problem.kv_heads):
+        raise InvalidInputError(f"--tp {tp} does not divide {problem.heads}/{problem.kv_heads} heads")
+    return problem.replace(heads=problem.heads // tp, kv_heads=max(1, problem.kv_heads // tp))
+
+
+def _shortened(problem: AttentionProblem, context: int | None) -> AttentionProblem:
+    if context is None or problem.seqlen <= context:
+        return problem
+    min_seqlen = problem.min_seqlen and min(problem.min_seqlen, context)
+    return problem.replace(seqlen=context, q_len=min(problem.q_len, context), min_seqlen=min_seqlen)
