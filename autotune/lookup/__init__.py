@@ -1,0 +1,50 @@
+"""Which config serves a problem on a GPU, and why. Imports neither torch nor Triton."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from autotune.devices import Gpu, select_gpu
+from autotune.lookup.catalog import Catalog, choices_in, first_choice
+from autotune.lookup.choice import SOURCES, Choice, Source
+from autotune.lookup.tiers import MAX_DISTANCE
+from autotune.lookup.toolchain import staleness, toolchain_of, triton_version
+from autotune.ops import ATTENTION_OP, AnyOp, load_op
+
+__all__ = [
+    "MAX_DISTANCE",
+    "SOURCES",
+    "Choice",
+    "Source",
+    "best_config",
+    "choices",
+    "choices_in",
+    "first_choice",
+    "reload",
+    "staleness",
+    "toolchain_of",
+    "triton_version",
+]
+
+_catalog = Catalog()
+
+
+def choices(op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
+    """Every config worth trying, best first, from what this process has read. The caller takes one that fits."""
+    return _catalog.choices(op, problem, gpu)
+
+
+def reload() -> None:
+    """The next lookup reads the database again. One that is under way finishes with what it had."""
+    global _catalog
+    _catalog = Catalog()
+
+
+def best_config(*, gpu: str | int | None = None, op: str = ATTENTION_OP, **fields: Any) -> Choice:
+    """The config that the dispatcher tries first for the problem with these fields.
+
+    `gpu` is a local card's index or an architecture such as "sm86", and by default the first card. `op` names your own
+    kernel as "module:name".
+    """
+    loaded = load_op(op)
+    problem, selected = loaded.problem_from_json(fields), select_gpu(gpu)
+    return first_choice(choices(loaded, problem, selected), loaded, problem, selected)

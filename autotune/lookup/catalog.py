@@ -1,0 +1,68 @@
+"""The user's database and the shipped tables, read once for each architecture."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from autotune.devices import Gpu
+from autotune.lookup.choice import Choice
+from autotune.lookup.tiers import AnyOp, Request, Shelf
+from autotune.tables import shipped_winners
+from autotune_db import Snapshot, Store, StoreError
+from autotune_kernels.errors import UnsupportedError
+
+_READ_TIMEOUT_S = 10
+
+
+class Catalog:
+    """Safe to share among threads. What cannot be read costs one warning, and is then left out."""
+
+    def __init__(self) -> None:
+        self._shelves: dict[str, tuple[Shelf, Shelf]] = {}
+        self._database_failed = False
+        self._lock = threading.Lock()
+
+    def choices(self, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
+        """Every config worth trying, best first, down to the op's smallest default. The caller takes one that fits."""
+        own, shipped = zip(*map(self._shelves_of, _arches(gpu)), strict=True)
+        return Request(op, problem, gpu, (*own, *shipped)).choices()
+
+    def _shelves_of(self, arch: str) -> tuple[Shelf, Shelf]:
+        failures = []
+        with self._lock:
+            if arch not in self._shelves:
+                own = shipped = Snapshot()
+                try:
+                    if not self._database_failed:
+                        own = Store(timeout_s=_READ_TIMEOUT_S).snapshot(arch=arch)
+                except StoreError as error:
+                    self._database_failed = True
+                    failures.append(error)
+                try:
+                    shipped = Snapshot.of(shipped_winners(arch))
+                except StoreError as error:
+                    failures.append(error)
+                self._shelves[arch] = Shelf(own, is_shipped=False), Shelf(shipped, is_shipped=True)
+        for failure in failures:
+            warnings.warn(f"autotune runs on without these results: {failure}", RuntimeWarning, stacklevel=2)
+        return self._shelves[arch]
+
+
+def choices_in(store: Store, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
+    """As `Catalog.choices`, for one question: reads the problem's kind alone, now, and raises if it cannot."""
+    kind = op.kind(problem)
+    own = [Shelf(store.snapshot(arch=arch, op=op.name, kind=kind), is_shipped=False) for arch in _arches(gpu)]
+    shipped = [Shelf(Snapshot.of(shipped_winners(arch)), is_shipped=True) for arch in _arches(gpu)]
+    return Request(op, problem, gpu, own + shipped).choices()
+
+
+def first_choice(choices: Iterator[Choice], op: AnyOp, problem: Any, gpu: Gpu) -> Choice:
+    for choice in choices:
+        return choice
+    raise UnsupportedError(f"op {op.name} has no config for {op.describe(problem)} on {gpu.target.arch}")
+
+
+def _arches(gpu: Gpu) -> list[str]:
+    """Two under TRITON_OVERRIDE_ARCH, and otherwise one."""
+    return list(dict.fromkeys((gpu.device.arch, gpu.target.arch)))

@@ -1,0 +1,21 @@
+"""The winners that ship with the package: `ARCH.jsonl` for each architecture, in the export format."""
+
+import os
+from pathlib import Path
+
+from autotune_db import StoreError, Winner, jsonl
+
+
+def tables_folder() -> Path:
+    return Path(os.environ.get("AUTOTUNE_TABLES") or Path(__file__).parent)
+
+
+def shipped_winners(arch: str) -> list[Winner]:
+    path = tables_folder() / f"{arch}.jsonl"
+    try:
+        content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise StoreError(f"table {path} cannot be read: {error.strerror}") from error
+    return [record for record in jsonl.load(content, str(path)) if isinstance(record, Winner)]

@@ -1,0 +1,93 @@
+"""What the store holds. It treats kinds, problems and configs as opaque JSON objects."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+OK = "ok"
+
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+
+
+def canonical(value: Json) -> str:
+    """The one spelling of a JSON object, which serves as its key."""
+    return _encode(value)
+
+
+@dataclass(frozen=True, order=True)
+class Device:
+    """A model of card. Without a name it is a bare architecture, for which configs are compiled but never timed."""
+
+    arch: str
+    name: str
+    multiprocessors: int
+    shared_memory: int
+
+    @property
+    def is_card(self) -> bool:
+        return bool(self.name)
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.arch} (compile-only)"
+
+
+@dataclass(frozen=True, order=True)
+class Toolchain:
+    triton: str
+    source: str
+    """The hash of the kernel variant's source text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One config tried on one problem. Trying it again on the same device and toolchain replaces the record."""
+
+    op: str
+    kind: Json
+    problem: Json
+    device: Device
+    toolchain: Toolchain
+    config: Json
+    status: str = OK
+    """`ok`, or a word for what went wrong."""
+    message: str = ""
+    """Why it failed, or what may have disturbed its timing."""
+    latency_us: float | None = None
+    spread: float | None = None
+    """The noise in `latency_us`, as a fraction of it."""
+    error: float | None = None
+    """Against the reference. One that is not finite is stored as None."""
+    estimate: float | None = None
+    """The op's cost without a unit, which ranks configs when none can be timed."""
+    shared_memory: int | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    date: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def ok(self) -> bool:
+        return self.status == OK
+
+
+@dataclass(frozen=True, kw_only=True)
+class Winner(Measurement):
+    """The config to use: one for each problem, device and Triton version. It has a latency exactly when on a card."""
+
+    default_latency_us: float | None = None
+    trials: int = 0
+    """How many distinct configs were tried."""
+
+    @classmethod
+    def of(cls, best: Measurement, *, default_latency_us: float | None = None, trials: int = 0) -> "Winner":
+        """Dated now, since of two winners that meet in a merge the later one stays."""
+        decision = {"default_latency_us": default_latency_us, "trials": trials, "date": datetime.now(UTC)}
+        return cls(**{**vars(best), **decision})
+
+    @property
+    def gain(self) -> float | None:
+        """How many times faster than the default."""
+        return self.default_latency_us / self.latency_us if self.default_latency_us and self.latency_us else None
