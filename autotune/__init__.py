@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from autotune.recording import record as record
     from autotune_kernels.errors import AutotuneError as AutotuneError
     from autotune_kernels.errors import InvalidInputError as InvalidInputError
     from autotune_kernels.errors import UnsupportedError as UnsupportedError
@@ -23,6 +24,7 @@ _EXPORTS = {
     "flash_attn_with_kvcache": "autotune.api.kvcache",
     "int8_attention": "autotune.api.int8",
     "quantize_kv": "autotune_kernels.kv.quantized",
+    "record": "autotune.recording",
     "reload": "autotune.dispatch",
     "scaled_dot_product_attention": "autotune.api.sdpa",
     "stats": "autotune.dispatch",

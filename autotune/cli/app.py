@@ -41,15 +41,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = error.ctx.command_path if error.ctx else "autotune"
         output.print_error(f"{error.format_message()} (see `{command} --help`)")
         return BAD_INPUT
-    except AutotuneError as error:
-        output.print_error(str(error))
-        return BAD_INPUT
     except OSError as error:
         output.print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return BAD_INPUT
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
+    except _named_errors() as error:
+        output.print_error(str(error))
+        return BAD_INPUT
     return status if isinstance(status, int) else 0
+
+
+def _named_errors() -> tuple[type[Exception], ...]:
+    from autotune_db import StoreError  # only on failure, since it brings SQLAlchemy
+
+    return AutotuneError, StoreError
 
 
 def _app_for(chosen: str) -> typer.Typer:

@@ -1,0 +1,35 @@
+# make sweep [GPU=sm86] [WORKLOAD=gemma3-12b]    tune on the local GPU; with none, compile for sm86
+# make test                                      run the tests
+# make lint                                      run ruff, mypy and import-linter
+# Each builds its virtual environment first, where needed.
+
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+GPU ?= $(shell $(BIN)/python -c 'from autotune.devices import local_gpus; print("" if local_gpus() else "sm86")')
+
+.PHONY: sweep test lint
+
+sweep: $(VENV)/.installed
+	$(BIN)/autotune sweep $(WORKLOAD) $(addprefix --gpu ,$(GPU))
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error Python 3.11 or later is needed: install it, or name it with PYTHON=)) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@ $(VENV)/.installed
