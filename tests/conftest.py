@@ -39,6 +39,7 @@ def isolated_database(tmp_path_factory, monkeypatch):
     """The path in AUTOTUNE_DB, where nothing exists yet."""
     path = tmp_path_factory.mktemp("database") / "autotune.db"
     monkeypatch.setenv("AUTOTUNE_DB", str(path))
+    monkeypatch.setenv("AUTOTUNE_TABLES", str(path.parent / "no-tables"))
     # Whatever an earlier test's database put in memory must go.
     for module in ("autotune.dispatch", "autotune.lookup"):
         if reload := getattr(sys.modules.get(module), "reload", None):

@@ -76,18 +76,27 @@ class BoundPlan:
     It holds no tensor and no call changes it, so threads and streams may share it. The caller sees to it that later
     tensors have the dtypes, shapes, strides and 16-byte alignment of the first ones.
 
-    A call lays out a list of values: the addresses, the stream, the constants, and the addresses of the scratch. Each
+    A call lays out a list of values: the addresses, the stream, the constants, and the scratch's addresses. Each
     tuple argument that holds an address, and at last each launch's arguments, is picked from it by one `itemgetter`.
     """
 
-    def __init__(self, launches: Sequence[Launch], tensors: Sequence[torch.Tensor | None], target: Target) -> None:
-        """`tensors` are distinct objects, and include all that the launches name. Raises DoesNotFitError."""
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        tensors: Sequence[torch.Tensor],
+        target: Target,
+        views: Sequence[tuple[torch.Tensor, torch.Tensor]] = (),
+    ) -> None:
+        """The launches may name `tensors`, which are distinct objects, and each view in a `(view, its tensor)` pair.
+
+        Raises DoesNotFitError.
+        """
         self._binaries = load_plan(launches, target)  # Triton unloads a binary that nothing refers to
         self._current_device = triton_internals.current_device_getter()
         self._raw_stream = triton_internals.raw_stream_getter()
         self._device = self._current_device()
 
-        layout = _Layout(tensors)
+        layout = _Layout(tensors, views)
         self._launches = []
         for launch, binary in zip(launches, self._binaries, strict=True):
             launcher, handles = triton_internals.direct_launcher(binary)
@@ -96,9 +105,10 @@ class BoundPlan:
             self._launches.append((launcher, layout.getter((*grid, _STREAM, *handles, *arguments))))
         self._values = layout.values
         self._tuples = layout.tuples
-        self._scratch = layout.scratch
+        self._offsets = layout.offsets
+        self._scratch_position = layout.scratch_position
         self._scratch_bytes = layout.scratch_bytes
-        self._scratch_device = next(tensor.device for tensor in tensors if tensor is not None)
+        self._scratch_device = tensors[0].device
 
     def __call__(self, addresses: Sequence[int]) -> None:
         """Launches on torch's current stream. `addresses` has one entry for each of `tensors`."""
@@ -106,12 +116,12 @@ class BoundPlan:
             with torch.cuda.device(self._device):
                 return self(addresses)
         values = [*addresses, self._raw_stream(self._device), *self._values]
-        if self._scratch:
+        if self._scratch_bytes:
             # Freed on return, which is safe: torch gives it out again only to later work on this stream.
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._scratch_device)
-            start = scratch.data_ptr()
-            for position, offset in self._scratch:
-                values[position] = start + offset
+            values[self._scratch_position] = scratch.data_ptr()
+        for position, base, offset in self._offsets:
+            values[position] = values[base] + offset
         for position, pick in self._tuples:
             values[position] = pick(values)
         for launcher, pick in self._launches:
@@ -125,16 +135,19 @@ _STREAM = object()
 class _Layout:
     """Gives each argument of a plan its position in a BoundPlan's list of values."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        self._positions = {id(tensor): position for position, tensor in enumerate(tensors) if tensor is not None}
-        if len(self._positions) != sum(tensor is not None for tensor in tensors):
+    def __init__(self, tensors: Sequence[torch.Tensor], views: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self._positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        if len(self._positions) != len(tensors):
             raise ValueError("one tensor stands in two places, which later calls may fill with different ones")
         self._positions[id(_STREAM)] = len(tensors)
         self._first_value = len(tensors) + 1
         self.values: list[Any] = []
+        self.offsets: list[tuple[int, int, int]] = []
         self.tuples: list[tuple[int, Callable[[list[Any]], Any]]] = []
-        self.scratch: list[tuple[int, int]] = []
+        self.scratch_position = self._add(0)
         self.scratch_bytes = 0
+        for view, base in views:
+            self._place_after(view, self._positions[id(base)], view.data_ptr() - base.data_ptr())
 
     def getter(self, members: Sequence[Any]) -> Callable[[list[Any]], Any]:
         positions = [self._add(member) if type(member) in _PLAIN_TYPES else self._place(member) for member in members]
@@ -146,14 +159,19 @@ class _Layout:
         self.values.append(value)
         return self._first_value + len(self.values) - 1
 
+    def _place_after(self, value: object, base: int, offset: int) -> int:
+        position = self._positions[id(value)] = self._add(None) if offset else base
+        if offset:
+            self.offsets.append((position, base, offset))
+        return position
+
     def _place(self, value: Any) -> int:
         if (position := self._positions.get(id(value))) is not None:
             return position
         if isinstance(value, torch.Tensor):
             raise ValueError("a plan must pass the call's own tensors, not views or copies of them")
         if isinstance(value, Scratch):
-            position = self._positions[id(value)] = self._add(None)
-            self.scratch.append((position, self.scratch_bytes))
+            position = self._place_after(value, self.scratch_position, self.scratch_bytes)
             self.scratch_bytes += -(-value.numel * value.dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
             return position
         if isinstance(value, tuple) and _holds_memory(value):

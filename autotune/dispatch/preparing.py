@@ -1,0 +1,114 @@
+"""Choosing the config that serves a call, and binding its plan. It works for any op."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autotune import lookup
+from autotune.devices import Gpu, local_gpu
+from autotune.dispatch.state import failed_compiles, warn_once
+from autotune.ops import AnyOp
+from autotune_kernels import triton_internals
+from autotune_kernels.errors import AutotuneError, UnsupportedError
+from autotune_kernels.launching import BoundPlan, DoesNotFitError, run_plan
+from autotune_kernels.op import Config, Launch
+from autotune_kernels.targets import KNOWN_TARGETS
+
+Views = Sequence[tuple[torch.Tensor, torch.Tensor]]
+Run = Callable[[Sequence[int]], None]
+
+_INTERPRETED_GPU = Gpu.compile_only(KNOWN_TARGETS["sm86"])
+
+
+class Prepared(NamedTuple):
+    run: Run
+    """Takes the address of each tensor, in order. It counts nothing: add to `call_counts[source]`."""
+    source: str
+    is_reusable: bool
+    """Whether `run` serves other tensors of the same layout. In the interpreter it runs on the first ones only."""
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """Whose configs serve tensors on this device. None where no kernel can run."""
+    if triton_internals.is_interpreting():
+        return _INTERPRETED_GPU
+    return _local_gpu(device.index) if device.type == "cuda" else None
+
+
+_local_gpu = functools.cache(local_gpu)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    return gpu_of(device) is not None
+
+
+def prepare(
+    op: AnyOp,
+    problem: Any,
+    inputs: Any,
+    tensors: Sequence[torch.Tensor],
+    views: Views = (),
+    before: Sequence[Launch] = (),
+) -> Prepared:
+    """Binds the first config that lookup offers and that launches here. Nothing is launched yet.
+
+    `inputs` is what `op.plan` takes, and `before` are launches to go first. Every tensor in them is one of `tensors`,
+    which are distinct objects on one device, or the view in a `(view, its tensor)` pair.
+    """
+    gpu = _require_gpu(tensors[0].device)
+    too_large: DoesNotFitError | None = None
+    for choice in lookup.choices(op, problem, gpu):
+        if failed_compiles and _compile_key(op, problem, choice.config, gpu) in failed_compiles:
+            continue
+        try:
+            launches = [*before, *op.plan(problem, choice.config, inputs, gpu.target)]
+            return prepare_launches(launches, tensors, views, choice.source)
+        except DoesNotFitError as error:
+            too_large = error
+            if choice.source != "default":
+                _warn_of_skipped(op, problem, choice, error)
+        except Exception as error:
+            if choice.source == "default":
+                raise
+            failed_compiles.add(_compile_key(op, problem, choice.config, gpu))  # Triton would compile it every time
+            _warn_of_skipped(op, problem, choice, error)
+    raise UnsupportedError(
+        f"no config for {op.describe(problem)} fits {gpu.device.name or gpu.target.arch}"
+        + (f": {too_large}" if too_large else "")
+    )
+
+
+def prepare_launches(
+    launches: Sequence[Launch], tensors: Sequence[torch.Tensor], views: Views = (), source: str = ""
+) -> Prepared:
+    """For launches that have no config to choose."""
+    if triton_internals.is_interpreting():
+        return Prepared(lambda addresses: run_plan(launches), source, is_reusable=False)
+    gpu = _require_gpu(tensors[0].device)
+    is_current = gpu.index == triton_internals.current_device_getter()()
+    with contextlib.nullcontext() if is_current else torch.cuda.device(gpu.index):
+        return Prepared(BoundPlan(launches, tensors, gpu.target, views), source, is_reusable=True)
+
+
+def _require_gpu(device: torch.device) -> Gpu:
+    gpu = gpu_of(device)
+    if gpu is None:
+        raise UnsupportedError(f"kernels cannot run on {device}: move the tensors to an NVIDIA GPU")
+    return gpu
+
+
+def _compile_key(op: AnyOp, problem: Any, config: Config, gpu: Gpu) -> tuple[Any, ...]:
+    return op.name, gpu.target, op.compile_key(problem, config)
+
+
+def _warn_of_skipped(op: AnyOp, problem: Any, choice: lookup.Choice, error: Exception) -> None:
+    last_line = (str(error).strip().splitlines() or [""])[-1]  # a compiler's error starts with the source
+    cause = last_line if isinstance(error, AutotuneError) else f"{type(error).__name__}: {last_line}"
+    warn_once(
+        f"autotune skips the {choice.source} config {choice.config} for {op.describe(problem)}, "
+        f"which cannot launch here ({cause}): run `autotune sweep` for this problem",
+        topic=(op.name, str(op.kind(problem)), str(choice.config)),
+    )
