@@ -92,6 +92,14 @@ def select_gpu(spec: str | int | None) -> Gpu:
     return select_gpus(spec)[0]
 
 
+def arch_named(name: str) -> str:
+    """The name that results are stored under. A card may be of an architecture that has no compile-only target."""
+    arch = name.strip().lower().replace("_", "")
+    if not re.fullmatch(r"sm[0-9]{2,3}(-on-sm[0-9]{2,3})?", arch):
+        raise InvalidInputError(f"unknown GPU architecture {name!r}: use one such as {', '.join(KNOWN_TARGETS)}")
+    return arch
+
+
 def _overridden(card: Gpu, arch: str) -> Gpu:
     """Triton then builds another architecture's code. Its timings are true of neither, so they get a device apart."""
     if not re.fullmatch(r"sm\d+", arch):

@@ -7,7 +7,8 @@ from typing import Any
 
 from autotune.devices import Gpu
 from autotune.lookup.choice import Choice
-from autotune.lookup.tiers import AnyOp, Request, Shelf
+from autotune.lookup.tiers import Request, Shelf
+from autotune.ops import AnyOp
 from autotune.tables import shipped_winners
 from autotune_db import Snapshot, Store, StoreError
 from autotune_kernels.errors import UnsupportedError

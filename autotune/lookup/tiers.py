@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from autotune.devices import Gpu
 from autotune.lookup.choice import Choice, Source
 from autotune.lookup.toolchain import staleness
+from autotune.ops import AnyOp
 from autotune_db import Device, Snapshot, Winner, canonical
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.op import Json, Op
+from autotune_kernels.op import Json
 
 MAX_DISTANCE = 5.0
 """In doublings, added up over the sizes: a tuned problem serves others up to 32 times as large or as small."""
-
-AnyOp = Op[Any, Any]
 
 
 class Tuned(NamedTuple):
@@ -86,7 +85,7 @@ class Request:
             devices = sorted(filter(belongs, shelf.snapshot.devices(self._op.name, self._kind)))
             for tuned in (tuned for find in finders for tuned in find(shelf, devices)):
                 if self._may_launch(source, tuned):
-                    choice = self._choice(source, tuned, shelf)
+                    choice = choice_of(self._op, self._problem, source, tuned, shelf.is_shipped)
                     if choice.stale:
                         stale.append(choice)
                     else:
@@ -110,33 +109,32 @@ class Request:
         return abs(math.log(size_ratio)), -winner.date.timestamp()
 
     def _may_launch(self, source: Source, tuned: Tuned) -> bool:
-        config, target = tuned.winner.config, self._gpu.target
-        if (tuned.winner.shared_memory or 0) > target.shared_memory or not self._op.is_legal(
-            self._problem, config, target
-        ):
+        target = self._gpu.target
+        fits = (tuned.winner.shared_memory or 0) <= target.shared_memory
+        if not (fits and self._op.is_legal(self._problem, tuned.winner.config, target)):
             return False
         # All that speaks for an untimed config is that its binary fits, which says nothing of another binary.
-        return source != "compiled" or self._shares_binary(tuned)
+        return source != "compiled" or _shares_binary(self._op, self._problem, tuned)
 
-    def _shares_binary(self, tuned: Tuned) -> bool:
-        config = tuned.winner.config
-        return self._op.compile_key(self._problem, config) == self._op.compile_key(tuned.problem, config)
 
-    def _choice(self, source: Source, tuned: Tuned, shelf: Shelf) -> Choice:
-        winner, is_exact = tuned.winner, tuned.problem == self._problem
-        subject = "this problem"
-        if not is_exact:
-            distance = self._op.distance(self._problem, tuned.problem)
-            subject = f"{self._op.describe(tuned.problem)}, {distance:.1f} doublings away,"
-        if winner.latency_us is None:
-            notes = [f"{subject} was compiled for {winner.device.arch} and fits, but was never timed"]
-        else:
-            notes = [f"{subject} took {winner.latency_us:.1f} µs on {winner.device.name}"]
-        if shelf.is_shipped:
-            notes.append("from the shipped tables")
-        if not is_exact and not self._shares_binary(tuned):
-            notes.append("this shape needs another binary, which is used only if it fits")
-        if why_stale := staleness(self._op, winner):
-            notes.append(f"stale: {why_stale}")
-        latency_us = winner.latency_us if is_exact else None
-        return Choice(dict(winner.config), source, bool(why_stale), latency_us, "; ".join(notes), winner)
+def choice_of(op: AnyOp, problem: Any, source: Source, tuned: Tuned, is_shipped: bool) -> Choice:
+    winner, is_exact = tuned.winner, tuned.problem == problem
+    subject = "this problem"
+    if not is_exact:
+        subject = f"{op.describe(tuned.problem)}, {op.distance(problem, tuned.problem):.1f} doublings away,"
+    if winner.latency_us is None:
+        notes = [f"{subject} was compiled for {winner.device.arch} and fits, but was never timed"]
+    else:
+        notes = [f"{subject} took {winner.latency_us:.1f} µs on {winner.device.name}"]
+    if is_shipped:
+        notes.append("from the shipped tables")
+    if not is_exact and not _shares_binary(op, problem, tuned):
+        notes.append("this shape needs another binary, which is used only if it fits")
+    if why_stale := staleness(op, winner):
+        notes.append(f"stale: {why_stale}")
+    latency_us = winner.latency_us if is_exact else None
+    return Choice(dict(winner.config), source, bool(why_stale), latency_us, "; ".join(notes), winner)
+
+
+def _shares_binary(op: AnyOp, problem: Any, tuned: Tuned) -> bool:
+    return op.compile_key(problem, tuned.winner.config) == op.compile_key(tuned.problem, tuned.winner.config)

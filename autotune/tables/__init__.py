@@ -19,3 +19,7 @@ def shipped_winners(arch: str) -> list[Winner]:
     except OSError as error:
         raise StoreError(f"table {path} cannot be read: {error.strerror}") from error
     return [record for record in jsonl.load(content, str(path)) if isinstance(record, Winner)]
+
+
+def shipped_arches() -> list[str]:
+    return sorted(path.stem for path in tables_folder().glob("*.jsonl"))

@@ -58,6 +58,10 @@ class Database:
             if self.path:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
             else:
+                # A reader sees one moment throughout. A writer must see what the one before it committed.
+                connection.exec_driver_sql(
+                    f"SET TRANSACTION ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}"
+                )
                 connection.exec_driver_sql(f"SET LOCAL statement_timeout = {round(self._timeout_s * 1000)}")
                 if write:
                     connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
@@ -78,12 +82,16 @@ class Database:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.transaction(write=True) as connection:
             revision = self._revision(connection)
-            if self.path and connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
-                raise StoreError(f"database {self.name} {_DAMAGED}")
+            self.require_intact(connection)
             if self.path and not (os.access(self.path, os.W_OK) and os.access(self.path.resolve().parent, os.W_OK)):
                 raise StoreError(f"database {self.name} {_SQLITE_CAUSES[sqlite3.SQLITE_READONLY]}")
             if revision != schema.REVISION:
                 migrations.upgrade(connection)
+
+    def require_intact(self, connection: Connection) -> None:
+        """Reads a whole file. Other reads notice only the damage that lies in their way."""
+        if self.path and connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
+            raise StoreError(f"database {self.name} {_DAMAGED}")
 
     def compact(self) -> None:
         """Hands a file's free pages back to the file system. A server does that by itself."""

@@ -32,7 +32,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        return self.name or f"{self.arch} (compile-only)"
+        return f"{self.name or 'compile-only'} ({self.arch})"
 
 
 @dataclass(frozen=True, order=True)

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
-from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, func, insert, select
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select
 
 from autotune_db import codec, schema
 from autotune_db.codec import Record
@@ -29,6 +29,12 @@ class Filter(TypedDict, total=False):
     problem: Json | None
     device: Device | None
     arch: str | None
+
+
+class Contents(NamedTuple):
+    records: list[Measurement]
+    unreadable: int
+    """Rows that this release cannot use, which stay where they are."""
 
 
 @dataclass(frozen=True)
@@ -109,11 +115,26 @@ class Store:
     def snapshot(self, **where: Unpack[Filter]) -> Snapshot:
         return Snapshot(self._rows(schema.winners, where))
 
+    def contents(self, *, winners_only: bool = False, **where: Unpack[Filter]) -> Contents:
+        """Winners and measurements as they stood at one moment."""
+        if not self.exists:
+            return Contents([], 0)
+        wanted = {
+            record_type: table for record_type, table in _TABLES.items() if record_type is Winner or not winners_only
+        }
+        with self._database.transaction() as connection:
+            self._database.require_intact(connection)
+            rows = {record_type: _select(connection, table, where) for record_type, table in wanted.items()}
+        decoded = [codec.from_row(record_type, row) for record_type in wanted for row in rows[record_type]]
+        records = list(filter(None, decoded))
+        return Contents(records, len(decoded) - len(records))
+
     def holdings(self) -> list[Holding]:
         if not self.exists:
             return []
         counts: dict[_Row, list[int]] = {}
         with self._database.transaction() as connection:
+            self._database.require_intact(connection)
             for position, table in enumerate((schema.winners, schema.measurements)):
                 group = (table.c.op, table.c.device, table.c.triton, table.c.source)
                 for *key, count in connection.execute(select(*group, func.count()).group_by(*group)):
@@ -139,7 +160,7 @@ class Store:
         if not self.exists:
             return []
         with self._database.transaction() as connection:
-            return connection.execute(select(table).where(*_conditions(table, where))).all()
+            return _select(connection, table, where)
 
     def _read(self, record_type: type[Record], where: Filter) -> list[Record]:
         records = (codec.from_row(record_type, row) for row in self._rows(_TABLES[record_type], where))
@@ -154,7 +175,7 @@ class Store:
         return Merged(Changes(**counts[schema.winners]), Changes(**counts[schema.measurements]))
 
 
-def _conditions(table: Table, where: Filter) -> Iterator[ColumnElement[bool]]:
+def _select(connection: Connection, table: Table, where: Filter) -> Sequence[Sequence[str]]:
     device, kind, problem = where.get("device"), where.get("kind"), where.get("problem")
     values = (
         ("arch", where.get("arch")),
@@ -164,7 +185,8 @@ def _conditions(table: Table, where: Filter) -> Iterator[ColumnElement[bool]]:
         ("problem", None if problem is None else canonical(problem)),
         ("device", device and codec.device_key(device)),
     )
-    return (table.c[name] == value for name, value in values if value is not None)
+    conditions = (table.c[name] == value for name, value in values if value is not None)
+    return connection.execute(select(table).where(*conditions)).all()
 
 
 def _batches(records: Iterable[Measurement]) -> Iterator[tuple[Table, list[_Row]]]:

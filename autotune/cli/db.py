@@ -1,0 +1,146 @@
+"""`autotune db`: info, export, import and prune."""
+
+import sys
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import DbOption, OpOption
+from autotune.cli.output import JsonFlag, print_json, print_line, print_note, print_table
+from autotune.devices import arch_named
+from autotune.lookup.pruning import outdated
+from autotune.ops import ATTENTION_OP, load_op
+from autotune_db import Measurement, Merged, Store, Winner, jsonl
+from autotune_db.files import read_export, write_export
+from autotune_kernels.errors import InvalidInputError
+
+app = typer.Typer(help="Inspect, export, import or prune the database.", rich_markup_mode=None)
+
+_ArchOption = Annotated[str | None, typer.Option("--gpu", metavar="ARCH", help="One architecture only, such as sm86.")]
+_WinnersOnlyFlag = Annotated[bool, typer.Option("--winners-only", help="Leave out the other configs that were tried.")]
+_STANDARD_STREAM = "-"
+
+
+@app.command()
+def info(db: DbOption = None, as_json: JsonFlag = False) -> None:
+    """Show where the database is, and what it holds."""
+    store = Store(db)
+    holdings = store.holdings()
+    winners, measurements = sum(h.winners for h in holdings), sum(h.measurements for h in holdings)
+    if as_json:
+        counts = {"winners": winners, "measurements": measurements, "holdings": list(map(asdict, holdings))}
+        print_json({"database": store.name, "exists": store.exists, **counts})
+        return
+    print_line(f"{store.name}: {_amount(winners, measurements) if store.exists else 'nothing is stored there yet'}")
+    if holdings:
+        rows = (
+            (h.op, h.device.label, h.toolchain.triton, h.toolchain.source, f"{h.winners:,}", f"{h.measurements:,}")
+            for h in holdings
+        )
+        counted = ("winners", "measurements")
+        print_table(("op", "device", "Triton", "kernel source", *counted), rows, numeric=counted)
+
+
+@app.command()
+def export(
+    destination: Annotated[
+        str, typer.Argument(metavar="FILE", help="A .jsonl file, a .db file to freeze, a service's URL, or -.")
+    ],
+    gpu: _ArchOption = None,
+    winners_only: _WinnersOnlyFlag = False,
+    db: DbOption = None,
+) -> None:
+    """Write the results as JSON Lines or as a read-only SQLite file, or push them to a service."""
+    store = _existing(db)
+    records, unreadable = store.contents(arch=arch_named(gpu) if gpu else None, winners_only=winners_only)
+    if unreadable:
+        print_note(f"{unreadable:,} rows that this release cannot read are left out")
+    if destination == _STANDARD_STREAM:
+        sys.stdout.buffer.writelines(jsonl.dump(records))
+    elif _is_service(destination):
+        from autotune.service import client
+
+        _print_merged(f"Pushed to {client.shown(destination)}", client.push(destination, records))
+    else:
+        path = Path(destination).expanduser()
+        if store.path and path.exists() and path.samefile(store.path):
+            raise InvalidInputError(f"{destination} is the database itself: name another file")
+        write_export(path, records)
+        print_line(f"Wrote {_amount_of(records)} to {destination}")
+
+
+@app.command("import")
+def import_(
+    source: Annotated[str, typer.Argument(metavar="FILE", help="An export of either format, a service's URL, or -.")],
+    gpu: _ArchOption = None,
+    winners_only: _WinnersOnlyFlag = False,
+    db: DbOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Merge an export, or pull from a service: all of it or nothing. Of two results the later stays."""
+    arch = arch_named(gpu) if gpu else None
+    if source == _STANDARD_STREAM:
+        records = jsonl.load(sys.stdin.buffer.read(), "standard input")
+    elif _is_service(source):
+        from autotune.service import client
+
+        records = client.pull(source, arch=arch, winners_only=winners_only)
+    else:
+        records = read_export(Path(source).expanduser())
+    wanted = (r for r in records if arch in (None, r.device.arch) and (isinstance(r, Winner) or not winners_only))
+    store = Store(db, writable=True)
+    merged = store.merge(wanted)
+    if as_json:
+        print_json(asdict(merged))
+    else:
+        _print_merged(f"Imported into {store.name}", merged)
+
+
+@app.command()
+def prune(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would go, and change nothing.")] = False,
+    keep_winners: Annotated[
+        bool, typer.Option("--keep-winners", help="Keep stale winners, which still serve.")
+    ] = False,
+    op: OpOption = ATTENTION_OP,
+    db: DbOption = None,
+) -> None:
+    """Drop the results of older Triton versions, and of kernels that have changed since."""
+    old = outdated(_existing(db).contents().records, load_op(op))
+    old = [record for record in old if not (keep_winners and isinstance(record, Winner))]
+    if old and not dry_run:
+        store = Store(db, writable=True)
+        store.remove(old)
+        store.compact()
+    print_line(f"{'Would drop' if dry_run else 'Dropped'} {_amount_of(old)}")
+    for (name, toolchain), count in sorted(Counter((record.op, record.toolchain) for record in old).items()):
+        print_line(f"  {name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
+
+
+def _existing(db: str | None) -> Store:
+    store = Store(db)
+    if not store.exists:
+        raise InvalidInputError(f"nothing is stored at {store.name}: run `autotune sweep` first, or name another --db")
+    return store
+
+
+def _is_service(place: str) -> bool:
+    return place.lower().startswith(("http://", "https://"))
+
+
+def _amount(winners: int, measurements: int) -> str:
+    return f"{winners:,} winner{'s' * (winners != 1)} and {measurements:,} measurement{'s' * (measurements != 1)}"
+
+
+def _amount_of(records: list[Measurement]) -> str:
+    winners = sum(isinstance(record, Winner) for record in records)
+    return _amount(winners, len(records) - winners)
+
+
+def _print_merged(heading: str, merged: Merged) -> None:
+    print_line(heading)
+    for name, changes in (("winners", merged.winners), ("measurements", merged.measurements)):
+        print_line(f"  {name}: {changes.added:,} added, {changes.replaced:,} replaced, {changes.unchanged:,} unchanged")

@@ -1,0 +1,143 @@
+"""`autotune query`: the config that a problem gets, or the stored winners that match."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from autotune.cli.axes import with_axes
+from autotune.cli.options import DbOption, OpOption
+from autotune.cli.output import JsonFlag, print_csv, print_json, print_line, print_note, print_table
+from autotune.devices import arch_named, select_gpus
+from autotune.lookup import Choice, choices_in, first_choice
+from autotune.lookup.answers import Answer, describe_config, fields_of, list_winners
+from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.tables import shipped_arches, shipped_winners
+from autotune_db import Store, Winner
+from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import Axes, load_workload
+
+_NAMES_A_PROBLEM = {"phase", "head_dim", "seqlen"}
+_FALLBACKS_SHOWN = 3
+
+
+@with_axes
+def query(
+    axes: Axes,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="ARCH|INDEX|all", help="An architecture such as sm86, or local cards.")
+    ] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Give the reason and the evidence.")] = False,
+    shipped: Annotated[bool, typer.Option("--shipped", help="List the shipped tables, not the database.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, and nothing else, on standard output.")] = False,
+    as_json: JsonFlag = False,
+    op: OpOption = ATTENTION_OP,
+    db: DbOption = None,
+) -> None:
+    """With --phase, --head-dim and --seqlen, show the config that the dispatcher tries first.
+
+    With less, list the stored winners that match.
+    """
+    if as_csv and as_json:
+        raise InvalidInputError("--csv and --json do not go together: give one")
+    loaded, store = load_op(op), Store(db)
+    problems = load_workload((), axes).problems if axes.keys() >= _NAMES_A_PROBLEM and not shipped else []
+    fallbacks: list[Iterator[Choice]] = []
+    if problems:
+        answers = []
+        for selected, problem in itertools.product(select_gpus(gpu), problems):
+            choices = choices_in(store, loaded, problem, selected)
+            answers.append(
+                Answer.of(loaded, problem, first_choice(choices, loaded, problem, selected), selected.device)
+            )
+            fallbacks.append(choices)
+    else:
+        answers = list_winners(loaded, _winners(store, loaded, gpu, shipped), axes, is_shipped=shipped)
+
+    if as_json:
+        print_json([answer.to_json(explain=explain) for answer in answers])
+    elif as_csv:
+        _print_csv(answers, explain)
+    elif not answers:
+        where = "the shipped tables" if shipped else store.name
+        print_note(f"no winner in {where} matches: run `autotune sweep`, or give --phase, --head-dim and --seqlen")
+    else:
+        _print_table(answers)
+        if explain:
+            for answer, others in itertools.zip_longest(answers, fallbacks, fillvalue=iter(())):
+                _explain(store, answer, others)
+
+
+def _winners(store: Store, op: AnyOp, gpu: str | None, shipped: bool) -> list[Winner]:
+    """An architecture stands for all of its devices here."""
+    arch = arch_named(gpu) if gpu and gpu.strip().lower().startswith("sm") else None
+    if shipped:
+        winners = [
+            w for name in ([arch] if arch else shipped_arches()) for w in shipped_winners(name) if w.op == op.name
+        ]
+    else:
+        winners = store.winners(op=op.name, arch=arch)
+    if gpu and not arch:
+        devices = {selected.device for selected in select_gpus(gpu)}
+        return [winner for winner in winners if winner.device in devices]
+    return winners
+
+
+def _print_table(answers: Sequence[Answer]) -> None:
+    def row(answer: Answer) -> tuple[str, ...]:
+        choice, winner = answer.choice, answer.winner
+        is_timed = choice.latency_us is not None
+        return (
+            answer.op.describe(answer.problem),
+            describe_config(choice.config),
+            choice.source + " (stale)" * choice.stale,
+            f"{choice.latency_us:,.1f}" if is_timed else "-",
+            f"{winner.gain:.2f}x" if is_timed and winner and winner.gain else "-",
+            f"{winner.shared_memory:,}" if winner and winner.shared_memory is not None else "-",
+            answer.device.label,
+        )
+
+    figures = ("µs", "gain", "shared bytes")
+    print_table(("problem", "config", "source", *figures, "device"), map(row, answers), numeric=figures)
+
+
+def _print_csv(answers: Sequence[Answer], explain: bool) -> None:
+    def cell(value: Any) -> Any:
+        return json.dumps(value) if isinstance(value, dict | list | bool) else value
+
+    fields = list(dict.fromkeys(name for answer in answers for name in fields_of(answer.op, answer.problem)))
+    others = ["config", "source", "stale", "latency_us", "device", *(("reason", "evidence") if explain else ())]
+    rows = (answer.to_json(explain=explain) for answer in answers)
+    print_csv(
+        fields + others,
+        ([*(cell(row["problem"].get(name)) for name in fields), *(cell(row[name]) for name in others)] for row in rows),
+    )
+
+
+def _explain(store: Store, answer: Answer, fallbacks: Iterator[Choice]) -> None:
+    print_line(answer.op.describe(answer.problem), style="bold")
+    print_line(f"  {answer.choice.source}: {answer.choice.reason}")
+    if winner := answer.winner:
+        print_line(f"  evidence: {', '.join(_evidence(winner))}")
+        for other in store.runners_up(winner, _FALLBACKS_SHOWN):
+            latency = f" ({other.latency_us:,.1f} µs)" if other.latency_us else ""
+            print_line(f"  runner-up: {describe_config(other.config)}{latency}")
+    for choice in itertools.islice(fallbacks, _FALLBACKS_SHOWN):
+        print_line(f"  if that does not fit: {describe_config(choice.config)} ({choice.source})")
+
+
+def _evidence(winner: Winner) -> Iterator[str]:
+    facts = (
+        ("the best of {} configs", winner.trials or None),
+        ("spread {:.1%}", winner.spread),
+        ("the default takes {:,.1f} µs", winner.default_latency_us),
+        ("error {:.2g}", winner.error),
+        ("{} registers", winner.registers),
+        ("{} bytes spilled", winner.spill_bytes),
+        ("Triton {}", winner.toolchain.triton),
+        ("{:%Y-%m-%d}", winner.date),
+        ("{}", winner.message or None),
+    )
+    return (form.format(value) for form, value in facts if value is not None)

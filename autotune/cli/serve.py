@@ -1,0 +1,50 @@
+"""`autotune serve`."""
+
+import ipaddress
+import socket
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import DbOption
+from autotune.cli.output import print_line
+from autotune.service import token_from_environment
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8642,
+    max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest push, in MiB.")] = 128,
+    db: DbOption = None,
+) -> None:
+    """Serve the database over HTTP. It accepts results only if AUTOTUNE_TOKEN is set, and only with that token."""
+    token = token_from_environment()
+    family, address = _resolve(host)
+    if token is None and not ipaddress.ip_address(address).is_loopback:
+        raise InvalidInputError(f"--host {host} is not loopback, so it needs a token: set AUTOTUNE_TOKEN")
+    try:
+        import uvicorn
+
+        from autotune.service.app import create_app
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"serving needs {error.name}: pip install 'triton-attention-autotune[serve]'") from error
+    try:
+        listener = socket.create_server((address, port), family=family)
+    except OSError as error:
+        raise InvalidInputError(
+            f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
+        ) from error
+    with listener:
+        app = create_app(db, token=token, max_body_bytes=max_body * 2**20)
+        url = f"http://{f'[{address}]' if family == socket.AF_INET6 else address}:{listener.getsockname()[1]}"
+        print_line(f"Serving on {url} ({'writes need the token' if token else 'read-only: AUTOTUNE_TOKEN is not set'})")
+        uvicorn.Server(uvicorn.Config(app)).run(sockets=[listener])
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))  # IPv4 first
+    except (OSError, UnicodeError) as error:
+        raise InvalidInputError(f"--host {host!r} is no address of this machine: use one such as 127.0.0.1") from error
+    return family, str(address[0])

@@ -1,0 +1,46 @@
+"""Rebuilds the shipped tables: `python -m autotune.tables [ARCH]... [-- SWEEP FLAGS]`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from autotune.tables import tables_folder
+from autotune_db import Store
+from autotune_db.files import write_export
+
+PRESETS = ("gemma3-12b", "llama3-8b", "default")
+MEASURED = ("sm90",)
+COMPILE_ONLY = ("sm80", "sm86", "sm89", "sm120")
+
+
+def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> int:
+    """Sweeps the presets and replaces the table, unless the sweep fails. Returns its exit status."""
+    command = [sys.executable, "-m", "autotune", "sweep", *PRESETS, "--gpu", arch, "--db", str(database), *sweep_flags]
+    # Old tables would seed the search, and the new ones are to depend on today's kernels alone.
+    environment = os.environ | {"AUTOTUNE_TABLES": str(database.parent / "no-tables")}
+    if status := subprocess.call(command + ["--require-gpu"] * (arch in MEASURED), env=environment):
+        return status
+    winners = Store(database).winners(arch=arch)
+    write_export(folder / f"{arch}.jsonl", winners)
+    print(f"Wrote {len(winners)} winners to {folder / f'{arch}.jsonl'}")
+    return 0
+
+
+def main(arguments: list[str]) -> int:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    parser = argparse.ArgumentParser("python -m autotune.tables", description=__doc__)
+    parser.add_argument("arches", nargs="*", metavar="ARCH", default=[*MEASURED, *COMPILE_ONLY])
+    parser.add_argument("--output", type=Path, default=tables_folder(), metavar="FOLDER", help="where the tables go")
+    parser.add_argument("--db", type=Path, metavar="FILE", help="keep the sweeps here, so that a second run resumes")
+    options = parser.parse_args(arguments[:split])
+    options.output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        database = options.db or Path(scratch, "tables.db")
+        return max([rebuild(arch, options.output, database, arguments[split + 1 :]) for arch in options.arches])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
