@@ -90,7 +90,7 @@ class _Sequences:
         """q, k and v with a deviation of 1."""
         problem = self.problem
         q, k, v = (
-            torch.randn(shape, generator=self.generator, dtype=dtype, device=self.device)
+            torch.empty(shape, dtype=dtype, device=self.device)
             for shape in (
                 (*self.query_shape, problem.heads, problem.head_dim),
                 (*self.key_shape, problem.kv_heads, problem.head_dim),
@@ -98,6 +98,8 @@ class _Sequences:
             )
         )
         if not self.is_meta:
+            for values in (q, k, v):
+                values.normal_(generator=self.generator)
             self._plant(q, k)
             self._spoil_unused(k, v)
         return q, k, v
