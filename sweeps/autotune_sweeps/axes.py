@@ -1,7 +1,9 @@
 """Axes: the values that a problem's fields take, as flags, sweep files and tables spell them."""
 
+import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, TypeAlias
 
@@ -76,6 +78,13 @@ def parse_size(name: str, value: Any, least: int = 1) -> int:
             f"{name} must be a whole number from {least} to {MAX_SIZE}, such as 512 or 4k, not {value!r}"
         )
     return size
+
+
+def parse_calls(value: Any) -> float:
+    with suppress(ValueError):
+        if 0 < (calls := float(str(value))) < math.inf:
+            return calls
+    raise InvalidInputError(f"calls must be a positive number, not {value!r}")
 
 
 def _parse_axis(name: str, values: Any) -> tuple[Json, ...]:

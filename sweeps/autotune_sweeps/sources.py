@@ -1,12 +1,29 @@
 """Finds what kind of thing a WORKLOAD is, from its content, and hands it to its reader."""
 
+import json
+import os
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps.files import TextFile, open_binary
 from autotune_sweeps.grid import Reading, located
-from autotune_sweeps.readers.sweep_file import read_sweep_file
+from autotune_sweeps.profiles.table import is_profiler_table, read_table_calls
+from autotune_sweeps.profiles.trace import is_trace, read_trace_calls
+from autotune_sweeps.readers import fmha, gguf, hugging_face, llama_cpp, recorded, shapes_csv, sweep_file
 
 _PRESETS = Path(__file__).parent / "presets"
+_MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_NAME = re.compile(r".*\.(toml|jsonl?|gz|gguf|csv|tsv|txt|log|sh)", re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\{\s*["\'}/]|\[\s*[{\]])')
+_SPACE = re.compile(r"\s*")
+_KINDS = (
+    "a sweep file with [[grid]] tables, a model's config.json or GGUF file, a llama.cpp log, an fmha command list, "
+    "a CSV with head_dim and seqlen columns, recorded calls, or a torch.profiler trace"
+)
 
 
 def preset_names() -> list[str]:
@@ -14,8 +31,70 @@ def preset_names() -> list[str]:
 
 
 def read_source(source: str, context: int | None) -> Reading:
-    path = _PRESETS / f"{source}.toml" if source in preset_names() else Path(source)
+    """`context` is the longest sequence to tune a model for."""
+    path = _PRESETS / f"{source}.toml" if source in preset_names() else Path(os.path.expanduser(source))
     with located(source):
-        if not path.is_file():
-            raise InvalidInputError(f"no such file or preset: the presets are {', '.join(preset_names())}")
-        return read_sweep_file(path.read_text())
+        if source and os.path.isdir(path):
+            return _read_file(_model_file_in(path), context)
+        if source and os.path.exists(path):
+            return _read_file(path, context)
+        if _MODEL_ID.fullmatch(source) and not _FILE_NAME.fullmatch(source):
+            return _read_file(hugging_face.download_config(source), context)
+        close = get_close_matches(source.lower(), preset_names(), n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(preset_names())}"
+        raise InvalidInputError(f"no such file, folder or preset, and a model's id is OWNER/NAME: {hint}")
+
+
+def _model_file_in(folder: Path) -> Path:
+    if os.path.exists(config := folder / "config.json"):
+        return config
+    weights = sorted(path.name for path in folder.glob("*.gguf"))
+    hint = f"name one of its files, such as {weights[0]}" if weights else "name a model's folder, or a file"
+    raise InvalidInputError(f"the folder has no config.json: {hint}")
+
+
+def _read_file(path: Path, context: int | None) -> Reading:
+    with open_binary(path) as stream:
+        if stream.peek(4).startswith(gguf.MAGIC):
+            return gguf.read_gguf(stream, context)
+        file = TextFile(stream)
+        if is_trace(file.head):
+            return read_trace_calls(file)
+        text = file.whole()
+    if sweep_file.is_sweep_file(text):
+        return sweep_file.read_sweep_file(text)
+    if llama_cpp.is_log(text):
+        return llama_cpp.read_log(text, context)
+    if _JSON_START.match(text):
+        return _read_json(text, context)
+    if is_profiler_table(text):
+        return read_table_calls(text)
+    if fmha.is_command_list(text):
+        return fmha.read_commands(text)
+    if header := shapes_csv.find_header(text):
+        return shapes_csv.read_csv(text, header)
+    if text.startswith("version https://git-lfs"):
+        raise InvalidInputError("this is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    raise InvalidInputError(f"cannot tell what this file is: a workload is {_KINDS}")
+
+
+def _read_json(text: str, context: int | None) -> Reading:
+    values = list(_json_values(text))
+    _, first = values[0]
+    if len(values) == 1 and isinstance(first, dict) and not recorded.is_entry(first):
+        return hugging_face.read_config(first, context)
+    if len(values) == 1 and isinstance(first, list):
+        values = [(f"entry {number}", entry) for number, entry in enumerate(first, start=1)]
+    return recorded.read_entries(values)
+
+
+def _json_values(text: str) -> Iterator[tuple[str, Any]]:
+    """One value, or several in a row as in JSON Lines, each with its place."""
+    decoder, line, previous, end = json.JSONDecoder(), 1, 0, 0
+    while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
+        line, previous = line + text.count("\n", previous, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise InvalidInputError(f"not valid JSON: {error}") from error
+        yield f"line {line}", value

@@ -1,0 +1,88 @@
+"""From a model's attention layers to the problems that running it meets."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.op import Json
+from autotune_sweeps.grid import Grid, Reading
+
+DEFAULT_CONTEXT = 32_768
+DEFAULT_CHUNK = 512
+_DECODE_LENGTHS = (1024, 4096, 32_768)
+_PROMPT_LENGTHS = (512, 4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    window: tuple[int, int] | None = None
+    causal: bool = True
+    softcap: bool = False
+    sinks: bool = False
+    bias: str = "none"
+    latent: tuple[int, int] | None = None
+    """In MLA, the sizes of a key and of a value in the cache that all heads share, which decode may read as it is."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """How a model is run."""
+
+    context: int
+    dtype: str = "bf16"
+    k_quant: str = "none"
+    v_quant: str = "none"
+    sequences: int = 1
+    chunk: int | None = None
+    """The most query tokens at once, where a prompt is always read in chunks."""
+
+
+def sliding(window: int, *, causal: bool = True) -> tuple[int, int]:
+    """A model's window counts the query's own token."""
+    return window - 1, 0 if causal else window - 1
+
+
+def context_for(model_limit: int | None, asked: int | None, notes: list[str]) -> int:
+    if asked and model_limit and asked > model_limit:
+        notes.append(f"the model's context ends at {model_limit:,} tokens: use --seqlen to tune past it")
+    return min(asked or DEFAULT_CONTEXT, model_limit or asked or DEFAULT_CONTEXT)
+
+
+def reading_of_model(layers: Iterable[Layer], usage: Usage, notes: list[str]) -> Reading:
+    grids, refusals = [], []
+    for layer in dict.fromkeys(layers):
+        for fields in _problems(layer, usage):
+            try:
+                grids.append(Grid.point(AttentionProblem.from_fields(fields).to_json()))
+            except InvalidInputError as error:
+                refusals.append(str(error))
+    if not grids:
+        raise InvalidInputError(refusals[0] if refusals else "the model has no attention layers: nothing to tune")
+    return Reading(grids, list(dict.fromkeys([*notes, *(f"some layers are left out: {why}" for why in refusals)])))
+
+
+def _problems(layer: Layer, usage: Usage) -> Iterator[Json]:
+    fields = vars(layer) | {"dtype": usage.dtype, "k_quant": usage.k_quant, "v_quant": usage.v_quant}
+    del fields["latent"]
+    prompts = [min(length, usage.context) for length in _PROMPT_LENGTHS]
+    if not layer.causal:  # an encoder reads its input whole, and generates nothing
+        yield from (fields | {"seqlen": length} for length in dict.fromkeys(prompts))
+        return
+
+    forms = [fields]
+    if layer.latent:
+        forms.append(fields | {"kv_heads": 1, "head_dim": layer.latent[0], "v_head_dim": layer.latent[1]})
+    lengths = [length for length in _DECODE_LENGTHS if length < usage.context] + [usage.context]
+    for form in forms:
+        for batch in sorted({1, usage.sequences}):
+            yield from (form | {"phase": "decode", "batch": batch, "seqlen": length} for length in lengths)
+
+    chunk = min(usage.chunk or DEFAULT_CHUNK, usage.context)
+    whole_prompts = [(chunk, chunk)] if usage.chunk else [(length, length) for length in prompts]
+    for q_len, seqlen in dict.fromkeys([*whole_prompts, (chunk, usage.context)]):
+        yield fields | {"q_len": q_len, "seqlen": seqlen}

@@ -1,0 +1,35 @@
+"""What a kernel does, from its name."""
+
+import re
+
+ATTENTION = "attention"
+OTHER = "other"
+
+# Inductor names a pointwise or reduction kernel after every op around it, matmuls and attention included.
+_NOT_FUSED = r"^(?!triton_(poi|red|per)_).*"
+# The first match wins: a MoE or attention kernel's name may well mention a GEMM, and a GEMM's a copy.
+_RULES = [
+    (category, re.compile(pattern, re.IGNORECASE))
+    for category, pattern in (
+        ("communication", r"nccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device|deep_?ep"),
+        ("copies", r"^mem(cpy|set)|(reshape|concat)_and_cache|(store|set)_(mla_)?kv|append_?(paged_?)?kv"),
+        (
+            ATTENTION,
+            _NOT_FUSED + r"(attention|attn|flash::|flash_(fwd|bwd)|fmha|sdpa|(?<![a-z])(mla|mha)(?![a-z])|flashmla"
+            r"|(prefill|decode)with\w*kvcache|batchmla|merge\w*states|^_fwd_(grouped_)?kernel)",
+        ),
+        ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
+        (
+            "matmul",
+            _NOT_FUSED + r"(gem[mv]|matmul|mul_mat|nvjet|xmma|cublas|marlin|machete|(?<![a-z])(add|b)?mm(?![a-z]))",
+        ),
+        ("norm", r"norm(?!al)|rowwisemoments"),
+        ("quantization", r"quant|cvt_fp"),
+        ("copies", _NOT_FUSED + r"(copy|catarray)"),
+    )
+]
+CATEGORIES = (ATTENTION, "matmul", "MoE", "communication", "norm", "quantization", "copies", OTHER)
+
+
+def category_of(kernel_name: str) -> str:
+    return next((category for category, pattern in _RULES if pattern.search(kernel_name)), OTHER)

@@ -1,0 +1,153 @@
+"""Chrome traces from torch.profiler. They are streamed, and only a few numbers are kept of any event."""
+
+import bisect
+import re
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.op import Json
+from autotune_sweeps.files import TextFile
+from autotune_sweeps.grid import Reading
+from autotune_sweeps.profiles.categories import category_of
+from autotune_sweeps.profiles.operators import Call, call_of, operator_named, reading_of
+from autotune_sweeps.profiles.summary import Kernel, Profile, Step
+
+_TRACE_START = re.compile(r'\s*(\{.*"traceEvents"\s*:|\[\s*\{.{0,2000}"ph"\s*:)', re.DOTALL)
+_GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
+_LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
+_STEP_PREFIX = "ProfilerStep"
+
+
+def is_trace(head: str) -> bool:
+    return _TRACE_START.match(head) is not None
+
+
+def read_trace_calls(file: TextFile) -> Reading:
+    attention = _AttentionCalls()
+    _scan(file, attention)
+    return reading_of(attention.outermost())
+
+
+def read_trace_profile(file: TextFile) -> Profile:
+    attention, work = _AttentionCalls(), _GpuWork()
+    _scan(file, attention, work)
+    has_shapes = any(call.problem for call in attention.outermost())
+    steps = work.steps()
+    return Profile(kernels=work.kernels(), step_count=len(steps), steps=steps, has_shapes=has_shapes)
+
+
+def _scan(file: TextFile, *collectors: "_AttentionCalls | _GpuWork") -> None:
+    import ijson
+
+    path = "item" if file.head.lstrip().startswith("[") else "traceEvents.item"
+    number = 0
+    try:
+        for number, event in enumerate(ijson.items(file, path, use_float=True), start=1):  # noqa: B007
+            if event.get("ph") == "X":
+                for collector in collectors:
+                    collector.add(event)
+    except ijson.JSONError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InvalidInputError(f"the trace is damaged or cut short after event {number:,} ({cause})") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InvalidInputError(f"event {number:,} of the trace is malformed ({error!r})") from error
+
+
+class _AttentionCalls:
+    def __init__(self) -> None:
+        self._threads: defaultdict[Any, tuple[array[float], array[float], list[Call]]] = defaultdict(
+            lambda: (array("d"), array("d"), [])
+        )
+        self._known: dict[str, Call] = {}
+
+    def add(self, event: Json) -> None:
+        operator = operator_named(event.get("name", ""))
+        if not operator or not (arguments := event.get("args") or {}).get("Input Dims"):
+            return
+        inputs = [arguments.get(name) for name in ("Input Dims", "Input type", "Concrete Inputs")]
+        if (key := f"{operator.name}{inputs}") not in self._known:
+            self._known[key] = call_of(operator, *inputs)
+        starts, durations, calls = self._threads[event.get("pid"), event.get("tid")]
+        starts.append(float(event["ts"]))
+        durations.append(float(event.get("dur", 0)))
+        calls.append(self._known[key])
+
+    def outermost(self) -> Counter[Call]:
+        """One call of SDPA appears again as each operator that it calls in turn."""
+        counts: Counter[Call] = Counter()
+        for starts, durations, calls in self._threads.values():
+            busy_until = -float("inf")
+            for index in sorted(range(len(calls)), key=lambda each: (starts[each], -durations[each])):
+                if starts[index] + durations[index] / 2 >= busy_until:
+                    busy_until = starts[index] + durations[index]
+                    counts[calls[index]] += 1
+        return counts
+
+
+class _GpuWork:
+    """Only what ran on the GPU counts. Operators and annotations span that same time again."""
+
+    def __init__(self) -> None:
+        self._indices: dict[str, int] = {}
+        self._names, self._correlations = array("i"), array("q")
+        self._starts, self._durations = array("d"), array("d")
+        self._launch_correlations, self._launch_times = array("q"), array("d")
+        self._host_steps: list[tuple[float, float, str]] = []
+        self._gpu_steps: list[tuple[float, float, str]] = []
+
+    def add(self, event: Json) -> None:
+        kind, name = str(event.get("cat")).lower(), event.get("name", "")
+        if kind in _GPU_WORK:
+            self._names.append(self._indices.setdefault(str(name), len(self._indices)))
+            self._correlations.append(_correlation(event))
+            self._starts.append(float(event["ts"]))
+            self._durations.append(float(event["dur"]))
+        elif kind in _LAUNCHES and (correlation := _correlation(event)) >= 0:
+            self._launch_correlations.append(correlation)
+            self._launch_times.append(float(event["ts"]))
+        elif name.startswith(_STEP_PREFIX):
+            steps = self._gpu_steps if kind == "gpu_user_annotation" else self._host_steps
+            steps.append((float(event["ts"]), float(event["ts"]) + float(event["dur"]), name))
+
+    def kernels(self) -> list[Kernel]:
+        calls, times = [0] * len(self._indices), [0.0] * len(self._indices)
+        for index, duration in zip(self._names, self._durations, strict=True):
+            calls[index] += 1
+            times[index] += duration
+        return [Kernel(*kernel) for kernel in zip(self._indices, calls, times, strict=True)]
+
+    def steps(self) -> list[Step]:
+        """A kernel belongs to the step that launched it, though it may run during the next."""
+        host_steps, gpu_steps = sorted(self._host_steps), sorted(self._gpu_steps)
+        categories = [category_of(name) for name in self._indices]
+        times: dict[str, defaultdict[str, float]] = {name: defaultdict(float) for *_, name in host_steps + gpu_steps}
+        for index, start, duration, launched in zip(
+            self._names, self._starts, self._durations, self._launched(), strict=True
+        ):
+            if launched is not None and host_steps:
+                step = _step_at(host_steps, launched)
+            else:
+                step = _step_at(gpu_steps or host_steps, start)
+            if step:
+                times[step][categories[index]] += duration
+        return [Step(name, dict(by_category)) for name, by_category in times.items() if by_category]
+
+    def _launched(self) -> Iterator[float | None]:
+        """When the host launched each kernel, where the trace tells."""
+        order = array("q", sorted(range(len(self._launch_times)), key=self._launch_correlations.__getitem__))
+        known = array("q", (self._launch_correlations[index] for index in order))
+        for correlation in self._correlations:
+            place = bisect.bisect_left(known, correlation)
+            yield self._launch_times[order[place]] if place < len(known) and known[place] == correlation else None
+
+
+def _correlation(event: Json) -> int:
+    return int((event.get("args") or {}).get("correlation", -1))
+
+
+def _step_at(steps: list[tuple[float, float, str]], time: float) -> str | None:
+    place = bisect.bisect_right(steps, time, key=lambda step: step[0]) - 1
+    return steps[place][2] if place >= 0 and time <= steps[place][1] else None

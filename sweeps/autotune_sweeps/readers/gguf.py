@@ -1,0 +1,143 @@
+"""A GGUF file's header.
+
+The gguf package's reader builds an array for every token of the vocabulary, which takes seconds, and needs the
+weights to be there. This one keeps no vocabulary, and is content with the start of a download.
+"""
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps.files import Binary
+from autotune_sweeps.grid import Reading
+from autotune_sweeps.models import Layer, Usage, context_for, reading_of_model, sliding
+
+MAGIC = b"GGUF"
+
+_VERSIONS = (2, 3)
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MAX_VALUE_BYTES = 2**28
+_DAMAGED = "the GGUF header is damaged or cut short: download the file again"
+# What llama.cpp knows from an architecture's name alone.
+_WITH_SINKS = ("gpt-oss",)
+_WITH_SOFTCAP = ("gemma2", "grok")
+_WITH_ALIBI = ("bloom", "refact", "jina-bert-v2")
+
+
+def read_gguf(stream: Binary, context: int | None) -> Reading:
+    metadata = _Header(stream).metadata()
+    if "general.architecture" not in metadata:
+        raise InvalidInputError("the header describes no model: of a split GGUF, name the first part")
+    architecture = str(metadata["general.architecture"])
+    facts = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    notes: list[str] = []
+    usage = Usage(context=context_for(_number(facts, "context_length"), context, notes))
+    return reading_of_model(layers_of(architecture, facts), usage, notes)
+
+
+def layers_of(architecture: str, facts: Mapping[str, Any]) -> Iterator[Layer]:
+    """`facts` are GGUF keys without the architecture in front. A list has a value for each layer."""
+    if "attention.head_count" not in facts:
+        raise InvalidInputError(f"this {architecture} file has no attention.head_count: name the language model's file")
+    per_layer = [len(value) for key, value in facts.items() if "head_count" in key and isinstance(value, list)]
+    window = _number(facts, "attention.sliding_window")
+    for index in range(min(per_layer, default=_pattern_length(facts) or 1)):
+        for slides in _may_slide(facts, index) if window else [False]:
+            if layer := _layer(architecture, facts, index, window if slides else 0):
+                yield layer
+
+
+def _pattern_length(facts: Mapping[str, Any]) -> int:
+    pattern = facts.get("attention.sliding_window_pattern")
+    return len(pattern) if isinstance(pattern, list) else 0
+
+
+def _may_slide(facts: Mapping[str, Any], index: int) -> list[bool]:
+    """Where the file does not say which layers slide, each is taken both ways."""
+    return [bool(facts["attention.sliding_window_pattern"][index])] if index < _pattern_length(facts) else [False, True]
+
+
+def _layer(architecture: str, facts: Mapping[str, Any], index: int, window: int) -> Layer | None:
+    def size(name: str) -> int:
+        return (window and _number(facts, f"attention.{name}_swa", index)) or _number(facts, f"attention.{name}", index)
+
+    heads = size("head_count")
+    kv_heads = size("head_count_kv") if "attention.head_count_kv" in facts else heads
+    if not heads or not kv_heads:
+        return None  # a recurrent or feed-forward layer
+    head_dim = size("key_length") or _number(facts, "embedding_length") // heads
+    v_head_dim = size("value_length") or head_dim
+    latent = None
+    if rank := size("kv_lora_rank"):
+        latent = (head_dim, v_head_dim) if kv_heads == 1 else (rank + _number(facts, "rope.dimension_count"), rank)
+        kv_heads, head_dim, v_head_dim = (
+            heads,
+            size("key_length_mla") or head_dim,
+            size("value_length_mla") or v_head_dim,
+        )
+    causal = bool(facts.get("attention.causal", True))
+    return Layer(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        v_head_dim=v_head_dim,
+        window=None if not window else sliding(window) if causal else (window // 2, window // 2),
+        causal=causal,
+        softcap=architecture in _WITH_SOFTCAP or bool(facts.get("attn_logit_softcapping")),
+        sinks=architecture in _WITH_SINKS,
+        bias="alibi" if architecture in _WITH_ALIBI or facts.get("attention.max_alibi_bias") else "none",
+        latent=latent,
+    )
+
+
+def _number(facts: Mapping[str, Any], key: str, layer: int = 0) -> int:
+    value = facts.get(key, 0)
+    if isinstance(value, list) and layer < len(value):
+        value = value[layer]
+    if not isinstance(value, int) or value < 0:
+        raise InvalidInputError(f"{key} must be a whole number, not {value!r}")
+    return value
+
+
+class _Header:
+    def __init__(self, stream: Binary) -> None:
+        self._stream = stream
+        version = self._bytes(8).removeprefix(MAGIC)
+        self._order = ">" if version.startswith(b"\0\0") else "<"
+        if (number := struct.unpack(f"{self._order}I", version)[0]) not in _VERSIONS:
+            raise InvalidInputError(f"GGUF version {number} is not supported: use version 2 or 3, or the config.json")
+
+    def metadata(self) -> dict[str, Any]:
+        _tensor_count, key_count = self._numbers("Q", 2)
+        return {self._string(): self._value(self._numbers("I")[0]) for _ in range(key_count)}
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._numbers(self._code(kind))[0]
+        (item_kind,), (count,) = self._numbers("I"), self._numbers("Q")
+        if item_kind not in (_STRING, _ARRAY):
+            return list(self._numbers(self._code(item_kind), count))
+        for _ in range(count):
+            self._value(item_kind)
+        return None
+
+    def _string(self) -> str:
+        return self._bytes(self._numbers("Q")[0]).decode(errors="replace")
+
+    def _code(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise InvalidInputError(_DAMAGED)
+        return _NUMBERS[kind]
+
+    def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        data = self._bytes(count * struct.calcsize(code))
+        return struct.unpack(f"{self._order}{count}{code}", data)
+
+    def _bytes(self, size: int) -> bytes:
+        if size > _MAX_VALUE_BYTES or len(data := self._stream.read(size)) < size:
+            raise InvalidInputError(_DAMAGED)
+        return data
