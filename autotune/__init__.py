@@ -7,10 +7,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from autotune.api.append import append_kv as append_kv
+    from autotune.api.dense import flash_attn_func as flash_attn_func
+    from autotune.api.int8 import int8_attention as int8_attention
+    from autotune.api.kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from autotune.api.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+    from autotune.api.varlen import flash_attn_varlen_func as flash_attn_varlen_func
+    from autotune.api.warmup import warmup as warmup
+    from autotune.dispatch import reload as reload
+    from autotune.dispatch import stats as stats
+    from autotune.lookup import best_config as best_config
+    from autotune.ops.tunable import tunable as tunable
     from autotune.recording import record as record
     from autotune_kernels.errors import AutotuneError as AutotuneError
     from autotune_kernels.errors import InvalidInputError as InvalidInputError
     from autotune_kernels.errors import UnsupportedError as UnsupportedError
+    from autotune_kernels.kv.quantized import QuantizedKV as QuantizedKV
+    from autotune_kernels.kv.quantized import quantize_kv as quantize_kv
 
 _EXPORTS = {
     "AutotuneError": "autotune_kernels.errors",
@@ -28,6 +41,7 @@ _EXPORTS = {
     "reload": "autotune.dispatch",
     "scaled_dot_product_attention": "autotune.api.sdpa",
     "stats": "autotune.dispatch",
+    "tunable": "autotune.ops.tunable",
     "warmup": "autotune.api.warmup",
 }
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,14 +12,20 @@ from autotune import lookup
 from autotune.devices import Gpu, local_gpu
 from autotune.dispatch.state import failed_compiles, warn_once
 from autotune.ops import AnyOp
-from autotune_kernels import triton_internals
 from autotune_kernels.errors import AutotuneError, UnsupportedError
-from autotune_kernels.launching import BoundPlan, DoesNotFitError, run_plan
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.targets import KNOWN_TARGETS
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+"""False on macOS and Windows, where CPU tensors still get the reference."""
+
+if HAS_TRITON:
+    from autotune_kernels import triton_internals
+    from autotune_kernels.launching import BoundPlan, DoesNotFitError, run_plan
+
 Views = Sequence[tuple[torch.Tensor, torch.Tensor]]
 Run = Callable[[Sequence[int]], None]
+Loaded = TypeVar("Loaded")
 
 _INTERPRETED_GPU = Gpu.compile_only(KNOWN_TARGETS["sm86"])
 
@@ -33,6 +40,8 @@ class Prepared(NamedTuple):
 
 def gpu_of(device: torch.device) -> Gpu | None:
     """Whose configs serve tensors on this device. None where no kernel can run."""
+    if not HAS_TRITON:
+        return None
     if triton_internals.is_interpreting():
         return _INTERPRETED_GPU
     return _local_gpu(device.index) if device.type == "cuda" else None
@@ -58,14 +67,23 @@ def prepare(
     `inputs` is what `op.plan` takes, and `before` are launches to go first. Every tensor in them is one of `tensors`,
     which are distinct objects on one device, or the view in a `(view, its tensor)` pair.
     """
-    gpu = _require_gpu(tensors[0].device)
+    gpu = require_gpu(tensors[0].device)
+
+    def bind(choice: lookup.Choice) -> Prepared:
+        launches = [*before, *op.plan(problem, choice.config, inputs, gpu.target)]
+        return prepare_launches(launches, tensors, views, choice.source)
+
+    return first_that_launches(op, problem, gpu, bind)
+
+
+def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[lookup.Choice], Loaded]) -> Loaded:
+    """A stored config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
     too_large: DoesNotFitError | None = None
     for choice in lookup.choices(op, problem, gpu):
         if failed_compiles and _compile_key(op, problem, choice.config, gpu) in failed_compiles:
             continue
         try:
-            launches = [*before, *op.plan(problem, choice.config, inputs, gpu.target)]
-            return prepare_launches(launches, tensors, views, choice.source)
+            return load(choice)
         except DoesNotFitError as error:
             too_large = error
             if choice.source != "default":
@@ -87,13 +105,17 @@ def prepare_launches(
     """For launches that have no config to choose."""
     if triton_internals.is_interpreting():
         return Prepared(lambda addresses: run_plan(launches), source, is_reusable=False)
-    gpu = _require_gpu(tensors[0].device)
-    is_current = gpu.index == triton_internals.current_device_getter()()
-    with contextlib.nullcontext() if is_current else torch.cuda.device(gpu.index):
+    gpu = require_gpu(tensors[0].device)
+    with on_gpu(gpu):
         return Prepared(BoundPlan(launches, tensors, gpu.target, views), source, is_reusable=True)
 
 
-def _require_gpu(device: torch.device) -> Gpu:
+def on_gpu(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
+    is_current = gpu.index == triton_internals.current_device_getter()()
+    return contextlib.nullcontext() if is_current else torch.cuda.device(gpu.index)
+
+
+def require_gpu(device: torch.device) -> Gpu:
     gpu = gpu_of(device)
     if gpu is None:
         raise UnsupportedError(f"kernels cannot run on {device}: move the tensors to an NVIDIA GPU")

@@ -1,0 +1,231 @@
+"""Runs a public function: from the cache of warm calls, else the long way, or as an op under `torch.compile`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune import recording
+from autotune.api.arguments import Arguments, Work
+from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
+from autotune.dispatch.preparing import HAS_TRITON
+from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.reference import attention_reference
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
+from autotune_kernels.kv.append_reference import append_reference
+
+if HAS_TRITON:
+    from autotune_kernels.kv.append import plan_append
+    from autotune_kernels.triton_internals import is_interpreting
+
+Tensors = Sequence[Tensor | None]
+Results = dict[str, Tensor]
+
+_LIBRARY = torch.library.Library("autotune", "DEF")
+_TENSOR_TYPES: dict[Any, str] = {Tensor: "Tensor{}", Tensor | None: "Tensor{}?"}
+_SETTING_TYPES: dict[Any, str] = {
+    bool: "bool",
+    str: "str",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+}
+
+
+class Function:
+    """Called with an Arguments class's tensors, and then its other fields, each in order. Returns what it allocated."""
+
+    def __init__(self, name: str, arguments: type[Arguments], writes: Sequence[str]) -> None:
+        self._arguments = arguments
+        types = {field.name: field.type for field in dataclasses.fields(arguments) if field.init}
+        self._tensor_names = tuple(name for name in types if types[name] in _TENSOR_TYPES)
+        self._setting_names = tuple(name for name in types if types[name] not in _TENSOR_TYPES)
+        self._required = frozenset(name for name in types if types[name] is Tensor)
+
+        # The op writes into results that the traced code allocates, so it has no shapes to infer.
+        aliases = {field: f"(a{number}!)" for number, field in enumerate(writes)}
+        schema = [
+            f"{_TENSOR_TYPES[types[field]].format(aliases.get(field, ''))} {field}" for field in self._tensor_names
+        ]
+        schema += [f"{_SETTING_TYPES[types[field]]} {field}" for field in self._setting_names]
+        _LIBRARY.define(f"{name}({', '.join(schema)}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, self._run_op, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"autotune::{name}", lambda *values: None, lib=_LIBRARY)
+        self._op = getattr(torch.ops.autotune, name).default
+
+    def __call__(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
+        if torch.compiler.is_compiling():
+            return self._trace(tensors, settings)
+        return self._run(tensors, settings)
+
+    def _trace(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
+        named = dict(zip(self._tensor_names, tensors, strict=True))
+        device = self._check_tensors(named)
+        arguments = self._arguments(**named, **dict(zip(self._setting_names, settings, strict=True)))
+        results = {name: result.allocate(device) for name, result in arguments.results().items() if name in named}
+        self._op(*{**named, **results}.values(), *settings)
+        return results
+
+    def _run_op(self, *values: Any) -> None:
+        self._run(values[: len(self._tensor_names)], values[len(self._tensor_names) :])
+
+    def _run(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
+        # The signature holds all that checking, planning and Triton's specialization depend on.
+        parts: list[object] = [self, settings, torch.is_grad_enabled()]
+        addresses = []
+        try:
+            for tensor in tensors:
+                if tensor is None:
+                    parts.append(None)
+                else:
+                    addresses.append(address := tensor.data_ptr())
+                    parts += (
+                        tensor.shape,
+                        tensor.stride(),
+                        tensor.dtype,
+                        tensor.device,
+                        tensor.requires_grad,
+                        address & 15,
+                    )
+            signature: Hashable = tuple(parts)
+            warm: _WarmCall | None = warm_calls.entries.get(signature)
+        except (AttributeError, TypeError, RuntimeError):  # the checks will name the argument
+            signature = warm = None
+        if warm is None:
+            return self._run_cold(tensors, settings, signature)
+        results = {}
+        for name, allocate in warm.allocators:
+            results[name] = result = allocate()
+            addresses.append(result.data_ptr())
+        warm.launch(addresses)
+        return results
+
+    def _run_cold(self, tensors: Tensors, settings: tuple[Any, ...], signature: Hashable) -> Results:
+        named = dict(zip(self._tensor_names, tensors, strict=True))
+        device = self._check_tensors(named)
+        if copies := _contiguous_copies(named, self._arguments.INDEX_TENSORS):
+            return self._run(tuple({**named, **copies}.values()), settings)
+        given = _made_distinct(named)
+        arguments = self._arguments(**{**named, **given}, **dict(zip(self._setting_names, settings, strict=True)))
+        arguments.check()
+        results = {name: result.allocate(device) for name, result in arguments.results().items()}
+        vars(arguments).update(results)
+        work = arguments.work()
+
+        if work.in_pytorch:
+            call_counts["pytorch"] += 1
+            work.in_pytorch()
+        elif not runs_kernels(device):
+            _run_reference(work, device)
+        elif work.problem or work.append:
+            _run_kernels(work, [*given.values(), *results.values()], arguments.views, results, signature)
+        if work.call and not work.problem:
+            _fill_for_no_keys(work.call)
+        return results
+
+    def _check_tensors(self, named: dict[str, Tensor | None]) -> torch.device:
+        first_name, device = "", None
+        for name, tensor in named.items():
+            if tensor is None and name not in self._required:
+                continue
+            if not isinstance(tensor, Tensor):
+                raise InvalidInputError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            if tensor.is_nested or tensor.layout != torch.strided:
+                raise UnsupportedError(f"{name} is nested or sparse: pack sequences for flash_attn_varlen_func instead")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise UnsupportedError(
+                    f"{name} needs gradients, and autotune is for inference only: call it under torch.no_grad()"
+                )
+            if device is None:
+                first_name, device = name, tensor.device
+            elif tensor.device != device:
+                raise InvalidInputError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
+        assert device is not None
+        if device.type not in ("cuda", "cpu"):
+            raise UnsupportedError(f"{first_name} is on {device}, and autotune runs on NVIDIA GPUs")
+        return device
+
+
+class _WarmCall:
+    """All that a signature's later calls need. It holds no tensor."""
+
+    __slots__ = ("allocators", "problem", "run", "source")
+
+    def __init__(self, prepared: Prepared, problem: AttentionProblem | None, results: Results) -> None:
+        self.run, self.source, self.problem = prepared.run, prepared.source, problem
+        self.allocators = [
+            (
+                name,
+                functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device),
+            )
+            for name, like in results.items()
+        ]
+
+    def launch(self, addresses: Sequence[int]) -> None:
+        self.run(addresses)
+        if self.problem is not None:
+            call_counts[self.source] += 1
+            if recording.active:
+                recording.note(self.problem)
+
+
+def _run_kernels(
+    work: Work, tensors: list[Tensor], views: list[tuple[Tensor, Tensor]], results: Results, signature: Hashable
+) -> None:
+    def bind() -> _WarmCall:
+        appending = plan_append(work.append) if work.append else []
+        if work.problem is None:
+            return _WarmCall(prepare_launches(appending, tensors, views), None, results)
+        return _WarmCall(prepare(ATTENTION, work.problem, work.call, tensors, views, appending), work.problem, results)
+
+    # The interpreter needs the tensors themselves, and a call without keys is finished in PyTorch.
+    is_reusable = signature and not is_interpreting() and (work.problem or not work.call)
+    warm = warm_calls.add(signature, bind) if is_reusable else bind()
+    warm.launch([tensor.data_ptr() for tensor in tensors])
+
+
+def _run_reference(work: Work, device: torch.device) -> None:
+    warn_once(f"autotune runs its slow PyTorch reference on {device.type} tensors: it needs an NVIDIA GPU and Triton")
+    if work.append:
+        append_reference(work.append)
+    if work.problem and work.call:
+        out, lse = attention_reference(work.problem, work.call)
+        work.call.out.copy_(out)
+        if work.call.lse is not None:
+            work.call.lse.copy_(lse)
+        call_counts["reference"] += 1
+        if recording.active:
+            recording.note(work.problem)
+
+
+def _fill_for_no_keys(call: AttentionCall) -> None:
+    call.out.zero_()
+    if call.lse is not None:
+        call.lse.fill_(math.inf)
+        if call.sinks is not None:
+            call.lse.copy_(call.sinks[:, None])
+
+
+def _contiguous_copies(named: dict[str, Tensor | None], names: Sequence[str]) -> Results:
+    return {
+        name: tensor.contiguous()
+        for name in names
+        if (tensor := named[name]) is not None and tensor.ndim and tensor.stride(-1) != 1 and not tensor.is_contiguous()
+    }
+
+
+def _made_distinct(named: dict[str, Tensor | None]) -> Results:
+    """Plans are bound by identity, and a tensor that is both k and v in this call may not be in the next."""
+    seen, distinct = set(), {}
+    for name, tensor in named.items():
+        if tensor is not None:
+            distinct[name] = tensor.detach() if id(tensor) in seen else tensor
+            seen.add(id(tensor))
+    return distinct

@@ -1,0 +1,103 @@
+"""`flash_attn_varlen_func`: sequences of many lengths, packed end to end or in pages."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from autotune.api import checks
+from autotune.api.arguments import Cache, Work, split_cache
+from autotune.api.flash import FlashArguments
+from autotune.api.function import Function
+from autotune_kernels.errors import InvalidInputError
+
+
+@dataclass
+class _VarlenArguments(FlashArguments):
+    INDEX_TENSORS = ("alibi_slopes", "sinks", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table")
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor | None
+    seqused_k: Tensor | None
+    block_table: Tensor | None
+
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+    def check(self) -> None:
+        checks.rank("q", self.q, "tokens, heads, head_dim")
+        batch = checks.offsets("cu_seqlens_q", self.cu_seqlens_q)
+        leading = "tokens" if self.block_table is None else "pages, page_size"
+        self.check_shared("k", "v", f"{leading}, kv_heads, head_dim", batch)
+        checks.indices("cu_seqlens_k", self.cu_seqlens_k, batch + 1)
+        checks.indices("seqused_k", self.seqused_k, batch)
+        if self.block_table is not None:
+            checks.block_table(self.block_table, batch)
+        if self.cu_seqlens_k is None and (self.block_table is None or self.seqused_k is None):
+            raise InvalidInputError("cu_seqlens_k may be None only with both block_table and seqused_k")
+        checks.count("max_seqlen_q", self.max_seqlen_q)
+        checks.count("max_seqlen_k", self.max_seqlen_k)
+        if self.max_seqlen_q == 0 and self.q.shape[0]:
+            raise InvalidInputError(f"max_seqlen_q is 0, but q has {self.q.shape[0]} tokens")
+
+    def work(self) -> Work:
+        sizes = {"batch": self.cu_seqlens_q.shape[0] - 1, "q_len": self.max_seqlen_q, "seqlen": self.max_seqlen_k}
+        cu_seqlens_k = self.cu_seqlens_k
+        if self.block_table is not None:
+            sizes["page_size"] = self.k.shape[1]
+            sizes["seqlen"] = min(self.max_seqlen_k, self.block_table.shape[1] * self.k.shape[1])
+            if self.seqused_k is not None:
+                cu_seqlens_k = None  # it has nothing left to say, and would make another binary
+        return self.attention(
+            self.q,
+            sizes,
+            cu_seqlens_q=self.cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            seqused_k=self.seqused_k,
+            block_table=self.block_table,
+        )
+
+
+_FUNCTION = Function("flash_attn_varlen_func", _VarlenArguments, writes=("out", "lse"))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Cache,
+    v: Cache,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    seqused_k: Tensor | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """Attention of packed sequences, q [tokens, heads, dim] over k and v [tokens, kv_heads, dim], as in flash-attn 2.
+
+    With `block_table`, k and v are [pages, page_size, kv_heads, dim]. `seqused_k` [batch] says how many of each
+    sequence's keys count. Returns the output, or with `return_attn_probs` the output, the log-sum-exp [heads, tokens]
+    and an empty tensor.
+    """
+    checks.no_dropout(dropout_p)
+    k, k_scales, k_format = split_cache(k)
+    v, v_scales, v_format = split_cache(v)
+    left, right = checks.window(window_size)
+    max_seqlens = checks.whole("max_seqlen_q", max_seqlen_q), checks.whole("max_seqlen_k", max_seqlen_k)
+    lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table)
+    results = _FUNCTION(
+        (q, k, k_scales, v, v_scales, alibi_slopes, sinks, out, None, *lengths),
+        (k_format, v_format, softmax_scale, causal, left, right, softcap, return_attn_probs, *max_seqlens),
+    )
+    out = results.get("out", out)
+    return (out, results["lse"], q.new_empty(0)) if return_attn_probs else out

@@ -1,0 +1,112 @@
+"""`warmup`: compiling ahead, so that no request waits for the compiler."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from autotune import lookup
+from autotune.devices import Gpu
+from autotune.dispatch import warn_once
+from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of, on_gpu
+from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.inputs import make_inputs
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.kv.append_call import AppendCall
+from autotune_sweeps import load_workload
+
+if HAS_TRITON:
+    from autotune_kernels.kv.append import plan_append
+    from autotune_kernels.launching import load_plan
+
+Source = str | os.PathLike[str]
+
+_MAX_THREADS = 16
+
+
+def warmup(workload: Source | Sequence[Source], device: torch.device | str | int | None = None) -> None:
+    """Compiles and loads the kernels for a workload's problems, at their lengths and shorter ones.
+
+    `workload` is what `autotune sweep` takes: a preset's name, a file or a model, or a list of those. `device` is by
+    default the current GPU. Nothing is launched, and no tensor is allocated on the GPU.
+    """
+    problems = load_workload([workload] if isinstance(workload, str | os.PathLike) else workload).problems
+    gpu = gpu_of(_resolved(device))
+    if gpu is None or not gpu.is_local:
+        warn_once("autotune.warmup has nothing to compile: kernels are compiled only for an NVIDIA GPU")
+        return
+    ladder = dict.fromkeys(shorter for problem in problems for shorter in _with_shorter_lengths(problem))
+    for_each_in_threads(list(ladder), gpu, lambda problem: _load_all_forms(problem, gpu))
+
+
+def for_each_in_threads(
+    problems: Iterable[AttentionProblem], gpu: Gpu, load: Callable[[AttentionProblem], object]
+) -> None:
+    """Most of Triton's compiling runs without the GIL. Problems of a kind share binaries, so they share a thread."""
+    kinds: dict[object, list[AttentionProblem]] = {}
+    for problem in problems:
+        kinds.setdefault((str(problem.kind()), problem.group_size), []).append(problem)
+
+    def load_kind(alike: list[AttentionProblem]) -> None:
+        with on_gpu(gpu):
+            for problem in alike:
+                load(problem)
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+        list(pool.map(load_kind, kinds.values()))
+
+
+def _resolved(device: torch.device | str | int | None) -> torch.device:
+    if device is None and not torch.cuda.is_available():
+        return torch.device("cpu")
+    named = torch.device("cuda" if device is None else device)
+    return torch.device("cuda", torch.cuda.current_device()) if named == torch.device("cuda") else named
+
+
+def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:
+    """A shorter call may get another config, or need no step to combine splits."""
+    yield problem
+    for exponent in reversed(range((problem.seqlen - 1).bit_length())):
+        seqlen = 2**exponent
+        yield problem.replace(seqlen=seqlen, q_len=min(problem.q_len, seqlen), min_seqlen=None)
+
+
+def _load_all_forms(problem: AttentionProblem, gpu: Gpu) -> None:
+    inputs = make_inputs(problem, "meta", 0)
+    for call in _forms(problem, inputs):
+        _load(problem, call, gpu)
+    for append in _appends(problem, inputs):
+        load_plan(plan_append(append), gpu.target)
+
+
+def _load(problem: AttentionProblem, call: AttentionCall, gpu: Gpu) -> None:
+    def load(choice: lookup.Choice) -> None:
+        load_plan(ATTENTION.plan(problem, choice.config, call, gpu.target), gpu.target)
+
+    first_that_launches(ATTENTION, problem, gpu, load)
+
+
+def _forms(problem: AttentionProblem, call: AttentionCall) -> list[AttentionCall]:
+    """A problem does not say whether lengths come with the call, and the binaries differ."""
+    if call.cu_seqlens_q is not None or problem.page_size:
+        return [call]
+    lengths = torch.empty(problem.batch, dtype=torch.int32, device="meta")
+    return [dataclasses.replace(call, seqused_k=given) for given in (None, lengths)]
+
+
+def _appends(problem: AttentionProblem, call: AttentionCall) -> Iterator[AppendCall]:
+    if call.k.ndim != 4 or problem.dtype == "int8":
+        return
+    k, v = (
+        call.q.new_empty(problem.batch, problem.q_len, problem.kv_heads, dim)
+        for dim in (problem.head_dim, problem.v_head_dim)
+    )
+    lengths = call.q.new_empty(problem.batch, dtype=torch.int32)
+    if not problem.varlen:
+        yield AppendCall(k_cache=call.k, v_cache=call.v, k=k, v=v, cache_seqlens=lengths, block_table=call.block_table)
+    if problem.page_size:
+        slots = call.q.new_empty(problem.batch * problem.q_len, dtype=torch.int64)
+        yield AppendCall(k_cache=call.k, v_cache=call.v, k=k.flatten(0, 1), v=v.flatten(0, 1), slot_mapping=slots)
