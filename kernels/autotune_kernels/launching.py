@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -208,12 +208,14 @@ def _stand_in(scratch: Scratch) -> torch.Tensor:
 
 
 def _with_scratch(launch: Launch, tensor_for: Callable[[Scratch], torch.Tensor]) -> dict[str, Any]:
-    def replace(value: Any) -> Any:
-        if isinstance(value, Scratch):
-            return tensor_for(value)
-        if isinstance(value, tuple) and _holds_memory(value):
-            members = [member if type(member) in _PLAIN_TYPES else replace(member) for member in value]
-            return tuple.__new__(type(value), members)
-        return value
+    return dict(zip(launch.arguments, _replace_scratch(launch.arguments.values(), tensor_for), strict=True))
 
-    return {name: value if type(value) in _PLAIN_TYPES else replace(value) for name, value in launch.arguments.items()}
+
+def _replace_scratch(members: Iterable[Any], tensor_for: Callable[[Scratch], torch.Tensor]) -> list[Any]:
+    replaced = list(members)
+    for index, member in enumerate(replaced):
+        if type(member) is Scratch:
+            replaced[index] = tensor_for(member)
+        elif isinstance(member, tuple):
+            replaced[index] = tuple.__new__(type(member), _replace_scratch(member, tensor_for))
+    return replaced

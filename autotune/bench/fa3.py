@@ -1,0 +1,130 @@
+"""FlashAttention-3: its own package, or the library that vLLM builds."""
+
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.bench.contender import Binder, Runner, plain_tensors, refuse
+from autotune.bench.padding import is_ragged
+from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
+
+_AUTOMATIC_SPLITS = 0
+
+
+def load_library(path: Path) -> None:
+    if not path.is_file():
+        raise InvalidInputError(f"there is no file {path}: name vLLM's _vllm_fa3_C library")
+    try:
+        torch.ops.load_library(path)
+    except OSError as error:
+        raise InvalidInputError(f"cannot load {path}: {error.__cause__ or error}") from error
+    if not _has_library():
+        raise InvalidInputError(f"{path} does not define _vllm_fa3_C::fwd: name vLLM's _vllm_fa3_C library")
+
+
+def _has_library() -> bool:
+    return hasattr(torch.ops._vllm_fa3_C, "fwd")
+
+
+def forms() -> list[Binder]:
+    """The ways to call it. Which is fastest depends on the problem."""
+    if _has_library():
+        return [_from_library, functools.partial(_from_library, prepared=True)]
+    return [_from_package]
+
+
+def _mask(problem: AttentionProblem) -> tuple[bool, tuple[int, int]]:
+    return problem.causal and problem.q_len > 1, problem.window or (UNBOUNDED, UNBOUNDED)
+
+
+def _from_package(problem: AttentionProblem, call: AttentionCall) -> Runner:
+    try:
+        package = importlib.import_module("flash_attn_interface")
+    except ImportError:
+        raise UnsupportedError("flash_attn_interface is not installed, and --fa3-library names no library") from None
+    refuse(problem, "sinks", "alibi", "mask")
+    causal, window = _mask(problem)
+    shared = {"softmax_scale": call.softmax_scale, "causal": causal, "window_size": window, "softcap": call.softcap}
+    q, k, v = plain_tensors(call)
+    if call.cu_seqlens_q is not None and is_ragged(problem):
+        lengths = (call.cu_seqlens_q, call.cu_seqlens_k, problem.q_len, problem.seqlen)
+        run = functools.partial(package.flash_attn_varlen_func, q, k, v, *lengths, **shared)
+    elif is_ragged(problem):
+        run = functools.partial(package.flash_attn_with_kvcache, q, k, v, cache_seqlens=call.seqused_k, **shared)
+    else:
+        q, k, v = (part.view(problem.batch, -1, *part.shape[-2:]) for part in (q, k, v))
+        run = functools.partial(package.flash_attn_func, q, k, v, **shared)
+    return Runner(lambda: _output_of(run(num_splits=_AUTOMATIC_SPLITS)), lambda out: out.reshape(call.out.shape))
+
+
+def _output_of(result: Any) -> Tensor:
+    """Some versions return the log-sum-exp too."""
+    return result if isinstance(result, Tensor) else result[0]
+
+
+def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: bool = False) -> Runner:
+    """This build takes packed queries only.
+
+    `prepared` spares it work in each call, as vLLM does: a cache's schedule is made ahead, and a prompt is not split.
+    """
+    refuse(problem, "alibi", "mask")
+    q, k, v = plain_tensors(call)
+    cu_seqlens_q, cu_seqlens_k, seqused_k = call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k
+    if cu_seqlens_q is None:
+        steps = torch.arange(problem.batch + 1, dtype=torch.int32, device=q.device)
+        q, cu_seqlens_q = q.flatten(0, 1), steps * problem.q_len
+        if seqused_k is None:
+            k, v, cu_seqlens_k = k.flatten(0, 1), v.flatten(0, 1), steps * problem.seqlen
+    causal, (left, right) = _mask(problem)
+    shared = {
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": problem.q_len,
+        "max_seqlen_k": problem.seqlen,
+        "is_causal": causal,
+        "window_size_left": left,
+        "window_size_right": right,
+        "seqused_k": seqused_k,
+        "num_splits": 1 if prepared and seqused_k is None else _AUTOMATIC_SPLITS,
+        "sm_margin": 0,
+    }
+    schedule = None
+    if prepared and seqused_k is not None:
+        schedule = _with_nones(
+            torch.ops._vllm_fa3_C.get_scheduler_metadata.default,
+            **shared,
+            batch_size=problem.batch,
+            num_heads=problem.heads,
+            num_heads_k=problem.kv_heads,
+            headdim=problem.head_dim,
+            headdim_v=problem.v_head_dim,
+            qkv_dtype=q.dtype,
+            max_seqlen_k_new=0,
+            has_softcap=problem.softcap,
+        )()
+    run = _with_nones(
+        torch.ops._vllm_fa3_C.fwd.default,
+        **shared,
+        q=q,
+        k=k,
+        v=v,
+        scheduler_metadata=schedule,
+        softmax_scale=call.softmax_scale,
+        softcap=call.softcap,
+        is_rotary_interleaved=True,
+        s_aux=call.sinks,
+        cp_world_size=1,
+        cp_rank=0,
+    )
+    return Runner(lambda: run()[0], lambda out: out.reshape(call.out.shape))
+
+
+def _with_nones(op: Any, **given: Any) -> Any:
+    """The op has dozens of optional arguments without defaults, and gains more with each release."""
+    return functools.partial(op, *(given.get(argument.name) for argument in op._schema.arguments))

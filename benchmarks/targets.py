@@ -1,0 +1,264 @@
+"""Prints every speed target, from what `autotune bench --json` measured and from a few timings of its own.
+
+    autotune bench benchmark --json > benchmark.json
+    autotune bench fmha --json > fmha.json
+    python benchmarks/targets.py benchmark.json fmha.json
+
+Each figure is the other's time over ours, in one run. With no GPU, the rows that need new timings are left empty.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import autotune
+from autotune.bench import ours, pytorch_peers
+from autotune.bench.contender import Runner, plain_tensors
+from autotune.bench.racing import Track, race
+from autotune.cli.output import print_table
+from autotune.devices import local_gpus, select_gpu
+from autotune_db import Store
+from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.space import HOPPER
+from autotune_kernels.attention.tiling import Tiling
+from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
+from autotune_kernels.op import Config, Json
+from autotune_sweeps import load_workload
+
+Rows = dict[AttentionProblem, Json]
+
+
+def shape(batch: int, heads: int, kv_heads: int, seqlen: int, head_dim: int, **others: Any) -> AttentionProblem:
+    sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seqlen": seqlen, "head_dim": head_dim}
+    return AttentionProblem.from_fields(sizes | others)
+
+
+def in_formats(problems: Iterable[AttentionProblem], *formats: str) -> list[AttentionProblem]:
+    return [problem.replace(k_quant=name, v_quant=name) for problem in problems for name in formats]
+
+
+LONG_DECODE = [shape(*sizes, q_len=1, dtype="fp16") for sizes in ((1, 16, 8, 32768, 256), (32, 32, 8, 8192, 128))]
+DECODE = [
+    *LONG_DECODE,
+    *(shape(*sizes, q_len=1, dtype="fp16") for sizes in ((1, 16, 8, 4096, 256), (1, 32, 8, 4096, 128))),
+]
+PREFILL = [
+    *(shape(*sizes) for sizes in ((4, 32, 8, 4096, 128), (1, 16, 8, 4096, 256), (8, 16, 16, 1024, 64))),
+    *(shape(*sizes, causal=False) for sizes in ((2, 16, 16, 8192, 128), (4, 32, 32, 4096, 64), (1, 8, 8, 1024, 64))),
+    *(shape(batch, 16, 16, *sizes, causal=False) for batch, *sizes in ((128, 128, 64), (128, 512, 32), (32, 512, 512))),
+]
+SCRATCH_PADDING = 4096
+HOST_CALLS = 500
+
+
+class Target(NamedTuple):
+    work: str
+    ratios: Sequence[float | None]
+    """None where a time is missing."""
+    lowest: float | None = None
+    mean: float | None = None
+    note: str = ""
+
+    def cells(self) -> list[str]:
+        known = [ratio for ratio in self.ratios if ratio is not None]
+        wanted = ", ".join(
+            f"{name} ≥ {bound:.2f}" for name, bound in (("mean", self.mean), ("each", self.lowest)) if bound
+        )
+        if not known:
+            return [self.work, wanted, "-", "-", "not measured", self.note]
+        mean, lowest = statistics.geometric_mean(known), min(known)
+        verdict = "met" if mean >= (self.mean or 0) and lowest >= (self.lowest or 0) else "SHORT"
+        if len(known) < len(self.ratios):
+            verdict += f" on {len(known)} of {len(self.ratios)}"
+        return [self.work, wanted, f"{mean:.2f}", f"{lowest:.2f}", verdict if wanted else "", self.note]
+
+
+def over(theirs: float | None, own: float | None) -> float | None:
+    return theirs / own if theirs and own else None
+
+
+def our_time(rows: Rows, problem: AttentionProblem) -> float | None:
+    return rows[problem]["latency_us"] if problem in rows else None
+
+
+def against_peers(rows: Rows, problems: Iterable[AttentionProblem], *names: str) -> list[float | None]:
+    """Against the fastest of the named peers, or of all."""
+
+    def fastest(problem: AttentionProblem) -> float | None:
+        peers = rows[problem]["peers"] if problem in rows else {}
+        return min(
+            filter(None, (peers[name]["latency_us"] for name in peers if not names or name in names)), default=None
+        )
+
+    return [over(fastest(problem), our_time(rows, problem)) for problem in problems]
+
+
+def decode_targets(rows: Rows, device: str) -> Iterator[Target]:
+    yield Target("fp16 decode, four shapes, against the fastest peer", against_peers(rows, DECODE), 0.98, 1.10)
+    byte_bound, nibble_bound = (1.45, 2.0) if "H200" in device else (1.7, 2.6)
+    for name, dtype in itertools.product(("q8_0", "fp8_e4m3", "q4_0"), ("fp16", "bf16")):
+        ratios = against_peers(rows, in_formats((problem.replace(dtype=dtype) for problem in LONG_DECODE), name))
+        work = f"{name} with {dtype} queries, two long shapes, against the fastest 16-bit peer"
+        yield Target(work, ratios, nibble_bound if name == "q4_0" else byte_bound)
+    for name in KV_FORMATS:
+        if name != UNQUANTIZED:
+            yield Target(f"{name}, four shapes, against the same", against_peers(rows, in_formats(DECODE, name)), 1.0)
+    groups = in_formats((LONG_DECODE[1].replace(heads=q, kv_heads=kv) for q, kv in ((28, 4), (64, 8))), "q8_0", "q4_0")
+    yield Target("q8_0 and q4_0 with 28/4 and 64/8 heads, against the same", against_peers(rows, groups), 1.0)
+    contiguous = in_formats(LONG_DECODE[1:], UNQUANTIZED, "q8_0")
+    ratios = [over(our_time(rows, problem), our_time(rows, problem.replace(page_size=16))) for problem in contiguous]
+    yield Target("pages of 16, against our contiguous cache", ratios, 0.90)
+
+
+def prefill_targets(rows: Rows) -> Iterator[Target]:
+    yield Target("prefill, nine shapes, against the fastest peer", against_peers(rows, PREFILL), 0.88, 1.05)
+    ragged = shape(16, 32, 8, 4096, 128, min_seqlen=1, varlen=True)
+    yield Target("a ragged batch, against FA3", against_peers(rows, [ragged], "fa3"), 0.90)
+    windowed = shape(2, 32, 8, 8192, 128, window=(1023, 0))
+    yield Target("a 1024 window at 8k, against FA3", against_peers(rows, [windowed], "fa3"), 0.90)
+    for work, plain in (
+        ("a 2,505-token prompt", shape(1, 16, 8, 2505, 256)),
+        ("512 queries against 32k", shape(1, 16, 8, 32768, 256, q_len=512)),
+    ):
+        ratios = [
+            over(our_time(rows, plain), our_time(rows, problem)) for problem in in_formats([plain], "q8_0", "q4_0")
+        ]
+        yield Target(f"q8_0 and q4_0, {work}, against our 16-bit cache", ratios, 0.85)
+    fmha = load_workload(["fmha"]).problems
+    for dtypes, mean in ((("fp16", "int8"), 1.2), (("fp16",), None), (("int8",), None)):
+        chosen = [problem for problem in fmha if problem.dtype in dtypes]
+        work = f"{len(chosen)} fmha problems in {' and '.join(dtypes)}, against the fastest SDPA back end"
+        yield Target(work, against_peers(rows, chosen, "cudnn", "flash", "efficient"), mean=mean)
+
+
+def in_long_cache(problem: AttentionProblem, call: AttentionCall) -> Runner:
+    q, *caches = plain_tensors(call)
+    k, v = (part.new_empty(problem.batch, LONG_DECODE[0].seqlen, *part.shape[2:]) for part in caches)
+    k[:, : problem.seqlen], v[:, : problem.seqlen] = caches
+    return Runner(lambda: autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=call.seqused_k))
+
+
+def sparse_cache_targets(track: Track | None) -> Iterator[Target]:
+    short, window = LONG_DECODE[0].replace(seqlen=500), LONG_DECODE[0].replace(window=(1023, 0))
+    just_window = LONG_DECODE[0].replace(seqlen=1024)
+    ratios: list[float | None] = [None, None]
+    if track:
+        own = {"own": [ours.dispatched]}
+        results = race({short: {**own, "long": [in_long_cache]}, window: own, just_window: own}, track)
+        ratios = [
+            over(results[short]["own"].latency_us, results[short]["long"].latency_us),
+            over(results[just_window]["own"].latency_us, results[window]["own"].latency_us),
+        ]
+    yield Target("500 tokens in a 32k cache, against a cache of just those", ratios[:1], 0.75)
+    yield Target("a 1024 window at 32k, against a cache of just those", ratios[1:], 0.75)
+
+
+def best_plain_config(problem: AttentionProblem, track: Track) -> Config:
+    """The fastest that the sweep timed outside the Hopper variant, or else the default."""
+    gpu = track.gpu
+    tried = Store().measurements(op=ATTENTION.name, kind=problem.kind(), problem=problem.to_json(), device=gpu.device)
+    timed = sorted((each for each in tried if each.ok and each.latency_us), key=lambda each: each.latency_us or 0)
+    configs = [*(each.config for each in timed), *ATTENTION.default_configs(problem, gpu.target)]
+    legal = (config for config in configs if ATTENTION.is_legal(problem, config, gpu.target))
+    return ours.first_that_fits(problem, (config for config in legal if config["variant"] != HOPPER), gpu)
+
+
+def plain_triton_target(track: Track | None) -> Target:
+    def ratio(problem: AttentionProblem, track: Track) -> float | None:
+        plain = ours.with_config(best_plain_config(problem, track), track.gpu)
+        results = race({problem: {"plain": [plain], "flash": [pytorch_peers.flash]}}, track)[problem]
+        return over(results["flash"].latency_us, results["plain"].latency_us)
+
+    ratios = [ratio(problem, track) for problem in PREFILL] if track else []
+    return Target("prefill in plain Triton, against SDPA's flash", ratios, mean=1.4, note="flash stops at head_dim 256")
+
+
+def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
+    """The median, over alternating bursts, of the time to issue one call. The kernels are too short to hold it up."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(11):
+        for call, own in zip(calls, samples, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                call()
+            own.append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
+    return [statistics.median(own) for own in samples]
+
+
+def host_targets(track: Track | None) -> Iterator[Target]:
+    if not track:
+        yield Target("host time of a warm one-kernel call, against SDPA's", [], 1.0)
+        return
+    q, k, v = torch.randn(3, 1, 32, 8, 64, dtype=torch.float16, device=track.device)
+    step, lengths = q[:, :1], torch.full((1,), 32, dtype=torch.int32, device=track.device)
+    q_t, k_t, v_t, step_t = (tensor.transpose(1, 2) for tensor in (q, k, v, step))
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    pairs = {
+        "flash_attn_func": (lambda: autotune.flash_attn_func(q, k, v), lambda: sdpa(q_t, k_t, v_t)),
+        "scaled_dot_product_attention": (
+            lambda: autotune.scaled_dot_product_attention(q_t, k_t, v_t),
+            lambda: sdpa(q_t, k_t, v_t),
+        ),
+        "flash_attn_with_kvcache": (
+            lambda: autotune.flash_attn_with_kvcache(step, k, v, cache_seqlens=lengths, num_splits=1),
+            lambda: sdpa(step_t, k_t, v_t),
+        ),
+    }
+    for name, pair in pairs.items():
+        own, theirs = host_us(pair)
+        yield Target(
+            f"host time of a warm {name}, against SDPA's", [theirs / own], 1.0, note=f"{own:.1f} and {theirs:.1f} µs"
+        )
+    scales = itertools.count(1.0)  # a new scale is a new signature, as a new length is
+    (cold,) = host_us([lambda: autotune.flash_attn_func(q, k, v, softmax_scale=1 / next(scales))])
+    yield Target("host time of a call with a new signature, against SDPA's", [theirs / cold], note=f"{cold:.0f} µs")
+
+
+def memory_target(rows: Rows, track: Track | None) -> Target:
+    work = "decode: the size of the split partials, over the extra memory"
+    decodes = {problem: row for problem, row in rows.items() if problem.phase == "decode" and row["extra_bytes"]}
+    if not track or not decodes:
+        return Target(work, [], 1.0)
+    ratios = []
+    for problem, row in decodes.items():
+        partials = (
+            problem.batch * problem.q_len * problem.heads * Tiling.of(problem, row["config"], track.gpu.target).splits
+        )
+        ratios.append((4 * partials * (problem.v_head_dim + 2) + SCRATCH_PADDING) / row["extra_bytes"])
+    return Target(
+        work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("reports", nargs="+", type=Path, help="what `autotune bench --json` printed")
+    reports = [json.loads(path.read_text()) for path in parser.parse_args().reports]
+    rows = {AttentionProblem.from_fields(row["problem"]): row for report in reports for row in report["rows"]}
+    device = reports[0]["device"]
+    track = Track.on_card(select_gpu(None), rounds=3) if local_gpus() else None
+    with torch.no_grad():
+        targets = [
+            *decode_targets(rows, device),
+            *sparse_cache_targets(track),
+            *host_targets(track),
+            memory_target(rows, track),
+            plain_triton_target(track),
+            *prefill_targets(rows),
+        ]
+    header = ("work", "target", "geometric mean", "lowest", "verdict", "")
+    print_table(header, (target.cells() for target in targets), numeric=header[2:4], title=device)
+
+
+if __name__ == "__main__":
+    main()
