@@ -18,7 +18,7 @@ Call: TypeAlias = Callable[[], object]
 BURST_US = 25_000.0
 GRAPH_US = 1_000.0  # a shorter graph would time its own launch
 MAX_ROTATION = 128
-SETTLED_ERROR = 0.004
+SETTLED_ERROR = 0.0075
 CLEAR_LOSS = 1.3
 
 
@@ -121,7 +121,7 @@ def rotation_size(touched_bytes: int, held_bytes: int, l2_bytes: int, spare_byte
 
 
 def time_together(
-    contenders: Sequence[Sequence[Call]], clock: Clock | None = None, *, rounds: int = 3, max_rounds: int = 24
+    contenders: Sequence[Sequence[Call]], clock: Clock | None = None, *, rounds: int = 3, max_rounds: int = 15
 ) -> list[Timing]:
     """Times each contender, given as one call for each set of inputs. The calls must be fit for a CUDA graph.
 

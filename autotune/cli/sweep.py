@@ -1,0 +1,129 @@
+"""`autotune sweep`: tune a workload, and store the winners."""
+
+import time
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autotune.cli.axes import with_workload
+from autotune.cli.options import DbOption, OpOption
+from autotune.cli.output import JsonFlag, print_json, print_line, print_note
+from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops.problems import problems_of
+from autotune.tuning.budget import Budget, parse_duration
+from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import Workload, load_workload
+
+if TYPE_CHECKING:
+    from autotune.tuning.rig import Rig
+
+GpuOption = Annotated[
+    str | None,
+    typer.Option(
+        "--gpu",
+        metavar="ARCH|INDEX|all",
+        help="A local card, or an architecture such as sm86. With no such card, configs are compiled but not timed.",
+    ),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="FIELD=LIST", help="With --op: a field's values, such as m=1,8,64."),
+]
+
+
+@with_workload
+def sweep(
+    workload: Workload,
+    gpu: GpuOption = None,
+    trials: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Distinct configs for each problem, stored ones included.")
+    ] = None,
+    duration: Annotated[
+        str | None, typer.Option("--time", metavar="DURATION", help="One budget for the whole sweep, such as 10m.")
+    ] = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Measure again what is stored already.")] = False,
+    require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail if nothing can be timed.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the problems, and do nothing.")] = False,
+    as_json: JsonFlag = False,
+    op: OpOption = ATTENTION_OP,
+    settings: SetOption = None,
+    db: DbOption = None,
+) -> None:
+    """Search for the best config of each problem, and store it. The same command resumes an interrupted sweep."""
+    started = time.monotonic()
+    budget = Budget(trials, None if duration is None else parse_duration(duration), exhaustive, retune)
+    if op == ATTENTION_OP and settings:
+        raise InvalidInputError("--set goes with --op: attention has flags of its own, such as --seqlen")
+    if op != ATTENTION_OP and workload != load_workload():
+        raise InvalidInputError("workloads and axis flags are attention's: name an op's problems with --set m=1,8")
+    if dry_run:
+        return _list_problems(workload, op, settings, as_json)
+
+    with open_rigs(op, gpu, require_gpu) as rigs:
+        # Imported while the workers import torch.
+        from autotune.cli import sweep_display as display
+        from autotune.tuning.sweep import Sweep
+        from autotune_db import Store
+
+        weights = _weights(workload, op, settings)
+        store = Store(db, writable=True)
+        sweeps = [Sweep(load_op(op), rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
+        _say_if_untimed(rigs, "is")
+        try:
+            display.run_with_progress(sweeps)
+        except KeyboardInterrupt:
+            print_note(f"interrupted: what has finished is in {store.name}, and the same command goes on from there")
+            raise
+
+    for each, rig in zip(sweeps, rigs, strict=True):
+        if not as_json:
+            display.print_results(each)
+        display.print_troubles(each, rig)
+        display.print_summary(each, rig)
+    if as_json:
+        print_json([display.result_json(each, result) for each in sweeps for result in each.results.values()])
+    _say_if_untimed(rigs, "was")
+    results = [result for each in sweeps for result in each.results.values()]
+    if any(result.state == "failed" for result in results) or not any(result.winner for result in results):
+        raise typer.Exit(1)
+
+
+def _weights(workload: Workload, op: str, settings: list[str] | None) -> Mapping[Hashable, float]:
+    if op == ATTENTION_OP:
+        return {problem: weight for problem, weight in workload.weights.items()}  # noqa: C416 (widens the keys' type)
+    return dict.fromkeys(problems_of(load_op(op), settings or ()), 1.0)
+
+
+def _list_problems(workload: Workload, op: str, settings: list[str] | None, as_json: bool) -> None:
+    if op == ATTENTION_OP:
+        listed = [(problem.describe(), problem.all_fields()) for problem in workload.problems]
+    else:
+        loaded = load_op(op)
+        listed = [(loaded.describe(each), loaded.problem_to_json(each)) for each in _weights(workload, op, settings)]
+    if as_json:
+        return print_json([fields for _, fields in listed])
+    for description, _ in listed:
+        print_line(description)
+    print_line(f"{len(listed):,} problem{'s' * (len(listed) != 1)}", style="bold")
+
+
+def open_rigs(op: str, gpu: str | None, require_gpu: bool) -> AbstractContextManager[list["Rig"]]:
+    from autotune.devices import select_gpus
+    from autotune.tuning.rig import local_rigs
+
+    gpus = select_gpus(gpu)
+    if require_gpu and not gpus[0].is_local:
+        raise InvalidInputError(f"there is no {gpus[0].target.arch} card here: drop --require-gpu to only compile")
+    return local_rigs(op, gpus)
+
+
+def _say_if_untimed(rigs: list["Rig"], tense: str) -> None:
+    if not rigs[0].gpu.device.is_card:
+        print_line(
+            f"There is no {rigs[0].gpu.target.arch} card here, so nothing {tense} timed: "
+            "configs are ranked on the compiler's shared memory, registers and spills.",
+            style="yellow",
+        )

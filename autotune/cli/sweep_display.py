@@ -1,0 +1,145 @@
+"""What a sweep shows: progress while it runs, and then a table and a summary."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from autotune.cli.output import error_console, print_line, print_note, print_table, printable
+from autotune.lookup.answers import describe_config, fields_of
+from autotune.tuning.backend import Status
+from autotune.tuning.rig import Rig
+from autotune.tuning.sweep import Result, Sweep
+from autotune_kernels.op import Json
+
+REFRESH_S = 0.25
+COMPUTE_BOUND = 50  # FLOPs to a byte, above which FLOP/s says more than bytes/s
+
+
+def run_with_progress(sweeps: Sequence[Sweep]) -> None:
+    """A bar on a terminal, and a line for each problem in a log."""
+
+    async def run_all(progress: Progress) -> None:
+        total = sum(len(sweep.weights) for sweep in sweeps)
+        bar = progress.add_task("", total=1.0)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(sweep.run()) for sweep in sweeps]
+            while (await asyncio.wait(tasks, timeout=REFRESH_S))[1]:
+                done = sum(result.state != "unreached" for sweep in sweeps for result in sweep.results.values())
+                completed = min(sweep.progress for sweep in sweeps)
+                progress.update(bar, completed=completed, description=f"{done}/{total} problems")
+
+    if not error_console.is_terminal:
+        for sweep in sweeps:
+            sweep.on_result = lambda result, sweep=sweep: _log(sweep, result)  # type: ignore[misc]
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    left = (TimeRemainingColumn(), TextColumn("left"))
+    is_hidden = not error_console.is_terminal
+    with Progress(
+        *columns, *left, console=error_console, transient=True, disable=is_hidden, speed_estimate_period=120
+    ) as progress:
+        try:
+            asyncio.run(run_all(progress))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+def _log(sweep: Sweep, result: Result) -> None:
+    seconds = time.monotonic() - sweep.started
+    line = f"[{seconds:5.0f} s, {sweep.progress:4.0%}] {result.state}: {sweep.op.describe(result.problem)}"
+    error_console.print(printable(line), soft_wrap=True)
+
+
+def print_results(sweep: Sweep) -> None:
+    is_timed = sweep.gpu.device.is_card
+    figures = ("µs", "rate", "gain", "tried") if is_timed else ("shared bytes", "registers", "spill bytes", "tried")
+    rows = []
+    for result in sweep.results.values():
+        problem, winner = sweep.op.describe(result.problem), result.winner
+        if winner is None:
+            rows.append((problem, result.state, *["-"] * len(figures)))
+            continue
+        if winner.latency_us:
+            gain = f"{winner.gain:.2f}x" if winner.gain else "-"
+            cells = [f"{winner.latency_us:,.1f}", _rate(sweep, result, winner.latency_us), gain]
+        else:
+            cells = [f"{need or 0:,}" for need in (winner.shared_memory, winner.registers, winner.spill_bytes)]
+        rows.append((problem, describe_config(winner.config), *cells, str(winner.trials)))
+    print_table(("problem", "config", *figures), rows, numeric=figures, title=printable(sweep.gpu.device.label))
+
+
+def _rate(sweep: Sweep, result: Result, latency_us: float) -> str:
+    flops, moved = sweep.op.flops(result.problem), sweep.op.bytes_moved(result.problem)
+    if flops > COMPUTE_BOUND * moved:
+        return f"{flops / latency_us / 1e6:,.1f} TFLOP/s"
+    return f"{moved / latency_us / 1e3:,.0f} GB/s" if moved else "-"
+
+
+def print_troubles(sweep: Sweep, rig: Rig) -> None:
+    """Each kind of fault is shown once in full, traceback and all."""
+    results = list(sweep.results.values())
+    counts = sum((Counter(result.fault_counts) for result in results), Counter[str]())
+    for status, count in counts.items():
+        result, fault = next((each, fault) for each in results for fault in each.faults if fault.status == status)
+        what = "gave wrong results" if status == Status.WRONG else f"failed ({status.replace('_', ' ')})"
+        where = f"{sweep.op.describe(result.problem)} with {describe_config(fault.config)}"
+        _print_long_note(f"{_count(count, 'config')} {what}. The first was on {where}: {fault.message}")
+    shown = set()
+    for result in results:
+        if result.reason:
+            reason = result.reason.partition("\n")[0] if result.reason in shown else result.reason
+            shown.add(result.reason)
+            _print_long_note(f"{result.state} {sweep.op.describe(result.problem)}: {reason}")
+    for reason in sweep.lost:
+        _print_long_note(f"a worker was lost, and the others took over its problems: {reason}")
+    for trouble in sorted({trouble for card in rig.cards for trouble in card.troubles}):
+        print_note(f"{trouble}, so timings may be off: `autotune sweep --retune` takes them again")
+
+
+def _print_long_note(text: str) -> None:
+    first, *rest = text.splitlines()
+    print_note(first)
+    for line in rest:
+        error_console.print(f"    {printable(line)}", style="dim", soft_wrap=True)
+
+
+def print_summary(sweep: Sweep, rig: Rig) -> None:
+    facts = summary_json(sweep, rig)
+    states = Counter(result.state for result in sweep.results.values())
+    words = {"tuned": "tuned" if sweep.gpu.device.is_card else "chosen", "kept": "done already"}
+    outcome = ", ".join(f"{count} {words.get(state, state)}" for state, count in states.items())
+    line = f"{_count(len(sweep.results), 'problem')} in {facts['seconds']:.0f} s: {outcome}."
+    line += f" Compiled {_count(rig.compiled, 'config')} on {_count(rig.compile_width, 'core')}."
+    if facts["peak_gpu_bytes"]:
+        line += f" Measured for {facts['measuring_seconds']:.0f} s,"
+        line += f" in at most {facts['peak_gpu_bytes'] / 2**30:.1f} GiB of GPU memory."
+    print_line(f"{line} Results are in {sweep.store.name}")
+
+
+def summary_json(sweep: Sweep, rig: Rig) -> Json:
+    return {
+        "device": sweep.gpu.device.label,
+        "seconds": round(time.monotonic() - sweep.started, 1),
+        "measuring_seconds": round(sum(lane.busy_seconds for lane in rig.lanes), 1) * sweep.gpu.device.is_card,
+        "peak_gpu_bytes": max((card.peak_bytes for card in rig.cards), default=0) or None,
+    }
+
+
+def result_json(sweep: Sweep, result: Result) -> Json:
+    winner = result.winner
+    return {
+        "problem": fields_of(sweep.op, result.problem),
+        "device": sweep.gpu.device.label,
+        "state": result.state,
+        "config": winner and winner.config,
+        "latency_us": winner and winner.latency_us,
+        "default_latency_us": winner and winner.default_latency_us,
+        "trials": result.trials,
+        "reason": result.reason,
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,230 @@
+"""A user's Triton kernel as an op."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from autotune.ops.kernel_source import Kernel
+from autotune_db import canonical
+from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.op import Check, Config, Json, Launch, Resources
+from autotune_kernels.targets import Target
+
+Arguments: TypeAlias = dict[str, Any]
+Problem: TypeAlias = tuple[Any, ...]
+"""The value of each field of the key, in order. A tensor's is the name of its dtype."""
+
+LAUNCH_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg"})
+_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}
+
+
+@dataclass
+class Tensors:
+    arguments: Arguments
+    restore: Callable[[], object] = lambda: None
+
+
+@dataclass(eq=False, kw_only=True)
+class KernelOp:
+    """`autotune.tunable` says what the fields mean."""
+
+    name: str
+    kernel: Kernel
+    configs: Sequence[Config]
+    key: Sequence[str]
+    grid: Callable[[Arguments], Sequence[int]]
+    inputs: Callable[..., Arguments]
+    reference: Callable[[Arguments], torch.Tensor | Sequence[torch.Tensor]]
+    output_names: Sequence[str]
+    in_place_names: Sequence[str]
+    problems: Sequence[Json]
+    legal: Callable[[Arguments], bool] | None
+    count_flops: Callable[[Arguments], int] | None
+    tolerance: float | None
+
+    def __post_init__(self) -> None:
+        self._parameters, self._constants = self.kernel.parameters, self.kernel.constants
+        self._unspecialized = self.kernel.unspecialized - self._constants
+        self._ranks = {canonical(config): rank for rank, config in enumerate(self.configs)}
+        self._meta = functools.lru_cache(256)(lambda problem: self.make_inputs(problem, "meta", 0))
+        self._source_hash = functools.cache(self.kernel.source_hash)
+        self.defaults = {
+            name: each.default for name, each in self._parameters.items() if each.default is not each.empty
+        }
+        chosen = {name for config in self.configs for name in config} | self.kernel.heuristics.keys()
+        self.given = [name for name in self._parameters if name not in chosen]
+        """The parameters that a caller passes, in order."""
+
+    def problem_from_json(self, fields: Mapping[str, Any]) -> Problem:
+        if wrong := set(fields) ^ set(self.key):
+            name = min(wrong)
+            what = f"has no field {name!r}" if name in fields else f"needs a value for {name}"
+            raise InvalidInputError(f"{self.name} {what}: its fields are {', '.join(self.key)}")
+        return tuple(self._field(name, fields[name]) for name in self.key)
+
+    def _field(self, name: str, value: Any) -> int | str:
+        value = value.dtype if isinstance(value, torch.Tensor) else value
+        if isinstance(value, str) and self._is_dtype(name, value):
+            value = getattr(torch, value)  # half and float16 are one
+        if isinstance(value, torch.dtype) and name not in self._constants:
+            return str(value).removeprefix("torch.")
+        if isinstance(value, int) or (isinstance(value, str) and name in self._constants):
+            return value
+        raise InvalidInputError(f"{name} of {self.name} must be a whole number, true, false or a dtype, not {value!r}")
+
+    def _is_dtype(self, name: str, value: Any) -> bool:
+        return name not in self._constants and isinstance(vars(torch).get(str(value)), torch.dtype)
+
+    def _is_size(self, name: str, value: Any) -> bool:
+        return type(value) is int and name not in self._constants
+
+    def problem_to_json(self, problem: Problem) -> Json:
+        return dict(zip(self.key, problem, strict=True))
+
+    def _fields(self, problem: Problem) -> Arguments:
+        """As the user's functions get them."""
+        fields = self.problem_to_json(problem).items()
+        return {name: getattr(torch, value) if self._is_dtype(name, value) else value for name, value in fields}
+
+    def describe(self, problem: Problem) -> str:
+        return " ".join([self.name, *(f"{name}={value}" for name, value in self.problem_to_json(problem).items())])
+
+    def kind(self, problem: Problem) -> Json:
+        return {name: value for name, value in self.problem_to_json(problem).items() if not self._is_size(name, value)}
+
+    def distance(self, problem: Problem, other: Problem) -> float:
+        sizes = (pair for name, *pair in zip(self.key, problem, other, strict=True) if self._is_size(name, pair[0]))
+        return sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in sizes)
+
+    def space(self, problem: Problem, target: Target) -> Sequence[Config]:
+        fields = self._fields(problem)
+        return [config for config in self.configs if self.legal is None or self.legal(fields | config)]
+
+    def is_legal(self, problem: Problem, config: Config, target: Target) -> bool:
+        return canonical(config) in self._ranks and (self.legal is None or self.legal(self._fields(problem) | config))
+
+    def default_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
+        return self.space(problem, target)
+
+    def compile_key(self, problem: Problem, config: Config) -> Hashable:
+        arguments = self._launch_arguments(self._meta(problem).arguments, config)
+        hints = (
+            value if name in self._constants else _specialization(value)
+            for name, value in arguments.items()
+            if name not in self._unspecialized
+        )
+        return canonical(config), *hints
+
+    def source_hash(self, config: Config) -> str:
+        return self._source_hash()
+
+    def flops(self, problem: Problem) -> int:
+        return self.count_flops(self._fields(problem)) if self.count_flops else 0
+
+    def bytes_moved(self, problem: Problem) -> int:
+        return sum(value.nbytes for value in self._meta(problem).arguments.values() if isinstance(value, torch.Tensor))
+
+    def estimate(self, problem: Problem, config: Config, target: Target, resources: Resources) -> float:
+        """With no model of the kernel, all that can be said is: few spills, and then early in the user's list."""
+        return 1 + resources.spill_bytes / 64 + self._ranks[canonical(config)] / len(self.configs) / 64
+
+    def ragged_twin(self, problem: Problem) -> Problem:
+        """Triton compiles anew for a size that stops being a multiple of 16, so sizes become odd multiples of it."""
+        fields = zip(self.key, problem, strict=True)
+        return tuple(value + 16 if self._is_size(name, value) and value % 32 == 0 else value for name, value in fields)
+
+    def make_inputs(self, problem: Problem, device: str, seed: int) -> Tensors:
+        fields = self._fields(problem)
+        if device != "meta":
+            torch.manual_seed(seed)
+        try:
+            made = self.inputs(torch.device(device), **fields)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise InvalidInputError(
+                f"the inputs of {self.describe(problem)} cannot be made on the {device} device: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        scalars = {name: value for name, value in fields.items() if not isinstance(value, torch.dtype)}
+        return Tensors(self.complete(scalars | made, f"the inputs of {self.name}"))
+
+    def complete(self, arguments: Arguments, origin: str) -> Arguments:
+        """In the kernel's order, with its defaults."""
+        if unknown := arguments.keys() - set(self.given):
+            raise InvalidInputError(f"{origin} must not give {min(unknown)!r}: it takes {', '.join(self.given)}")
+        arguments = self.defaults | arguments
+        if missing := [name for name in self.given if name not in arguments]:
+            raise InvalidInputError(f"{origin} must give {', '.join(missing)}")
+        for name in self.given:
+            if name not in self._constants and not isinstance(arguments[name], torch.Tensor | int | float | None):
+                found = type(arguments[name]).__name__
+                raise InvalidInputError(f"{name} of {self.name} must be a tensor, a number or None, not a {found}")
+        return {name: arguments[name] for name in self.given}
+
+    def outputs(self, tensors: Tensors) -> Sequence[torch.Tensor]:
+        return [tensors.arguments[name] for name in self.output_names]
+
+    def restore(self, tensors: Tensors) -> None:
+        """Puts back what an in-place kernel has changed since `checker`."""
+        tensors.restore()
+
+    def checker(self, problem: Problem, tensors: Tensors) -> Callable[[], Check]:
+        arguments, names = tensors.arguments, [*self.output_names, *self.in_place_names]
+        originals = {name: arguments[name].clone() for name in self.in_place_names}
+        tensors.restore = lambda: [arguments[name].copy_(original) for name, original in originals.items()]
+        results = self.reference(arguments | {name: arguments[name].clone() for name in names})
+        results = [results] if isinstance(results, torch.Tensor) else list(results)
+        shapes = [tuple(arguments[name].shape) for name in names]
+        if (found := [tuple(result.shape) for result in results]) != shapes:
+            raise InvalidInputError(f"the reference of {self.name} must return {names}, shaped {shapes}, not {found}")
+        checks = [
+            _comparer(arguments[name], result, self.tolerance) for name, result in zip(names, results, strict=True)
+        ]
+        return lambda: max((check() for check in checks), key=lambda check: (not check.passed, check.error))
+
+    def plan(self, problem: Problem, config: Config, tensors: Tensors, target: Target) -> list[Launch]:
+        arguments = self._launch_arguments(tensors.arguments, config)
+        options = {name: value for name, value in config.items() if name in LAUNCH_OPTIONS}
+        grid = tuple(self.grid(arguments | options))
+        options = {name: value for name, value in options.items() if name not in arguments}
+        return [Launch(self.kernel.jit, grid, arguments, options)]
+
+    def _launch_arguments(self, given: Arguments, config: Config) -> Arguments:
+        arguments = self.defaults | given | config
+        for name, heuristic in self.kernel.heuristics.items():
+            arguments[name] = heuristic(arguments)
+        return {name: arguments[name] for name in self._parameters}
+
+
+def _specialization(value: Any) -> Hashable:
+    """What Triton compiles into a binary of an argument that is no constant."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.storage_offset() * value.element_size() % 16 == 0
+    if type(value) is int:
+        return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
+    return type(value)
+
+
+def _comparer(actual: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Callable[[], Check]:
+    """The error is the largest difference, over the largest magnitude in the reference."""
+    if tolerance is None:
+        is_real = actual.is_floating_point()
+        tolerance = _TOLERANCES.get(actual.dtype, 2 * torch.finfo(actual.dtype).eps) if is_real else 0.0
+    wide = torch.float32 if actual.element_size() < 4 or actual.dtype == torch.float32 else torch.float64
+    expected = expected.to(actual.device, wide, copy=True)
+    if not expected.numel():
+        return lambda: Check(0.0, tolerance)
+    scale = float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max()) or 1.0
+
+    def check() -> Check:
+        found = actual.to(wide)
+        agree = (found == expected) | (found.isnan() & expected.isnan())
+        distances = (found - expected).abs().masked_fill_(agree, 0).nan_to_num_(math.inf, math.inf)
+        return Check(float(distances.max()) / scale, tolerance)
+
+    return check

@@ -1,0 +1,153 @@
+"""`autotune.tunable`: any Triton kernel gets the sweep, the store and the dispatcher."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from autotune.dispatch import Prepared, call_counts, prepare, warm_calls
+from autotune.ops.kernel_op import LAUNCH_OPTIONS, Arguments, KernelOp, Tensors
+from autotune.ops.kernel_source import Kernel
+from autotune_db import canonical
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
+from autotune_kernels.op import Config
+
+
+def tunable(
+    *,
+    configs: Iterable[Any],
+    key: Sequence[str],
+    grid: Callable[[Arguments], Sequence[int]],
+    inputs: Callable[..., Arguments],
+    reference: Callable[[Arguments], torch.Tensor | Sequence[torch.Tensor]],
+    outputs: Sequence[str] = (),
+    in_place: Sequence[str] = (),
+    problems: Iterable[Mapping[str, Any]] = (),
+    legal: Callable[[Arguments], bool] | None = None,
+    flops: Callable[[Arguments], int] | None = None,
+    tolerance: float | None = None,
+    name: str | None = None,
+) -> Callable[[Any], "TunableKernel"]:
+    """Goes above `@triton.jit`, in place of `@triton.autotune`. Tune with `autotune sweep --op module:kernel`.
+
+    Args:
+        configs: `triton.Config`s, or dicts. The default is the first that fits.
+        key: The parameters that decide which config is best. An integer is a size, whose neighbours' winners serve
+            it too. A tensor stands for its dtype. That, a flag and a constant must match.
+        grid: From the arguments and the config, by name, as in `kernel[grid]`.
+        inputs: `inputs(device, **key)` makes random arguments, by name. On the meta device they serve to compile.
+        reference: From the arguments, the right values of `outputs` and then of `in_place`.
+        outputs: The tensors that the kernel overwrites whole.
+        in_place: The tensors that it reads and changes, or writes in part.
+        problems: What a sweep tunes unless told otherwise: for each, the values of `key`.
+        legal: From the key and a config, by name: whether they go together.
+        flops: From the key. Only for the table of results.
+        tolerance: The largest error, as a share of the reference's largest magnitude.
+        name: What results are stored under. By default the kernel's name.
+    """
+
+    def decorate(decorated: Any) -> TunableKernel:
+        kernel = Kernel.of(decorated)
+        op = KernelOp(
+            name=name or kernel.function.__name__,
+            kernel=kernel,
+            configs=list({canonical(flat): flat for flat in map(_flattened, configs)}.values()),
+            key=_names(key),
+            grid=grid,
+            inputs=inputs,
+            reference=reference,
+            output_names=_names(outputs),
+            in_place_names=_names(in_place),
+            problems=[dict(fields) for fields in problems],
+            legal=legal,
+            count_flops=flops,
+            tolerance=tolerance,
+        )
+        _check(op)
+        return TunableKernel(op)
+
+    return decorate
+
+
+class TunableKernel:
+    """Call it with the kernel's arguments, less those that configs set. It launches the best stored config."""
+
+    def __init__(self, op: KernelOp) -> None:
+        self._op = op
+        functools.update_wrapper(self, op.kernel.function, updated=())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        signature: list[Any] = [self, *keywords]
+        addresses = []
+        for value in (*arguments, *keywords.values()):
+            if isinstance(value, torch.Tensor):
+                addresses.append(address := value.data_ptr())
+                signature += value.dtype, value.shape, value.stride(), value.device, address % 16
+            else:
+                signature += type(value), value
+        try:
+            prepared = warm_calls.entries.get(tuple(signature))
+        except TypeError:  # an argument that cannot be hashed, which preparing will name
+            prepared = self._prepare(arguments, keywords)
+        if prepared is None:
+            prepared = warm_calls.add(tuple(signature), lambda: self._prepare(arguments, keywords))
+            if not prepared.is_reusable:
+                warm_calls.entries.pop(tuple(signature), None)
+        prepared.run(addresses)
+        call_counts[prepared.source] += 1
+
+    def __getitem__(self, grid: Any) -> NoReturn:
+        raise UnsupportedError(f"{self._op.name} knows its own grid: call it without [grid]")
+
+    def _prepare(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Prepared:
+        op = self._op
+        if len(arguments) > len(op.given) or keywords.keys() & op.given[: len(arguments)]:
+            raise InvalidInputError(f"{op.name} takes {', '.join(op.given)}, each once")
+        # Detached, so that one tensor given twice is two objects, which later calls may fill differently.
+        given = {**dict(zip(op.given, arguments, strict=False)), **keywords}
+        given = {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in given.items()}
+        tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+        complete = op.complete(given, f"a call of {op.name}")
+        if len(devices := {str(tensor.device) for tensor in tensors}) != 1:
+            raise InvalidInputError(f"{op.name} needs tensors on one device, not on {sorted(devices)}")
+        problem = op.problem_from_json({name: complete[name] for name in op.key})
+        return prepare(op, problem, Tensors(complete), tensors)
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _flattened(config: Any) -> Config:
+    if not isinstance(config, Mapping):
+        if config.pre_hook is not None:
+            raise UnsupportedError(
+                "a config's pre_hook cannot be stored: do its work in the kernel, or before the call"
+            )
+        config = {name: value for name, value in config.all_kwargs().items() if (name, value) != ("num_ctas", 1)}
+    for name, value in config.items():
+        if not isinstance(value, int | str):
+            raise InvalidInputError(f"a config's {name} must be a whole number, a flag or text, not {value!r}")
+    return dict(config)
+
+
+def _check(op: KernelOp) -> None:
+    if op.name == "attention":
+        raise InvalidInputError("attention is the built-in op's name: give yours another with name=")
+    if not op.configs:
+        raise InvalidInputError(f"{op.name} needs at least one config")
+    if not (op.output_names or op.in_place_names):
+        raise InvalidInputError(f"{op.name} has nothing to check: name what it writes in outputs= or in_place=")
+    for name in (*op.key, *op.output_names, *op.in_place_names):
+        if name not in op.given:
+            raise InvalidInputError(f"{op.name} has no argument {name!r}: it takes {', '.join(op.given)}")
+    parameters = op.kernel.parameters.keys()
+    chosen = parameters - {*op.given, *op.kernel.heuristics, *op.defaults}
+    for config in op.configs:
+        if unknown := config.keys() - parameters - LAUNCH_OPTIONS:
+            raise InvalidInputError(f"a config sets {min(unknown)!r}, which is no parameter of {op.name}")
+        if missing := chosen - config.keys():
+            raise InvalidInputError(f"the config {config} does not set {min(missing)}, as others do")
+    for fields in op.problems:
+        op.problem_from_json(fields)

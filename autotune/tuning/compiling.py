@@ -1,0 +1,23 @@
+"""What runs in a compile worker. It never opens a GPU."""
+
+import functools
+import os
+from collections.abc import Hashable
+
+from autotune.ops import load_op
+from autotune_kernels.launching import compile_plan
+from autotune_kernels.op import Config, Resources
+from autotune_kernels.targets import Target
+
+NICENESS = 5  # the worker that feeds the GPU must not wait for a core
+
+
+class PlanCompiler:
+    def __init__(self, op_reference: str, target: Target) -> None:
+        os.nice(NICENESS)
+        self._op = load_op(op_reference)
+        self._target = target
+        self._inputs = functools.lru_cache(64)(lambda problem: self._op.make_inputs(problem, "meta", 0))
+
+    def compile(self, problem: Hashable, config: Config) -> Resources:
+        return compile_plan(self._op.plan(problem, config, self._inputs(problem), self._target), self._target)

@@ -1,0 +1,94 @@
+"""Choosing the winner: the best few are checked many times, on ragged lengths too, and then timed together."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from autotune.tuning.backend import Measurer, Outcome
+from autotune.tuning.ledger import candidate_of, cost_of
+from autotune.tuning.runner import Task
+from autotune_db import Measurement, canonical
+from autotune_kernels.op import Config
+
+CHALLENGERS = 3
+NOISY_CHALLENGERS = 6
+CONTENTION = 0.08  # a brief timing may be off by this much from a sustained one
+LEAST_GAIN = 0.01
+
+
+async def hold_finals(task: Task, default: Config | None) -> None:
+    """Crowns a winner if any config passes. A gain inside the noise keeps the earlier winner, or else the default."""
+    ledger = task.ledger
+    keepers = [canonical(config) for config in (ledger.winner and ledger.winner.config, default) if config is not None]
+    vetted: set[str] = set()
+    while finalists := _finalists(ledger.ranking(), keepers):
+        unvetted = [trial for trial in finalists if canonical(trial.config) not in vetted]
+        vetted.update(canonical(trial.config) for trial in unvetted)
+        await _compile_ahead(task, finalists)
+        async with task.lane.turn() as measurer:
+            if not await _vet(task, measurer, unvetted):
+                continue
+            outcomes = await _race(task, measurer, finalists)
+        for trial, outcome in zip(finalists, outcomes, strict=True):
+            _amend(task, trial, dataclasses.replace(outcome, error=trial.error))
+        if all(outcome.ok for outcome in outcomes):
+            results = {canonical(trial.config): outcome for trial, outcome in zip(finalists, outcomes, strict=True)}
+            best = min(results, key=lambda name: cost_of(ledger.trials[name]))
+            kept = (name for name in keepers if name in results and not _beats(results[best], results[name]))
+            baseline = ledger.trials[keepers[-1]] if default is not None and keepers[-1] in results else None
+            ledger.crown(ledger.trials[next(kept, best)], baseline)
+            return
+    if ledger.has_fresh_winner and keepers[0] in ledger.trials:
+        ledger.depose()
+
+
+def _finalists(ranking: Sequence[Measurement], keepers: Sequence[str]) -> list[Measurement]:
+    if not ranking:
+        return []
+    noise = max(trial.spread or 0.0 for trial in ranking[:CHALLENGERS])
+    limit = cost_of(ranking[0]) * (1 + max(CONTENTION, 3 * noise))
+    count = NOISY_CHALLENGERS if 3 * noise > CONTENTION else CHALLENGERS
+    return [
+        trial
+        for rank, trial in enumerate(ranking)
+        if (rank < count and cost_of(trial) <= limit) or canonical(trial.config) in keepers
+    ]
+
+
+async def _compile_ahead(task: Task, finalists: Sequence[Measurement]) -> None:
+    """Else the measuring worker would compile, with the GPU idle, what an earlier sweep timed."""
+    if task.gpu.device.is_card:
+        problems = (task.problem, task.op.ragged_twin(task.problem))
+        pairs = [(problem, trial.config) for problem in problems for trial in finalists]
+        await task.compiled([task.request(*pair) for pair in pairs if task.op.is_legal(*pair, task.gpu.target)])
+
+
+async def _vet(task: Task, measurer: Measurer, trials: Sequence[Measurement]) -> bool:
+    """Whether all pass."""
+    failed = []
+    for problem in dict.fromkeys((task.op.ragged_twin(task.problem), task.problem)):
+        for trial in trials:
+            if trial not in failed and task.op.is_legal(problem, trial.config, task.gpu.target):
+                outcome = await measurer.vet(problem, candidate_of(trial))
+                if not outcome.ok:
+                    where = "" if problem == task.problem else f"on {task.op.describe(problem)}: "
+                    _amend(task, trial, dataclasses.replace(outcome, message=where + outcome.message))
+                    failed.append(trial)
+    return not failed
+
+
+async def _race(task: Task, measurer: Measurer, finalists: Sequence[Measurement]) -> list[Outcome]:
+    candidates = [candidate_of(trial) for trial in finalists]
+    outcomes = await measurer.race(task.problem, candidates)
+    if len(candidates) > 1 and not any(outcome.ok for outcome in outcomes):  # one has brought down all
+        return [(await measurer.race(task.problem, [candidate]))[0] for candidate in candidates]
+    return outcomes
+
+
+def _amend(task: Task, trial: Measurement, outcome: Outcome) -> None:
+    task.ledger.record(trial.config, dataclasses.replace(outcome, resources=candidate_of(trial).resources))
+
+
+def _beats(challenger: Outcome, keeper: Outcome) -> bool:
+    if challenger.timing and keeper.timing:
+        return challenger.timing.clearly_beats(keeper.timing, LEAST_GAIN)
+    return (challenger.estimate or 0.0) < (keeper.estimate or 0.0)

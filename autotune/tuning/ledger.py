@@ -1,0 +1,97 @@
+"""One problem's page in the store: what earlier sweeps found, and what this one finds."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable
+
+from autotune.devices import Gpu
+from autotune.lookup import choices_in, staleness, toolchain_of
+from autotune.ops import AnyOp
+from autotune.tuning.backend import Candidate, Outcome
+from autotune_db import Measurement, Store, Winner, canonical
+from autotune_kernels.op import Config, Resources
+
+NEIGHBOURS = 3
+RUNNERS_UP = 3
+
+
+def cost_of(trial: Measurement) -> float:
+    """The latency, or the estimate where nothing is timed. Infinite for a failure."""
+    return (trial.ok and (trial.latency_us or trial.estimate)) or math.inf
+
+
+def candidate_of(trial: Measurement) -> Candidate:
+    return Candidate(trial.config, Resources(trial.shared_memory or 0, trial.registers or 0, trial.spill_bytes or 0))
+
+
+class Ledger:
+    def __init__(self, store: Store, op: AnyOp, gpu: Gpu, problem: Hashable, *, writes: bool = True) -> None:
+        self._store, self._op, self._gpu, self._problem, self._writes = store, op, gpu, problem, writes
+        self._kind, self._fields = op.kind(problem), op.problem_to_json(problem)
+        self._unsaved: list[Measurement] = []
+        stored = store.measurements(op=op.name, kind=self._kind, problem=self._fields, device=gpu.device)
+        self.trials = {canonical(trial.config): trial for trial in stored if self._is_fresh(trial)}
+        """Under this toolchain, by canonical config."""
+        stored_winners = store.winners(op=op.name, kind=self._kind, problem=self._fields, device=gpu.device)
+        winners = [winner for winner in stored_winners if self._is_legal(winner)]
+        self.winner = next(itertools.chain(filter(self._is_fresh, winners), winners), None)
+        """Stale if there is no other."""
+
+    @property
+    def has_fresh_winner(self) -> bool:
+        return self.winner is not None and self._is_fresh(self.winner)
+
+    def ranking(self) -> list[Measurement]:
+        """The trials that passed, best first."""
+        return sorted((trial for trial in self.trials.values() if trial.ok), key=cost_of)
+
+    def runners_up(self) -> list[Config]:
+        others = self._store.runners_up(self.winner, RUNNERS_UP) if self.winner else []
+        return [other.config for other in others if self._is_legal(other)]
+
+    def neighbours(self) -> list[Config]:
+        """What the dispatcher would try: the winners of nearby sizes, of other cards, and of the shipped tables."""
+        choices = choices_in(self._store, self._op, self._problem, self._gpu)
+        return [choice.config for choice in itertools.islice(choices, NEIGHBOURS) if choice.source != "default"]
+
+    def record(self, config: Config, outcome: Outcome) -> Measurement:
+        trial = Measurement(
+            op=self._op.name,
+            kind=self._kind,
+            problem=self._fields,
+            device=self._gpu.device,
+            toolchain=toolchain_of(self._op, config),
+            config=config,
+            status=outcome.status.value,
+            message=outcome.message.replace("\0", ""),
+            latency_us=outcome.timing and outcome.timing.latency_us,
+            spread=outcome.timing and outcome.timing.spread,
+            error=outcome.error,
+            estimate=outcome.estimate,
+            **(dataclasses.asdict(outcome.resources) if outcome.resources else {}),
+        )
+        self.trials[canonical(config)] = trial
+        self._unsaved.append(trial)
+        return trial
+
+    def crown(self, best: Measurement, default: Measurement | None) -> None:
+        self.winner = Winner.of(best, default_latency_us=default and default.latency_us, trials=len(self.trials))
+        self._unsaved.append(self.winner)
+
+    def depose(self) -> None:
+        """Removes a winner that has failed, and has no successor."""
+        if self.winner and self._writes:
+            self._store.remove([self.winner])
+        self.winner = None
+
+    def save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, []
+        if unsaved and self._writes:
+            self._store.add(unsaved)
+
+    def _is_legal(self, record: Measurement) -> bool:
+        return self._op.is_legal(self._problem, record.config, self._gpu.target)
+
+    def _is_fresh(self, record: Measurement) -> bool:
+        return self._is_legal(record) and not staleness(self._op, record)

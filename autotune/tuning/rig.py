@@ -1,0 +1,53 @@
+"""Setting up the processes that tune for one model of card, or for a bare architecture."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from autotune.devices import Gpu
+from autotune.lookup import triton_version
+from autotune.tuning.health import Watch
+from autotune.tuning.lane import Binaries, Lane
+from autotune.tuning.local import CardMeasurer, CompilePool, Estimator, compile_width
+from autotune_db import Device
+from autotune_kernels.errors import UnsupportedError
+
+
+@dataclass
+class Rig:
+    gpu: Gpu
+    lanes: list[Lane]
+    cards: Sequence[CardMeasurer] = field(default_factory=list)
+
+    @property
+    def compiled(self) -> int:
+        return sum(map(len, {lane.binaries for lane in self.lanes}))
+
+    @property
+    def compile_width(self) -> int:
+        return sum(binaries.width for binaries in {lane.binaries for lane in self.lanes})
+
+
+@contextlib.contextmanager
+def local_rigs(op_reference: str, gpus: Sequence[Gpu]) -> Iterator[list[Rig]]:
+    """One for each model among `gpus`. Cards of one model share their binaries, and divide the problems."""
+    if sys.platform != "linux" or not triton_version():
+        raise UnsupportedError("tuning needs Triton, which runs on Linux and is not installed here")
+    models: dict[Device, list[Gpu]] = {}
+    for gpu in gpus:
+        models.setdefault(gpu.device, []).append(gpu)
+    width = max(1, compile_width(reserved_cores=sum(gpu.is_local for gpu in gpus)) // len(models))
+    with contextlib.ExitStack() as stack:
+        rigs = []
+        for same in models.values():
+            target = same[0].target
+            cards = [
+                stack.enter_context(contextlib.closing(CardMeasurer(op_reference, target, gpu.index, Watch(gpu.uuid))))
+                for gpu in same
+                if gpu.index is not None
+            ]
+            binaries = Binaries(stack.enter_context(contextlib.closing(CompilePool(op_reference, target, width))))
+            lanes = [Lane(binaries, card) for card in cards] or [Lane(binaries, Estimator(op_reference, target))]
+            rigs.append(Rig(same[0], lanes, cards))
+        yield rigs

@@ -1,0 +1,268 @@
+"""One problem's search: asks for configs in batches, has them compiled and screened, and records what comes of each."""
+
+import asyncio
+import dataclasses
+import math
+import time
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from autotune.devices import Gpu
+from autotune.ops import AnyOp
+from autotune.tuning.backend import Candidate, Measurer, Outcome, Status
+from autotune.tuning.budget import Quota
+from autotune.tuning.lane import Lane
+from autotune.tuning.ledger import Ledger, candidate_of, cost_of
+from autotune.tuning.search import Search, Strategy
+from autotune_db import Measurement, canonical
+from autotune_kernels.op import Config
+
+HOPELESS_SPILL_BYTES = 512
+BATCHES = 5
+MIN_BATCH, MAX_BATCH = 3, 32
+DRIFT = 1.08
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What the search and the finals of one problem work with."""
+
+    op: AnyOp
+    gpu: Gpu
+    problem: Hashable
+    lane: Lane
+    ledger: Ledger
+    deadline: float = math.inf
+    """On the monotonic clock. Past it, nothing is waited for but the finals."""
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    def request(self, problem: Hashable, config: Config) -> asyncio.Task[Outcome]:
+        return self.lane.binaries.request(self.op.compile_key(problem, config), problem, config)
+
+    async def compiled(self, requests: Sequence[asyncio.Task[Outcome]]) -> list[Outcome | None]:
+        """None for each that the deadline overtakes."""
+        if waiting := [request for request in requests if not request.done()]:
+            await asyncio.wait(waiting, timeout=None if self.deadline == math.inf else self.deadline - time.monotonic())
+        return [request.result() if request.done() else None for request in requests]
+
+
+class Runner:
+    def __init__(
+        self, task: Task, quota: Quota, hints: Sequence[Config] = (), strategy: Strategy = Search, seed: int = 0
+    ) -> None:
+        """`hints` have won elsewhere, and may not be legal here."""
+        self._task, self._quota, self._hints, self._strategy, self._seed = task, quota, hints, strategy, seed
+        self._ledger = ledger = task.ledger
+        if quota.retune or not ledger.ranking():  # where all failed, the fault may have been the machine's
+            ledger.trials.clear()
+        if quota.is_exhaustive:
+            ledger.trials = {name: trial for name, trial in ledger.trials.items() if trial.status != Status.SPILLS}
+        self._defaults = list(task.op.default_configs(task.problem, task.gpu.target))
+        self._space = [] if quota.recheck else list(task.op.space(task.problem, task.gpu.target))
+        self._own_binaries = 0
+        self._spill_limit = math.inf
+        self._pacer: Candidate | None = None
+        self._pace = self._best_pace = 0.0
+        self._paces: dict[str, float] = {}
+        self.default: Config | None = None
+        """The first of the op's defaults that fits."""
+        self.has_tried = False
+        task.lane.binaries.cached.update(self._key(trial.config) for trial in ledger.trials.values())
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, len(self._ledger.trials) / min(self._quota.trials, len(self._space) or math.inf, 1e6))
+
+    def has_nothing_to_do(self) -> bool:
+        """Whether a stored winner already stands for all the search that the quota would buy."""
+        ledger, quota = self._ledger, self._quota
+        if not (ledger.has_fresh_winner and ledger.winner and 0 < len(ledger.trials) <= ledger.winner.trials):
+            return False
+        binaries = {self._key(trial.config) for trial in ledger.trials.values()}
+        dropped = {self._key(trial.config) for trial in ledger.trials.values() if self._drops_binary(trial)}
+        return (
+            len(ledger.trials) >= quota.trials
+            or 0 < quota.shared_binaries <= len(binaries)
+            or all(canonical(config) in ledger.trials or self._key(config) in dropped for config in self._space)
+        )
+
+    async def run(self) -> None:
+        ledger = self._ledger
+        musts = self._defaults[:1] + ([ledger.winner.config] if ledger.winner else [])
+        seeds = [] if ledger.has_fresh_winner and ledger.trials else ledger.runners_up()
+        if not self._quota.recheck:
+            seeds += ledger.neighbours() + [hint for hint in self._hints if hint in self._space][:1]
+        stored = [trial.config for trial in ledger.trials.values()]
+        self._configs = list({canonical(config): config for config in musts + seeds + self._space + stored}.values())
+        self._keys = [self._key(config) for config in self._configs]
+        self._places = {canonical(config): place for place, config in enumerate(self._configs)}
+        self._search = self._strategy(self._configs, 0, self._seed)
+        self._search.suggest(self._places[canonical(config)] for config in seeds)
+        self._open = np.ones(len(self._configs), dtype=bool)
+        for trial in ledger.trials.values():
+            self._learn(trial)
+
+        batch = self._ask([self._places[canonical(config)] for config in musts])
+        await self._find_default()
+        batch = [place for place in batch if canonical(self._configs[place]) not in ledger.trials]
+        # Defaults that did not fit have used up trials, but an earlier winner is owed one in any case.
+        while len(ledger.trials) + len(batch) > self._quota.trials and batch and self._configs[batch[-1]] not in musts:
+            batch.pop()
+        batch = batch or await self._ask_next()
+        while batch and not self._task.is_late:
+            await self._try([self._configs[place] for place in batch])
+            batch = await self._ask_next()
+        await self._retime_drifted()
+
+    def _key(self, config: Config) -> Hashable:
+        return self._task.op.compile_key(self._task.problem, config)
+
+    async def _ask_next(self) -> list[int]:
+        await asyncio.sleep(0)  # choosing takes milliseconds, so the next problem gets the GPU going first
+        return [] if self._task.is_late else self._ask([])
+
+    def _ask(self, musts: list[int]) -> list[int]:
+        """The next batch, whose binaries start to compile."""
+        quota, cached = self._quota, self._task.lane.binaries.cached
+        trials_left = quota.trials - len(self._ledger.trials)
+        size = min(trials_left, max(MIN_BATCH, min(quota.trials / BATCHES, MAX_BATCH)))
+        binaries_left = max(quota.shared_binaries - len(cached.intersection(self._keys)), 0)
+        binaries_left = max(binaries_left, quota.own_binaries - self._own_binaries)
+        if quota.recheck:
+            size = trials_left
+        # New binaries are spread over the batches, so that the later ones are chosen knowing of the earlier.
+        share = max(2.0, binaries_left * size / trials_left) if 0 < trials_left < math.inf else math.inf
+        last_binary = self._own_binaries + min(binaries_left, share)
+
+        batch: list[int] = []
+        musts = [place for place in dict.fromkeys(musts) if self._open[place]]
+        while musts or len(batch) < size:
+            place: int | None
+            if musts:
+                place = musts.pop(0)
+            elif quota.is_exhaustive:
+                place = int(self._open.argmax()) if self._open.any() else None
+            elif self._own_binaries < last_binary:
+                place = self._search.ask(self._open)
+            else:
+                place = self._search.ask(self._open & np.array([key in cached for key in self._keys]))
+            if place is None:
+                break
+            batch.append(place)
+            self._open[place] = False
+            self._own_binaries += self._keys[place] not in cached
+            self._task.request(self._task.problem, self._configs[place])
+        return batch
+
+    async def _find_default(self) -> None:
+        for config in self._defaults:
+            if canonical(config) not in self._ledger.trials:
+                await self._try([config])
+            trial = self._ledger.trials.get(canonical(config))
+            if trial is None:
+                return
+            if trial.ok:
+                self.default = config
+                self._set_pacer(trial)
+                if not (self._quota.is_exhaustive or self._quota.recheck):
+                    self._spill_limit = max(HOPELESS_SPILL_BYTES, 2 * (trial.spill_bytes or 0))
+                return
+            if trial.status != Status.DOES_NOT_FIT:
+                return
+
+    async def _try(self, configs: Sequence[Config]) -> None:
+        task = self._task
+        configs = [config for config in configs if canonical(config) not in self._ledger.trials]
+        compiled = await task.compiled([task.request(task.problem, config) for config in configs])
+        try:
+            candidates = []
+            for config, outcome in zip(configs, compiled, strict=True):
+                outcome = outcome and self._judge(outcome)
+                if outcome and outcome.ok and outcome.resources:
+                    candidates.append(Candidate(config, outcome.resources))
+                elif outcome:
+                    self._record(config, outcome)
+            if candidates:
+                async with task.lane.turn() as measurer:
+                    await self._screen_batch(measurer, candidates)
+        finally:
+            self._ledger.save()
+
+    def _judge(self, compiled: Outcome) -> Outcome:
+        """Drops what is not worth running."""
+        resources, limit = compiled.resources, self._task.gpu.target.shared_memory
+        if resources and resources.shared_memory > limit:
+            message = f"needs {resources.shared_memory:,} bytes of shared memory, of {limit:,}"
+            return Outcome(Status.DOES_NOT_FIT, message, resources)
+        if resources and resources.spill_bytes > self._spill_limit:
+            return Outcome(Status.SPILLS, f"spills {resources.spill_bytes:,} bytes a thread", resources)
+        return compiled
+
+    async def _screen_batch(self, measurer: Measurer, candidates: Sequence[Candidate]) -> None:
+        """The pacer is timed after each batch, which shows how fast the card then was."""
+        passed = []
+        for candidate in candidates:
+            if self._task.is_late:
+                break
+            if (trial := await self._screen(measurer, candidate)).ok:
+                passed.append(trial)
+        if not passed or not self._task.gpu.device.is_card:
+            return
+        if self._pacer is None:
+            self._set_pacer(passed[0])
+            if len(passed) == 1:
+                return
+        assert self._pacer
+        before, timing = self._pace, (await measurer.screen(self._task.problem, self._pacer, math.inf)).timing
+        self._pace = timing.latency_us if timing else before
+        self._paces |= {canonical(trial.config): max(before, self._pace) for trial in passed}
+        self._best_pace = min(self._best_pace, self._pace)
+
+    def _set_pacer(self, trial: Measurement) -> None:
+        if self._pacer is None:
+            self._pacer = candidate_of(trial)
+            self._pace = self._best_pace = cost_of(trial)
+            self._paces = {name: self._pace for name, each in self._ledger.trials.items() if each.ok}
+
+    async def _retime_drifted(self) -> None:
+        """Gives another chance to each config that may have lost only because the card was slow at the time."""
+        ranking = self._ledger.ranking()
+        drifted = [
+            trial
+            for trial in ranking
+            if (pace := self._paces.get(canonical(trial.config)))
+            and pace > DRIFT * self._best_pace
+            and cost_of(trial) * self._best_pace / pace < DRIFT * cost_of(ranking[0])
+        ]
+        if drifted and self.has_tried and not self._task.is_late:
+            async with self._task.lane.turn() as measurer:
+                for trial in drifted:
+                    await self._screen(measurer, candidate_of(trial))
+
+    async def _screen(self, measurer: Measurer, candidate: Candidate) -> Measurement:
+        best = min(map(cost_of, self._ledger.trials.values()), default=math.inf)
+        outcome = await measurer.screen(self._task.problem, candidate, best)
+        return self._record(candidate.config, dataclasses.replace(outcome, resources=candidate.resources))
+
+    def _record(self, config: Config, outcome: Outcome) -> Measurement:
+        self.has_tried = True
+        trial = self._ledger.record(config, outcome)
+        self._learn(trial)
+        return trial
+
+    def _learn(self, trial: Measurement) -> None:
+        place = self._places.get(canonical(trial.config))
+        if place is None:  # a smaller default, outside the space
+            return
+        self._open[place] = False
+        self._search.tell(place, cost_of(trial) if trial.ok else None)
+        if self._drops_binary(trial):
+            self._open &= np.array([key != self._keys[place] for key in self._keys])
+
+    def _drops_binary(self, trial: Measurement) -> bool:
+        """Whether the other configs that share its binary need no trial."""
+        return trial.status in (Status.DOES_NOT_FIT, Status.SPILLS) and not self._quota.is_exhaustive

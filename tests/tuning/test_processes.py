@@ -1,0 +1,164 @@
+"""Real worker processes and real files."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import toy_workers
+from toy_backend import run_sweep
+from toy_op import BEST, DEADLY, Problem
+from toy_workers import process_rig
+
+from autotune.cli import main
+from autotune.tuning.backend import BackendLostError
+from autotune.tuning.health import Watch
+
+PROBLEM = Problem(6400)
+
+
+@pytest.fixture(autouse=True)
+def stuck_pids(tmp_path, monkeypatch):
+    """Of each worker that hangs, and of its child."""
+    path = tmp_path / "pids"
+    path.touch()
+    monkeypatch.setenv("TOY_PIDS", str(path))
+    return lambda: [int(pid) for pid in path.read_text().split()]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_deadly_candidate_fails_alone(store, stuck_pids):
+    with process_rig("toy_op:DEADLY", timeout_s=2) as (rig,):
+        result = run_sweep(store, [PROBLEM], op=DEADLY, lanes=rig.lanes, exhaustive=True)[PROBLEM]
+        assert len(stuck_pids()) == 4
+        wait_until(lambda: all(map(has_ended, stuck_pids())))
+    assert result.winner.config == BEST
+    faults = {m.config.get("fault"): m for m in store.measurements() if m.status not in ("ok", "does_not_fit")}
+    assert {name: fault.status for name, fault in faults.items()} == {
+        "aborts": "crashed",
+        "illegal_access": "error",
+        "runs_for_ever": "timed_out",
+        "compiles_for_ever": "timed_out",
+        "does_not_compile": "error",
+        "aborts_compiler": "crashed",
+    }
+    assert "(Aborted)\nan assertion has failed" in faults["aborts"].message
+    assert faults["illegal_access"].message.startswith("RuntimeError: CUDA error: an illegal memory access")
+    assert 'toy_workers.py", line' in faults["does_not_compile"].message
+
+
+def test_the_real_bench_works_in_a_worker(store):
+    with process_rig("toy_op:SOUND", bench="toy_bench:in_worker") as (rig,):
+        winner = run_sweep(store, [PROBLEM], lanes=rig.lanes)[PROBLEM].winner
+        assert rig.cards[0].peak_bytes == 2**30
+    assert (winner.config, winner.latency_us) == (BEST, pytest.approx(64))
+
+
+def test_a_broken_installation_stops_the_sweep_early_and_spoils_no_later_one(store):
+    with (
+        process_rig("toy_op:SOUND", bench="toy_workers:BenchWithoutCompiler") as (rig,),
+        pytest.raises(BackendLostError, match=r"(?s)Failed to find C compiler.*Traceback"),
+    ):
+        run_sweep(store, [PROBLEM], lanes=rig.lanes)
+    assert run_sweep(store, [PROBLEM])[PROBLEM].winner.gain == pytest.approx(1.6)
+
+
+def test_a_worker_that_cannot_start_says_why(store):
+    with (
+        process_rig("toy_op:SOUND", bench="no_such_module:Bench") as (rig,),
+        pytest.raises(BackendLostError, match="cannot start: ModuleNotFoundError"),
+    ):
+        run_sweep(store, [PROBLEM], lanes=rig.lanes)
+
+
+def test_workers_are_renewed_without_a_failed_trial(store, monkeypatch):
+    monkeypatch.setattr("autotune.tuning.local.COMPILES_PER_WORKER", 8)
+    monkeypatch.setattr("autotune.tuning.local.CALLS_PER_MEASURER", 10)
+    with process_rig("toy_op:SOUND") as (rig,):
+        first = {child.pid for child in psutil.Process().children()}
+        results = run_sweep(store, [PROBLEM, Problem(6400, 1)], lanes=rig.lanes)
+        assert len(first - {child.pid for child in psutil.Process().children()}) == 3
+    assert [(result.winner.config, result.faults) for result in results.values()] == [(BEST, ())] * 2
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_sweep_keeps_what_finished_leaves_no_process_and_resumes(store, stuck_pids, stop):
+    command = [sys.executable, toy_workers.__file__, "sweep", "--op", "toy_op:SOUND", "--trials", "12", "--json"]
+    stuck = os.environ | {"TOY_STUCK_FAMILIES": "34"}
+    with subprocess.Popen(command, env=stuck, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        wait_until(stuck_pids)
+        descendants = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        process.send_signal(stop)
+        _, errors = process.communicate()
+    wait_until(lambda: all(map(has_ended, descendants)))
+    if stop == signal.SIGINT:
+        assert process.returncode == 130
+        assert "the same command goes on" in errors
+        assert "Traceback" not in errors
+    finished = {winner.problem["family"] for winner in store.winners()}
+    assert finished
+    assert finished <= {0, 1, 2}
+    assert len(store.measurements(op="toy", problem={"size": 6400, "family": 3})) == 12
+
+    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert [row["state"] for row in rows] == ["kept" if family in finished else "tuned" for family in range(5)]
+    assert len(store.measurements()) == 5 * 12
+
+
+def fake_nvml(busy_percent=0, reasons=0x4, processes=(0, 1)):
+    counts = iter(processes)
+    return SimpleNamespace(
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByUUID=lambda uuid: uuid,
+        nvmlDeviceGetMemoryInfo=lambda handle: SimpleNamespace(used=2**30),
+        nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=busy_percent),
+        nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: reasons,
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: [None] * next(counts),
+    )
+
+
+@pytest.mark.parametrize(
+    ("card", "trouble"),
+    [
+        ({}, ""),
+        ({"busy_percent": 90}, "other work kept the GPU 90% busy"),
+        ({"reasons": 0x44}, "the GPU was throttled by heat"),
+        ({"processes": (1, 3)}, "another process opened the GPU"),
+    ],
+)
+def test_a_busy_or_throttled_card_is_reported_and_stored(store, monkeypatch, capsys, card, trouble):
+    watch = Watch("GPU-1", fake_nvml(**card))
+    monkeypatch.setattr("autotune.cli.sweep.open_rigs", lambda op, *_: process_rig(op, watch=watch))
+    assert main(["sweep", "--op", "toy_op:SOUND", "--set", "family=0", "--trials", "3"]) == 0
+    assert [winner.message for winner in store.winners()] == [trouble]
+    assert (f"{trouble}, so timings may be off" in capsys.readouterr().err) == bool(trouble)
+
+
+def test_the_table_and_the_summary(monkeypatch, capsys):
+    monkeypatch.setattr("autotune.cli.sweep.open_rigs", lambda op, *_: process_rig(op, cards=2))
+    assert main(["sweep", "--op", "toy_op:ABORTING", "--set", "family=0,1", "--exhaustive"]) == 0
+    out, errors = capsys.readouterr()
+    rows = [line.split() for line in out.splitlines() if "family" in line]
+    assert rows == [f"size 6400 family {n} tile=64 warps=2 splits=4 64.0 1 GB/s 1.60x 81".split() for n in (0, 1)]
+    assert "2 tuned" in out
+    assert "3.0 GiB of GPU memory" in out
+    assert "2 configs failed (crashed)" in errors
+    assert "toy_op.py" in errors

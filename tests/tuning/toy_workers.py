@@ -1,0 +1,82 @@
+"""Stand-ins for what runs in the workers, quick to start since they need no torch. Run as a script, it is the CLI."""
+
+import contextlib
+import os
+import sys
+
+import toy_op
+
+from autotune.devices import Gpu
+from autotune.tuning.backend import Outcome
+from autotune.tuning.timing import Timing
+from autotune_kernels.targets import KNOWN_TARGETS
+
+CARD = Gpu.card("Toy card", KNOWN_TARGETS["sm86"], index=0)
+
+
+class Compiler:
+    def __init__(self, op_reference, target):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+
+    def compile(self, problem, config):
+        if config.get("fault") == "compiles_for_ever":
+            toy_op.hang_with_a_child()
+        if config.get("fault") == "aborts_compiler":
+            os.abort()
+        if config.get("fault") == "does_not_compile":
+            raise ValueError("no such instruction")
+        return toy_op.resources(config)
+
+
+class Bench:
+    def __init__(self, op_reference, target, index):
+        pass
+
+    def prepare(self, problem):
+        return ""
+
+    def screen(self, problem, config, best_us):
+        toy_op.Card.run(problem, config)
+        return Outcome(timing=Timing(toy_op.latency_us(problem, config)), error=0.0)
+
+    def vet(self, problem, config):
+        if str(problem.family) in os.environ.get("TOY_STUCK_FAMILIES", ""):
+            toy_op.hang_with_a_child()
+        return Outcome()
+
+    def race(self, problem, configs):
+        return [self.screen(problem, config, 0) for config in configs]
+
+    def peak_bytes(self):
+        return 3 * 2**30
+
+
+class BenchWithoutCompiler(Bench):
+    def screen(self, problem, config, best_us):
+        raise RuntimeError("Failed to find C compiler")
+
+
+@contextlib.contextmanager
+def process_rig(op_reference, bench="toy_workers:Bench", timeout_s=60, watch=None, cards=1):
+    from autotune.tuning.health import Watch
+    from autotune.tuning.lane import Binaries, Lane
+    from autotune.tuning.local import CardMeasurer, CompilePool
+    from autotune.tuning.rig import Rig
+
+    with contextlib.ExitStack() as stack:
+        pool = CompilePool(op_reference, CARD.target, 2, factory="toy_workers:Compiler", timeout_s=timeout_s)
+        binaries = Binaries(stack.enter_context(contextlib.closing(pool)))
+        measurers = [
+            CardMeasurer(op_reference, CARD.target, index, watch or Watch("none"), factory=bench, timeout_s=timeout_s)
+            for index in range(cards)
+        ]
+        for measurer in measurers:
+            stack.callback(measurer.close)
+        yield [Rig(CARD, [Lane(binaries, measurer) for measurer in measurers], measurers)]
+
+
+if __name__ == "__main__":
+    from autotune.cli import main, sweep
+
+    sweep.open_rigs = lambda op, *_: process_rig(op)
+    sys.exit(main())
