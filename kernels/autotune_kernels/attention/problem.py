@@ -16,6 +16,7 @@ MAX_V_HEAD_DIM = 512
 MAX_SIZE = 2**30
 MIN_PAGE_SIZE = 16
 UNBOUNDED = -1
+_ONE_TILE = 128  # fewer keys than this all want the same config
 
 CHOICES = {"phase": ("prefill", "decode"), "dtype": ("bf16", "fp16", "int8"), "bias": ("none", "alibi", "mask")}
 FLAGS = ("causal", "softcap", "sinks", "varlen", "interleaved")
@@ -123,7 +124,7 @@ class AttentionProblem:
     def _sizes(self) -> tuple[float, ...]:
         # A prompt's queries and keys grow together, so each counts half.
         weight = 0.5 if self.phase == "prefill" else 1.0
-        lengths = (self.keys_read**weight, self.q_len**weight)
+        lengths = (max(self.keys_read, _ONE_TILE) ** weight, self.q_len**weight)
         return (self.batch * self.kv_heads, self.group_size, *lengths, (self.page_size or 1) ** 0.5)
 
     def describe(self) -> str:

@@ -29,6 +29,11 @@ class KVFormat:
     def has_blocks(self) -> bool:
         return self.scales_per_block > 0
 
+    @property
+    def planes(self) -> int:
+        """Codes in a 16-bit word, fifth bits aside."""
+        return 4 if self.code_bits == 5 else 16 // self.code_bits
+
     def code_bytes(self, head_dim: int) -> int:
         return head_dim * self.code_bits // 8
 
@@ -40,7 +45,7 @@ class KVFormat:
 
     def require_head_dim(self, head_dim: int) -> None:
         # Kernels read fp8 codes two at a time.
-        multiple = BLOCK_SIZE if self.has_blocks else 16 // self.code_bits
+        multiple = BLOCK_SIZE if self.has_blocks else self.planes
         if head_dim % multiple:
             raise InvalidInputError(
                 f"KV format {self.name} cannot hold head_dim {head_dim}: it needs a multiple of {multiple}"

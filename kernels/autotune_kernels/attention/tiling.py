@@ -1,0 +1,71 @@
+"""How a config cuts a problem into programs. Planning and the compile-only estimate both go by this."""
+
+from dataclasses import dataclass
+
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.kv.formats import KV_FORMATS
+from autotune_kernels.op import Config
+from autotune_kernels.targets import Target
+
+MAX_SPLITS = 256
+STAGING_BYTES = 256 * 2**20
+"""Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
+STAGING_TILE = 32
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def narrowest_tile(problem: AttentionProblem, kv_quant: str) -> int:
+    """A matmul needs an inner size of 16 in each plane, or 32 in int8."""
+    return 32 if problem.dtype == "int8" else 16 * KV_FORMATS[kv_quant].planes
+
+
+def padded_width(dim: int, narrowest: int) -> int:
+    return max(next_power_of_two(dim), narrowest)
+
+
+def split_widths(dim: int, narrowest: int) -> tuple[int, int]:
+    """Two tile widths that cover `dim` with less padding than one, such as 128 and 64 for 192; or one, and 0."""
+    whole = padded_width(dim, narrowest)
+    tail = padded_width(dim - whole // 2, narrowest)
+    return (whole // 2, tail) if tail < whole // 2 else (whole, 0)
+
+
+def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
+    """The channels of K and of V that a tile holds, padding included."""
+    k_widths = split_widths(problem.head_dim, narrowest_tile(problem, problem.k_quant))
+    return sum(k_widths), padded_width(problem.v_head_dim, narrowest_tile(problem, problem.v_quant))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Heads are counted through the whole batch: KV heads, or query heads for the variant that does not pack a group."""
+
+    heads: int
+    heads_per_launch: int
+    row_tiles: int
+    splits: int
+
+    @classmethod
+    def of(cls, problem: AttentionProblem, config: Config, target: Target, num_splits: int = 0) -> "Tiling":
+        heads = heads_per_launch = problem.batch * problem.kv_heads
+        if config["staged"]:
+            head_bytes = 2 * staged_tokens(problem) * (problem.head_dim + problem.v_head_dim)
+            heads_per_launch = ceil_div(heads, ceil_div(heads, max(STAGING_BYTES // head_bytes, 1)))
+        row_tiles = ceil_div(problem.q_len * problem.group_size, config["block_m"])
+        to_fill = config["splits_per_sm"] * target.multiprocessors // (heads_per_launch * row_tiles)
+        # With fewer keys than this, a split's partial results cost more to move than its keys.
+        fewest_keys = 4 * min(problem.q_len * problem.group_size, config["block_m"])
+        wanted = num_splits or min(to_fill, problem.keys_read // fewest_keys)
+        splits = max(min(wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
+        return cls(heads, heads_per_launch, row_tiles, splits)
+
+
+def staged_tokens(problem: AttentionProblem) -> int:
+    return ceil_div(problem.keys_read, STAGING_TILE) * STAGING_TILE

@@ -1,0 +1,126 @@
+"""Where things are: a program's tile, a sequence's tokens, and the pointers to them."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from autotune_kernels.device.arguments import Lengths, Sequence, Strided
+
+
+@triton.jit
+def await_earlier_kernels(DEPENDENT_LAUNCH: tl.constexpr) -> None:
+    """Comes before any memory access. From sm90 on, a kernel may start while the one before it is still running."""
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def locate_tile(
+    index: tl.tensor, row_tiles: tl.tensor, head_count: tl.tensor, heads_together: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The head and row tile of the index-th piece of work.
+
+    Heads are taken a few at a time, so that their K and V stay in L2. Within those, the last rows go first: under a
+    causal mask they take longest.
+    """
+    first_head = index // (row_tiles * heads_together) * heads_together
+    within = index - first_head * row_tiles
+    width = tl.minimum(heads_together, head_count - first_head)
+    return first_head + within % width, row_tiles - 1 - within // width
+
+
+@triton.jit
+def locate_sequence(
+    lengths: Lengths, batch: tl.tensor, q_len: tl.tensor, seqlen: tl.tensor, appended: tl.tensor, SPEC: tl.constexpr
+) -> Sequence:
+    q_batch, q_start = batch, 0
+    if lengths.cu_seqlens_q is not None:
+        q_batch, q_start = 0, tl.load(lengths.cu_seqlens_q + batch)
+        q_len = tl.load(lengths.cu_seqlens_q + batch + 1) - q_start
+
+    k_batch, k_start, k_len = batch, 0, seqlen
+    if lengths.cu_seqlens_k is not None:
+        first_token = tl.load(lengths.cu_seqlens_k + batch)
+        k_len = tl.load(lengths.cu_seqlens_k + batch + 1) - first_token
+        if lengths.block_table is None:
+            k_batch, k_start = 0, first_token
+    if lengths.seqused_k is not None:
+        k_len = tl.load(lengths.seqused_k + batch) + appended
+    k_len = tl.minimum(k_len, seqlen)
+    if lengths.cache_batch_idx is not None:
+        k_batch = tl.load(lengths.cache_batch_idx + batch)
+    if lengths.cache_leftpad is not None:
+        padding = tl.load(lengths.cache_leftpad + batch)
+        k_start += padding
+        k_len -= padding
+    k_len = tl.maximum(k_len, 0)
+
+    diagonal = 0 if SPEC.top_left else k_len - q_len
+    return Sequence(batch, q_batch, q_start, q_len, k_batch, k_start, k_len, diagonal)
+
+
+@triton.jit
+def aligned(stride: tl.tensor, tensor: Strided) -> tl.tensor:
+    """The stride itself, written so that the compiler knows what divides it."""
+    return stride // tensor.alignment * tensor.alignment
+
+
+@triton.jit
+def row_offsets(tensor: Strided, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """64-bit offsets of rows. Each index is a number or a vector."""
+    return (
+        tl.cast(batch, tl.int64) * aligned(tensor.batch_stride, tensor)
+        + tl.cast(head, tl.int64) * aligned(tensor.head_stride, tensor)
+        + tl.cast(token, tl.int64) * aligned(tensor.token_stride, tensor)
+    )
+
+
+@triton.jit
+def channel_offsets(tensor: Strided, channels: tl.tensor) -> tl.tensor:
+    if tensor.wide:
+        channels = channels.to(tl.int64)
+    if tensor.interleaved:
+        offsets = channels // 32 * aligned(tensor.channel_stride, tensor) + channels % 32
+    else:
+        offsets = channels * tensor.channel_stride
+    return offsets
+
+
+@triton.jit
+def tile_pointers(tensor: Strided, rows: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return tensor.data + rows[:, None] + channel_offsets(tensor, channels)[None, :]
+
+
+@triton.jit
+def locate_keys(
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    sequence: Sequence,
+    first_key: tl.tensor,
+    present: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The (batch, token) of a tile of keys: of its first key, or in a paged cache the (page, slot) of each."""
+    batch, token = sequence.k_batch, tl.cast(sequence.k_start + first_key, tl.int32)
+    if block_table is not None:
+        tokens = (token + tl.arange(0, BLOCK_N)).to(tl.uint32)
+        table_row = block_table + tl.cast(sequence.k_batch, tl.int64) * table_stride
+        batch = tl.load(table_row + (tokens // SPEC.page_size).to(tl.int32), present)
+        token = (tokens % SPEC.page_size).to(tl.int32)
+    return batch, token
+
+
+@triton.jit
+def key_rows(
+    tensor: Strided, data: tl.tensor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """[BLOCK_N] pointers to the rows that `locate_keys` found."""
+    rows = data + row_offsets(tensor, batch, token, head)
+    if len(token.shape) == 0:
+        steps = tl.arange(0, BLOCK_N)
+        if tensor.wide:
+            steps = steps.to(tl.int64)
+        rows += steps * aligned(tensor.token_stride, tensor)
+    return rows

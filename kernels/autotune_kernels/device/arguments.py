@@ -1,0 +1,98 @@
+"""The bundles in which the attention kernels take their arguments.
+
+Named tuples are passed at run time, and Triton compiles their None members away. Dataclasses are compile-time constants.
+Lengths travel outside the tuples, because Triton specializes a binary on every integer inside one.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Strided(NamedTuple):
+    """A [batch, token, head, channel] tensor. Strides count elements; the batch of a paged cache is the page."""
+
+    data: Any
+    batch_stride: Any
+    token_stride: Any
+    head_stride: Any
+    channel_stride: Any
+    alignment: Any
+    """Constant: a number that divides the strides. Triton by itself notices only 16."""
+    wide: Any
+    """Constant: whether offsets within one tile need 64 bits."""
+    interleaved: Any
+    """Constant: whether channels come in runs of 32, `channel_stride` apart."""
+
+
+class Cache(NamedTuple):
+    """K or V. Quantized codes are addressed as 16-bit words."""
+
+    rows: Any
+    block_scales: Any
+    tensor_scale: Any
+
+
+class Lengths(NamedTuple):
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    seqused_k: Any
+    cache_batch_idx: Any
+    cache_leftpad: Any
+    block_table: Any
+
+
+class ScoreTerms(NamedTuple):
+    softcap: Any
+    alibi_slopes: Any
+    mask: Any
+
+
+class Outputs(NamedTuple):
+    out: Any
+    lse: Any
+    sinks: Any
+    factor: Any
+    partials: Any
+    """fp32 [rows, splits, v_head_dim]: each split's weighted sum of values, not yet normalized."""
+    partial_stats: Any
+    """fp32 [rows, splits, 2]: each split's largest score and sum of weights."""
+
+
+class Sequence(NamedTuple):
+    """Where one sequence's queries and keys lie. Made on the device."""
+
+    batch: Any
+    q_batch: Any
+    q_start: Any
+    q_len: Any
+    k_batch: Any
+    k_start: Any
+    k_len: Any
+    diagonal: Any
+    """The key position at which query 0 stands."""
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """How to read K or V. A head is read as a tile of `width` channels and, for K, perhaps a second of `tail_width`."""
+
+    format: str
+    dim: int
+    width: int
+    tail_width: int
+    planes: int
+    """Codes in a 16-bit word; 1 where the values are not quantized."""
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    group_size: int
+    page_size: int
+    left_bounded: bool
+    right_bounded: bool
+    top_left: bool
+    scale_first: bool
+    """Whether scores are scaled before the softmax, which otherwise folds the scale into its exponent."""
+    staged: bool
+    """Whether K and V are read from the scratch that `stage_kv` has filled."""
+    dependent_launch: bool

@@ -1,0 +1,208 @@
+"""Flash attention in plain Triton, for prefill and decode on every architecture.
+
+A program takes BLOCK_M rows of one KV head, a row being one token of one query head in that head's group, so a group
+reads its K and V once. Grid axis 1 splits the keys; `combine_splits` then merges the shares.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from autotune_kernels.device.addressing import (
+    await_earlier_kernels,
+    locate_keys,
+    locate_sequence,
+    locate_tile,
+    row_offsets,
+)
+from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sequence, Strided
+from autotune_kernels.device.codes import merge_planes, split_planes
+from autotune_kernels.device.kv_loading import load_columns, load_kv, tensor_scale
+from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
+from autotune_kernels.device.numerics import LOG2_E, LOWEST, matmul, round_to, rows_to_fp16
+from autotune_kernels.device.results import store_finished, store_partial
+from autotune_kernels.device.softmax import softmax_step
+from autotune_kernels.device.staging import staged_sequence
+
+INT8_WEIGHT = tl.constexpr(127.0)
+
+
+class Rows(NamedTuple):
+    """A program's rows. Each member has one entry for each."""
+
+    q: Any
+    scale: Any
+    tokens: Any
+    heads: Any
+    begin: Any
+    end: Any
+
+
+class State(NamedTuple):
+    """The softmax so far: each row's weighted sum of values, largest score and sum of weights."""
+
+    total: Any
+    row_max: Any
+    row_sum: Any
+
+
+@triton.jit
+def load_queries(q: Strided, rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
+    """The queries in pieces that match K's planes, and the factor that their scores then need."""
+    tiles = (load_columns(q, rows, wanted, 0, K.width, K.dim),)
+    if K.tail_width > 0:
+        tiles += (load_columns(q, rows, wanted, K.width, K.tail_width, K.dim),)
+    factor = tl.full(wanted.shape, 1.0, tl.float32)
+    if K.planes > 1 and tiles[0].dtype == tl.bfloat16:
+        tiles, factor = rows_to_fp16(tiles)
+    pieces = ()
+    for index in tl.static_range(len(tiles)):
+        pieces += split_planes(tiles[index], K.planes)
+    return pieces, factor
+
+
+@triton.jit
+def attend_tile(
+    state: State,
+    rows: Rows,
+    k: Cache,
+    v: Cache,
+    terms: ScoreTerms,
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    first_key: tl.tensor,
+    end: tl.tensor,
+    on_edge: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> State:
+    """Takes one tile of keys into the state. `end` is None for a tile that is known to be whole."""
+    total, row_max, row_sum = state
+    columns = tl.arange(0, BLOCK_N)
+    present = None if end is None else columns < end - first_key
+    batch, token = locate_keys(block_table, table_stride, sequence, first_key, present, BLOCK_N, SPEC)
+
+    pieces = load_kv(k, batch, token, kv_head, present, BLOCK_N, 0, K.width, K)
+    if K.tail_width > 0:
+        pieces += load_kv(k, batch, token, kv_head, present, BLOCK_N, K.width, K.tail_width, K)
+    scores = matmul(rows.q[0], pieces[0].T, None)
+    for piece in tl.static_range(1, len(pieces)):
+        scores = matmul(rows.q[piece], pieces[piece].T, scores)
+    scale = rows.scale
+    if SPEC.scale_first:
+        keys = first_key + columns
+        scores = apply_score_terms(scores * scale[:, None], terms, sequence, rows.tokens, rows.heads, keys)
+        scale = tl.full(scale.shape, 1.0, tl.float32)
+    if on_edge:
+        scores = hide_unseen(scores, columns, rows.begin - first_key, rows.end - first_key, SPEC)
+
+    weights, shrink, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum)
+    planes = load_kv(v, batch, token, kv_head, present, BLOCK_N, 0, V.width, V)
+    if planes[0].dtype == tl.int8:
+        weights *= INT8_WEIGHT
+    weights = round_to(weights, planes[0].dtype)
+    new_total = ()
+    for plane in tl.static_range(len(planes)):
+        new_total += (matmul(weights, planes[plane], total[plane] * shrink[:, None]),)
+    return State(new_total, row_max, row_sum)
+
+
+SIZES = ["q_len", "seqlen", "appended", "window_left", "window_right", "table_stride", "kv_heads"]
+WORK = ["first_head", "head_count", "row_tiles", "heads_together"]
+
+
+@triton.jit(do_not_specialize=SIZES + WORK)
+def tiled_attention(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: tl.tensor,
+    q_len: tl.tensor,
+    seqlen: tl.tensor,
+    appended: tl.tensor,
+    window_left: tl.tensor,
+    window_right: tl.tensor,
+    table_stride: tl.tensor,
+    kv_heads: tl.tensor,
+    first_head: tl.tensor,
+    head_count: tl.tensor,
+    row_tiles: tl.tensor,
+    heads_together: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    UNMASKED_LOOP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> None:
+    """KV heads are numbered through the whole batch. A launch takes `head_count` of them from `first_head` on."""
+    slot, row_tile = locate_tile(tl.program_id(0), row_tiles, head_count, heads_together)
+    batch, kv_head = (first_head + slot) // kv_heads, (first_head + slot) % kv_heads
+    await_earlier_kernels(SPEC.dependent_launch)
+    sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
+    first_token = row_tile * BLOCK_M // SPEC.group_size
+    if first_token >= sequence.q_len:
+        return
+    if SPEC.staged:
+        sequence = staged_sequence(sequence, slot, window_left, SPEC)
+    table = None if SPEC.staged else lengths.block_table
+
+    row_numbers = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    tokens, heads = row_numbers // SPEC.group_size, kv_head * SPEC.group_size + row_numbers % SPEC.group_size
+    wanted = tokens < sequence.q_len
+    q_rows = q.data + row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
+    queries, scale = load_queries(q, q_rows, wanted, K)
+    scale *= softmax_scale * LOG2_E * tensor_scale(k, K)
+    row_begin, row_end = visible_keys(sequence, tokens, window_left, window_right, SPEC)
+    rows = Rows(queries, scale, tokens, heads, row_begin, row_end)
+
+    last_token = tl.minimum((row_tile * BLOCK_M + BLOCK_M - 1) // SPEC.group_size, sequence.q_len - 1)
+    begin, end, clear_begin, clear_end = key_tiles(
+        sequence, first_token, last_token, window_left, window_right, BLOCK_N, SPEC
+    )
+    V_WIDTH: tl.constexpr = V.width
+    state = State(
+        split_planes(tl.zeros([BLOCK_M, V_WIDTH], tl.float32), V.planes),
+        tl.full([BLOCK_M], LOWEST, tl.float32),
+        tl.zeros([BLOCK_M], tl.float32),
+    )
+    if UNMASKED_LOOP:
+        for first_key in range(clear_begin, clear_end, BLOCK_N):
+            state = attend_tile(
+                state, rows, k, v, terms, table, table_stride, sequence, kv_head, first_key, None, False,
+                BLOCK_N, K, V, SPEC,
+            )  # fmt: skip
+        skipped = clear_end - clear_begin
+        for step in range(begin, end - skipped, BLOCK_N):
+            first_key = tl.where(step < clear_begin, step, step + skipped)
+            state = attend_tile(
+                state, rows, k, v, terms, table, table_stride, sequence, kv_head, first_key, end, True,
+                BLOCK_N, K, V, SPEC,
+            )  # fmt: skip
+    else:
+        for first_key in range(begin, end, BLOCK_N):
+            on_edge = (first_key < clear_begin) | (first_key >= clear_end)
+            state = attend_tile(
+                state, rows, k, v, terms, table, table_stride, sequence, kv_head, first_key, end, on_edge,
+                BLOCK_N, K, V, SPEC,
+            )  # fmt: skip
+
+    total, row_max, row_sum = state
+    total = merge_planes(total) * tensor_scale(v, V)
+    if queries[0].dtype == tl.int8:
+        total *= 1 / INT8_WEIGHT
+    channels = tl.arange(0, V_WIDTH)
+    tokens += sequence.q_start
+    if outputs.partials is not None and tl.num_programs(1) > 1:
+        call_rows = (sequence.q_batch * q_len + tokens) * (kv_heads * SPEC.group_size) + heads
+        store_partial(outputs, total, row_max, row_sum, call_rows, wanted, channels, V.dim)
+    else:
+        store_finished(outputs, total, row_max, row_sum, sequence.q_batch, tokens, heads, wanted, channels, V.dim)
