@@ -92,8 +92,10 @@ def select_gpu(spec: str | int | None) -> Gpu:
     return select_gpus(spec)[0]
 
 
-def arch_named(name: str) -> str:
+def arch_named(name: str | None) -> str | None:
     """The name that results are stored under. A card may be of an architecture that has no compile-only target."""
+    if name is None:
+        return None
     arch = name.strip().lower().replace("_", "")
     if not re.fullmatch(r"sm[0-9]{2,3}(-on-sm[0-9]{2,3})?", arch):
         raise InvalidInputError(f"unknown GPU architecture {name!r}: use one such as {', '.join(KNOWN_TARGETS)}")
@@ -104,7 +106,7 @@ def _overridden(card: Gpu, arch: str) -> Gpu:
     """Triton then builds another architecture's code. Its timings are true of neither, so they get a device apart."""
     if not re.fullmatch(r"sm\d+", arch):
         raise InvalidInputError(f"TRITON_OVERRIDE_ARCH must be like sm86, not {arch!r}")
-    if arch == card.target.arch:
+    if arch == card.target.arch or card.target.capability < OLDEST_CAPABILITY:
         return card
     shared_memory = min(card.target.shared_memory, KNOWN_TARGETS.get(arch, card.target).shared_memory)
     target = Target(int(arch[2:]), shared_memory, card.target.multiprocessors)
@@ -113,14 +115,17 @@ def _overridden(card: Gpu, arch: str) -> Gpu:
     return Gpu(device, target, card.index, card.uuid)
 
 
+def _load_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
 @cache
 def _driver_cards() -> tuple[Gpu, ...]:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return ()
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    driver, count = _load_driver(), ctypes.c_int()
+    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return ()
     return tuple(_read_card(driver, index) for index in range(count.value))
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import DbOption, OpOption
+from autotune.cli.options import ArchOption, DbOption, OpOption
 from autotune.cli.output import JsonFlag, print_json, print_line, print_note, print_table
 from autotune.devices import arch_named
 from autotune.lookup.pruning import outdated
@@ -19,7 +19,6 @@ from autotune_kernels.errors import InvalidInputError
 
 app = typer.Typer(help="Inspect, export, import or prune the database.", rich_markup_mode=None)
 
-_ArchOption = Annotated[str | None, typer.Option("--gpu", metavar="ARCH", help="One architecture only, such as sm86.")]
 _WinnersOnlyFlag = Annotated[bool, typer.Option("--winners-only", help="Leave out the other configs that were tried.")]
 _STANDARD_STREAM = "-"
 
@@ -49,13 +48,13 @@ def export(
     destination: Annotated[
         str, typer.Argument(metavar="FILE", help="A .jsonl file, a .db file to freeze, a service's URL, or -.")
     ],
-    gpu: _ArchOption = None,
+    gpu: ArchOption = None,
     winners_only: _WinnersOnlyFlag = False,
     db: DbOption = None,
 ) -> None:
     """Write the results as JSON Lines or as a read-only SQLite file, or push them to a service."""
     store = _existing(db)
-    records, unreadable = store.contents(arch=arch_named(gpu) if gpu else None, winners_only=winners_only)
+    records, unreadable = store.contents(arch=arch_named(gpu), winners_only=winners_only)
     if unreadable:
         print_note(f"{unreadable:,} rows that this release cannot read are left out")
     if destination == _STANDARD_STREAM:
@@ -75,13 +74,13 @@ def export(
 @app.command("import")
 def import_(
     source: Annotated[str, typer.Argument(metavar="FILE", help="An export of either format, a service's URL, or -.")],
-    gpu: _ArchOption = None,
+    gpu: ArchOption = None,
     winners_only: _WinnersOnlyFlag = False,
     db: DbOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Merge an export, or pull from a service: all of it or nothing. Of two results the later stays."""
-    arch = arch_named(gpu) if gpu else None
+    arch = arch_named(gpu)
     if source == _STANDARD_STREAM:
         records = jsonl.load(sys.stdin.buffer.read(), "standard input")
     elif _is_service(source):

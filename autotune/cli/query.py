@@ -2,18 +2,20 @@
 
 import itertools
 import json
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from autotune.cli.axes import with_axes
-from autotune.cli.options import DbOption, OpOption
+from autotune.cli.options import DbOption, OpOption, SetOption
 from autotune.cli.output import JsonFlag, print_csv, print_json, print_line, print_note, print_table
 from autotune.devices import arch_named, select_gpus
 from autotune.lookup import Choice, choices_in, first_choice
 from autotune.lookup.answers import Answer, describe_config, fields_of, list_winners
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.ops.problems import parse_settings
 from autotune.tables import shipped_arches, shipped_winners
 from autotune_db import Store, Winner
 from autotune_kernels.errors import InvalidInputError
@@ -34,6 +36,7 @@ def query(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, and nothing else, on standard output.")] = False,
     as_json: JsonFlag = False,
     op: OpOption = ATTENTION_OP,
+    settings: SetOption = None,
     db: DbOption = None,
 ) -> None:
     """With --phase, --head-dim and --seqlen, show the config that the dispatcher tries first.
@@ -42,8 +45,12 @@ def query(
     """
     if as_csv and as_json:
         raise InvalidInputError("--csv and --json do not go together: give one")
-    loaded, store = load_op(op), Store(db)
-    problems = load_workload((), axes).problems if axes.keys() >= _NAMES_A_PROBLEM and not shipped else []
+    if settings and op == ATTENTION_OP:
+        raise InvalidInputError("--set goes with --op: attention has flags of its own, such as --seqlen")
+    if axes and op != ATTENTION_OP:
+        raise InvalidInputError("the axis flags are attention's: name an op's problems with --set, such as --set m=8")
+    loaded, store, axes = load_op(op), Store(db), axes or parse_settings(settings or ())
+    problems = [] if shipped else _attention_problems(axes) if op == ATTENTION_OP else _own_problems(loaded, axes)
     fallbacks: list[Iterator[Choice]] = []
     if problems:
         answers = []
@@ -68,6 +75,20 @@ def query(
         if explain:
             for answer, others in itertools.zip_longest(answers, fallbacks, fillvalue=iter(())):
                 _explain(store, answer, others)
+
+
+def _attention_problems(axes: Axes) -> Sequence[Any]:
+    return load_workload((), axes).problems if axes.keys() >= _NAMES_A_PROBLEM else []
+
+
+def _own_problems(op: AnyOp, axes: Axes) -> Sequence[Any]:
+    """Empty unless every field is set."""
+    fields = set(getattr(op, "key", axes))
+    if unknown := sorted(axes.keys() - fields):
+        raise InvalidInputError(f"op {op.name} has no field {unknown[0]!r}: its fields are {', '.join(sorted(fields))}")
+    if not axes or axes.keys() != fields:
+        return []
+    return [op.problem_from_json(dict(ChainMap(*parts))) for parts in itertools.product(*axes.values())]
 
 
 def _winners(store: Store, op: AnyOp, gpu: str | None, shipped: bool) -> list[Winner]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.options import DbOption
+from autotune.cli.options import BenchOption, DbOption
 from autotune.cli.output import print_line
 from autotune.service import token_from_environment
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
@@ -16,6 +16,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8642,
     max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest push, in MiB.")] = 128,
+    bench: BenchOption = None,
     db: DbOption = None,
 ) -> None:
     """Serve the database over HTTP. It accepts results only if AUTOTUNE_TOKEN is set, and only with that token."""
@@ -26,6 +27,7 @@ def serve(
     try:
         import uvicorn
 
+        from autotune.report import read_comparisons
         from autotune.service.app import create_app
     except ModuleNotFoundError as error:
         raise UnsupportedError(f"serving needs {error.name}: pip install 'triton-attention-autotune[serve]'") from error
@@ -36,7 +38,7 @@ def serve(
             f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
         ) from error
     with listener:
-        app = create_app(db, token=token, max_body_bytes=max_body * 2**20)
+        app = create_app(db, token=token, max_body_bytes=max_body * 2**20, comparisons=read_comparisons(bench or []))
         url = f"http://{f'[{address}]' if family == socket.AF_INET6 else address}:{listener.getsockname()[1]}"
         print_line(f"Serving on {url} ({'writes need the token' if token else 'read-only: AUTOTUNE_TOKEN is not set'})")
         uvicorn.Server(uvicorn.Config(app)).run(sockets=[listener])

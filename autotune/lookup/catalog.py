@@ -12,8 +12,9 @@ from autotune.ops import AnyOp
 from autotune.tables import shipped_winners
 from autotune_db import Snapshot, Store, StoreError
 from autotune_kernels.errors import UnsupportedError
+from autotune_kernels.op import Json
 
-_READ_TIMEOUT_S = 10
+_READ_TIMEOUT_S = 30  # for a lock or a query, as behind a large import; connecting has a much shorter limit
 
 
 class Catalog:
@@ -33,7 +34,7 @@ class Catalog:
         failures = []
         with self._lock:
             if arch not in self._shelves:
-                own = shipped = Snapshot()
+                own = shipped = Snapshot({})
                 try:
                     if not self._database_failed:
                         own = Store(timeout_s=_READ_TIMEOUT_S).snapshot(arch=arch)
@@ -52,10 +53,12 @@ class Catalog:
 
 def choices_in(store: Store, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
     """As `Catalog.choices`, for one question: reads the problem's kind alone, now, and raises if it cannot."""
-    kind = op.kind(problem)
-    own = [Shelf(store.snapshot(arch=arch, op=op.name, kind=kind), is_shipped=False) for arch in _arches(gpu)]
-    shipped = [Shelf(Snapshot.of(shipped_winners(arch)), is_shipped=True) for arch in _arches(gpu)]
-    return Request(op, problem, gpu, own + shipped).choices()
+    return Request(op, problem, gpu, shelves_in(store, gpu, op=op.name, kind=op.kind(problem))).choices()
+
+
+def shelves_in(store: Store, gpu: Gpu, *, op: str, kind: Json | None = None) -> list[Shelf]:
+    own = [Shelf(store.snapshot(arch=arch, op=op, kind=kind), is_shipped=False) for arch in _arches(gpu)]
+    return own + [Shelf(Snapshot.of(shipped_winners(arch)), is_shipped=True) for arch in _arches(gpu)]
 
 
 def first_choice(choices: Iterator[Choice], op: AnyOp, problem: Any, gpu: Gpu) -> Choice:

@@ -1,6 +1,7 @@
 """The routes. Nothing in a request ever names code to import: ops other than attention travel as data only."""
 
 import secrets
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from autotune.devices import Gpu, arch_named
 from autotune.lookup import choices_in, first_choice
 from autotune.lookup.answers import Answer, list_winners, target_of
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
-from autotune.report import FrontPage
+from autotune.report import Comparison, render_page
 from autotune.service import RESULTS_MEDIA_TYPE, RESULTS_PATH, models
 from autotune.tables import shipped_winners
 from autotune_db import Merged, Store, StoreError, jsonl
@@ -28,11 +29,12 @@ _EXPORT_BODY = {"content": {RESULTS_MEDIA_TYPE: {"schema": {"type": "string"}}}}
 _bearer = HTTPBearer(auto_error=False, description="The server's AUTOTUNE_TOKEN.")
 
 
-def create_app(location: str | None, *, token: str | None, max_body_bytes: int) -> FastAPI:
+def create_app(
+    location: str | None, *, token: str | None, max_body_bytes: int, comparisons: Sequence[Comparison] = ()
+) -> FastAPI:
     """Without a token the database is only read. Raises now if it cannot be used."""
     writer = Store(location, writable=token is not None)
     op = load_op(ATTENTION_OP)
-    front_page = FrontPage(op)
     app = FastAPI(
         title="autotune",
         summary="Tuned kernel configs for a fleet.",
@@ -53,9 +55,11 @@ def create_app(location: str | None, *, token: str | None, max_body_bytes: int) 
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
     @app.get("/", response_class=HTMLResponse)
-    def report() -> str:
+    def report(parameters: Annotated[models.FilterParameters, Query()]) -> HTMLResponse:
         """The page that `autotune report` writes."""
-        return front_page.render(Store(location))
+        arch, filters = arch_named(parameters.gpu), models.axes_of(parameters)
+        page = render_page(Store(location), op, arch=arch, filters=filters, comparisons=comparisons)
+        return HTMLResponse(page.encode(errors="replace"))
 
     @app.get("/v1/best", response_model=models.Answer)
     def best(parameters: Annotated[models.BestParameters, Query()]) -> Json:
@@ -68,14 +72,14 @@ def create_app(location: str | None, *, token: str | None, max_body_bytes: int) 
     @app.get("/v1/winners", response_model=list[models.Answer])
     def winners(parameters: Annotated[models.WinnersParameters, Query()]) -> list[Json]:
         """The stored winners that match. Each axis takes a comma list."""
-        stored = Store(location).winners(op=op.name, arch=arch_named(parameters.gpu) if parameters.gpu else None)
+        stored = Store(location).winners(op=op.name, arch=arch_named(parameters.gpu))
         answers = list_winners(op, stored, models.axes_of(parameters))
         return [answer.to_json(explain=True) for answer in answers[parameters.offset :][: parameters.limit]]
 
     @app.get(RESULTS_PATH, response_class=Response, responses={200: _EXPORT_BODY})
     def pull(gpu: str | None = None, winners_only: bool = False) -> Response:
         """The results of every op, as `autotune db export` writes them."""
-        contents = Store(location).contents(arch=arch_named(gpu) if gpu else None, winners_only=winners_only)
+        contents = Store(location).contents(arch=arch_named(gpu), winners_only=winners_only)
         return Response(b"".join(jsonl.dump(contents.records)), media_type=RESULTS_MEDIA_TYPE)
 
     @app.post(
@@ -113,7 +117,7 @@ def _one_problem(parameters: models.BestParameters) -> AttentionProblem:
 
 def _gpu(store: Store, op: AnyOp, problem: AttentionProblem, arch: str, name: str) -> Gpu:
     """The client's card, never the server's. Its sizes are those stored under its name."""
-    arch = arch_named(arch)
+    arch = arch_named(arch) or ""
     if not name:
         return Gpu.compile_only(target_named(arch))
     kind = op.kind(problem)

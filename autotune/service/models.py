@@ -20,8 +20,11 @@ class BestParameters(AxisParameters):  # type: ignore[misc]
     device: str = Field("", description="The card's name, as torch gives it. Without one, timings are `borrowed`.")
 
 
-class WinnersParameters(AxisParameters):  # type: ignore[misc]
+class FilterParameters(AxisParameters):  # type: ignore[misc]
     gpu: str | None = Field(None, description="An architecture, such as sm86.")
+
+
+class WinnersParameters(FilterParameters):
     offset: int = Field(0, ge=0)
     limit: int = Field(1000, ge=1, le=10_000)
 

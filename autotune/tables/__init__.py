@@ -5,6 +5,8 @@ from pathlib import Path
 
 from autotune_db import StoreError, Winner, jsonl
 
+PRESETS = ("gemma3-12b", "llama3-8b", "default")
+
 
 def tables_folder() -> Path:
     return Path(os.environ.get("AUTOTUNE_TABLES") or Path(__file__).parent)

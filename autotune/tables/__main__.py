@@ -7,11 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from autotune.tables import tables_folder
+from autotune.tables import PRESETS, tables_folder
 from autotune_db import Store
 from autotune_db.files import write_export
 
-PRESETS = ("gemma3-12b", "llama3-8b", "default")
 MEASURED = ("sm90",)
 COMPILE_ONLY = ("sm80", "sm86", "sm89", "sm120")
 

@@ -33,8 +33,6 @@ def read_export(path: Path) -> list[Measurement]:
 def write_export(path: Path, records: Iterable[Measurement]) -> None:
     """The suffix picks the format."""
     try:
-        if _is_sqlite(path) and path.stat().st_mode & stat.S_IWUSR:
-            raise StoreError(f"{path} is a working database, whose results would be lost: name another file")
         with replacing(path) as draft:
             if path.suffix.lower() in SQLITE_SUFFIXES:
                 frozen = Store(draft, writable=True)
@@ -55,6 +53,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """A new name beside `path`, which takes its place if the block succeeds."""
     if path.exists() and not path.is_file():
         raise StoreError(f"{path} is not a regular file: name one")
+    if _is_sqlite(path) and (path.stat().st_mode & stat.S_IWUSR or path.suffix.lower() not in SQLITE_SUFFIXES):
+        raise StoreError(f"{path} is a working database, whose results would be lost: name another file")
     final = path.resolve()
     if not final.parent.is_dir():
         raise StoreError(f"{path} cannot be written: there is no folder {final.parent}")

@@ -1,35 +1,55 @@
-"""Winners held in memory as text, and decoded when asked for: decoding is most of the cost of loading them."""
+"""Winners held in memory as one text for each kind, and decoded when asked for: that is most of what loading costs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from autotune_db import codec
 from autotune_db.records import Device, Json, Winner, canonical
+from autotune_db.schema import COLUMNS
+
+# No column holds either.
+BETWEEN_COLUMNS = "\t"
+BETWEEN_ROWS = "\n"
+
+_PROBLEM, _DEVICE = map(COLUMNS.index, ("problem", "device"))
+_Rows = list[Sequence[str]]
 
 
 class Snapshot:
-    def __init__(self, rows: Iterable[Sequence[str]] = ()) -> None:
-        self._rows: dict[tuple[str, str], dict[str, list[Sequence[str]]]] = defaultdict(lambda: defaultdict(list))
-        for row in rows:
-            self._rows[row[1], row[2]][row[4]].append(row)
+    def __init__(self, texts: Mapping[tuple[str, str], str]) -> None:
+        """`texts` holds the rows of each op and kind."""
+        self._texts = texts
+        self._split: dict[tuple[str, str], dict[str, _Rows]] = {}
 
     @classmethod
     def of(cls, winners: Iterable[Winner]) -> "Snapshot":
-        return cls(map(codec.to_row, winners))
+        lines = defaultdict(list)
+        for winner in winners:
+            lines[winner.op, canonical(winner.kind)].append(BETWEEN_COLUMNS.join(codec.to_row(winner)))
+        return cls({key: BETWEEN_ROWS.join(own) for key, own in lines.items()})
 
     def devices(self, op: str, kind: Json) -> set[Device]:
         """Those with a winner of this kind."""
-        firsts = (self._decode(rows, limit=1) for rows in self._rows.get((op, canonical(kind)), {}).values())
-        return {winner.device for first in firsts for winner in first}
+        firsts = (next(_decode(rows), None) for rows in self._rows_by_device(op, kind).values())
+        return {winner.device for winner in firsts if winner}
 
     def winners(self, op: str, kind: Json, device: Device, problem: Json | None = None) -> list[Winner]:
-        rows = self._rows.get((op, canonical(kind)), {}).get(codec.device_key(device), [])
+        rows = self._rows_by_device(op, kind).get(codec.device_key(device), [])
         if problem is not None:
             key = canonical(problem)
-            rows = [row for row in rows if row[3] == key]
-        return self._decode(rows)
+            rows = [row for row in rows if row[_PROBLEM] == key]
+        return list(_decode(rows))
 
-    @staticmethod
-    def _decode(rows: Iterable[Sequence[str]], limit: int | None = None) -> list[Winner]:
-        return list(islice(filter(None, (codec.from_row(Winner, row) for row in rows)), limit))
+    def _rows_by_device(self, op: str, kind: Json) -> dict[str, _Rows]:
+        key = (op, canonical(kind))
+        if key not in self._split:
+            by_device: dict[str, _Rows] = {}
+            for line in self._texts.get(key, "").split(BETWEEN_ROWS):
+                if len(row := tuple(line.split(BETWEEN_COLUMNS))) == len(COLUMNS):
+                    by_device.setdefault(row[_DEVICE], []).append(row)
+            self._split[key] = by_device
+        return self._split[key]
+
+
+def _decode(rows: _Rows) -> Iterator[Winner]:
+    return filter(None, (codec.from_row(Winner, row) for row in rows))

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict, Unpack
 
-from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select
+from sqlalchemy import ColumnElement, Connection, Table, Text, bindparam, delete, func, insert, literal_column, select
 
 from autotune_db import codec, schema
 from autotune_db.codec import Record
 from autotune_db.database import LOCK_TIMEOUT_S, Database, default_location
 from autotune_db.errors import StoreError
 from autotune_db.records import Device, Json, Measurement, Toolchain, Winner, canonical
-from autotune_db.snapshot import Snapshot
+from autotune_db.snapshot import BETWEEN_COLUMNS, BETWEEN_ROWS, Snapshot
 
 _TABLES: dict[type[Measurement], Table] = {Measurement: schema.measurements, Winner: schema.winners}
 _BATCH_ROWS = 500
@@ -113,7 +113,14 @@ class Store:
         return [latest[key] for _, key in sorted(pair for pair in ranked if pair[0] is not None)[:count]]
 
     def snapshot(self, **where: Unpack[Filter]) -> Snapshot:
-        return Snapshot(self._rows(schema.winners, where))
+        if not self.exists:
+            return Snapshot({})
+        table = schema.winners
+        line = literal_column(f" || '{BETWEEN_COLUMNS}' || ".join(schema.COLUMNS), Text)
+        query = select(table.c.op, table.c.kind, func.aggregate_strings(line, BETWEEN_ROWS))
+        with self._database.transaction() as connection:
+            kinds = connection.execute(query.where(*_conditions(table, where)).group_by(table.c.op, table.c.kind))
+            return Snapshot({(op, kind): text for op, kind, text in kinds})
 
     def contents(self, *, winners_only: bool = False, **where: Unpack[Filter]) -> Contents:
         """Winners and measurements as they stood at one moment."""
@@ -156,14 +163,12 @@ class Store:
     def compact(self) -> None:
         self._database.compact()
 
-    def _rows(self, table: Table, where: Filter) -> Sequence[Sequence[str]]:
+    def _read(self, record_type: type[Record], where: Filter) -> list[Record]:
         if not self.exists:
             return []
         with self._database.transaction() as connection:
-            return _select(connection, table, where)
-
-    def _read(self, record_type: type[Record], where: Filter) -> list[Record]:
-        records = (codec.from_row(record_type, row) for row in self._rows(_TABLES[record_type], where))
+            rows = _select(connection, _TABLES[record_type], where)
+        records = (codec.from_row(record_type, row) for row in rows)
         return sorted(filter(None, records), key=lambda record: record.date, reverse=True)
 
     def _write(self, records: Iterable[Measurement], *, keep_later: bool) -> Merged:
@@ -176,6 +181,10 @@ class Store:
 
 
 def _select(connection: Connection, table: Table, where: Filter) -> Sequence[Sequence[str]]:
+    return connection.execute(select(table).where(*_conditions(table, where))).all()
+
+
+def _conditions(table: Table, where: Filter) -> Iterator[ColumnElement[bool]]:
     device, kind, problem = where.get("device"), where.get("kind"), where.get("problem")
     values = (
         ("arch", where.get("arch")),
@@ -185,8 +194,7 @@ def _select(connection: Connection, table: Table, where: Filter) -> Sequence[Seq
         ("problem", None if problem is None else canonical(problem)),
         ("device", device and codec.device_key(device)),
     )
-    conditions = (table.c[name] == value for name, value in values if value is not None)
-    return connection.execute(select(table).where(*conditions)).all()
+    return (table.c[name] == value for name, value in values if value is not None)
 
 
 def _batches(records: Iterable[Measurement]) -> Iterator[tuple[Table, list[_Row]]]:

@@ -1,0 +1,6 @@
+"""The database as one HTML page, which needs no network and runs no script."""
+
+from autotune.report.page import render_page
+from autotune.report.peers import Comparison, read_comparisons
+
+__all__ = ["Comparison", "read_comparisons", "render_page"]

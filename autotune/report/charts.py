@@ -1,0 +1,92 @@
+"""Charts as inline SVG. Each is cached by its data, so that a served page redraws only what has changed."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from autotune_kernels.kv.formats import KV_FORMATS
+
+Series: TypeAlias = tuple[str, tuple[tuple[int, float], ...]]
+"""A KV format, and its latency at each seqlen."""
+
+_STYLE: Any = {
+    "svg.fonttype": "none",  # text stays text: it can be searched for, and is escaped
+    "svg.hashsalt": "autotune",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+}
+_MAX_TICKS = 8
+_FASTER, _SLOWER = "#2a7f62", "#c8553d"
+_style_lock = threading.Lock()  # Matplotlib's style is global
+
+
+@lru_cache(maxsize=256)
+def latency_chart(series: tuple[Series, ...]) -> Markup:
+    with _axes(4.2, 2.7) as axes:
+        for name, points in series:
+            k_format, _, v_format = name.partition("/")
+            color = f"C{list(KV_FORMATS).index(k_format)}"
+            axes.plot(*zip(*points, strict=True), "s--" if v_format else "o-", color=color, label=name, markersize=4)
+        seqlens = sorted({seqlen for _, points in series for seqlen, _ in points})
+        axes.set_xscale("log", base=2)
+        if len(seqlens) <= _MAX_TICKS:
+            axes.set_xticks(seqlens)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n / 1024:g}k" if n % 1024 == 0 else f"{n:g}"))
+        axes.set_yscale("log")
+        latencies = [latency for _, points in series for _, latency in points]
+        axes.set_ylim(min(latencies) / 1.7, max(latencies) * 1.7)
+        is_wide = max(latencies) > 100 * min(latencies)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if is_wide else (1, 2, 5)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda latency, _: f"{latency:,g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.set(xlabel="seqlen", ylabel="µs")
+        axes.grid()
+        axes.legend(title="KV format", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        return _svg(axes)
+
+
+@lru_cache(maxsize=64)
+def gain_chart(gains: tuple[tuple[str, float], ...], baseline: str) -> Markup:
+    """A bar for each label, from 1: to the right where the tuned kernel is faster."""
+    labels, ratios = zip(*gains, strict=True)
+    with _axes(6.0, 0.3 + 0.22 * len(gains)) as axes:
+        colors = [_FASTER if ratio >= 1 else _SLOWER for ratio in ratios]
+        bars = axes.barh(range(len(gains)), [ratio - 1 for ratio in ratios], left=1, color=colors)
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
+        axes.set_yticks(range(len(gains)), labels)
+        axes.axvline(1, color="black", linewidth=0.8)
+        margin = 0.12 * max(max(*ratios, 1) - min(*ratios, 1), 0.1)
+        axes.set(xlim=(min(*ratios, 1) - margin, max(*ratios, 1) + margin), ylim=(len(gains) - 0.4, -0.6))
+        axes.set_xlabel(f"times as fast as {baseline}")
+        axes.grid(axis="x")
+        return _svg(axes)
+
+
+@contextmanager
+def _axes(width: float, height: float) -> Iterator[Axes]:
+    with _style_lock, matplotlib.rc_context(_STYLE):
+        yield Figure(figsize=(width, height)).subplots()
+
+
+def _svg(axes: Axes) -> Markup:
+    document = io.StringIO()
+    figure = axes.get_figure()
+    assert isinstance(figure, Figure)
+    figure.savefig(
+        document, format="svg", bbox_inches="tight", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    text = document.getvalue()
+    return Markup(text[text.index("<svg") :])

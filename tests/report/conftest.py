@@ -1,0 +1,3 @@
+from tests.store.conftest import cli
+
+__all__ = ["cli"]

@@ -1,0 +1,113 @@
+import dataclasses
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from autotune_db import Measurement, Store, Toolchain
+from tests.store.factories import DECODE, H100, SM86, attention_winner
+
+pytest.importorskip("matplotlib")
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.texts, self.rows = [], [], [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+        if tag == "tr":
+            self.rows.append([])
+
+    def handle_data(self, data):
+        if data := data.strip():
+            self.texts.append(data)
+            if self.tags[-1] in ("td", "code") and self.rows:
+                self.rows[-1].append(data)
+
+    def __contains__(self, wanted):
+        return any(wanted in text for text in self.texts)
+
+
+@pytest.fixture
+def report(cli, tmp_path):
+    def write(*flags):
+        cli("report", "-o", tmp_path / "report.html", *flags)
+        return Page((tmp_path / "report.html").read_text(encoding="utf-8"))
+
+    return write
+
+
+def bench_file(path, peer="cudnn", device=H100.name, latency_us=25.0):
+    peers = {peer: {"latency_us": latency_us}, "absent": {"latency_us": None}}
+    path.write_text(json.dumps({"device": device, "rows": [{"problem": DECODE, "latency_us": 10.0, "peers": peers}]}))
+    return path
+
+
+def test_the_page_shows_latency_gains_coverage_and_every_config(report, tmp_path):
+    sizes = [{"seqlen": seqlen, "kv_quant": name} for seqlen in (1024, 4096) for name in ("none", "q8_0")]
+    winners = [attention_winner(H100, problem=size, default_latency_us=12.0) for size in sizes]
+    spilled = attention_winner(H100, nth=1, record_type=Measurement, status="spills", latency_us=None, spill_bytes=4321)
+    old = attention_winner(SM86, toolchain=Toolchain("3.0.0", "old"))
+    Store(writable=True).add([*winners, spilled, old])
+    page = report("--bench", bench_file(tmp_path / "bench.json"))
+
+    assert page.tags.count("svg") == 3  # one shape's latency, the default, and one peer
+    assert {"none", "q8_0", "1k", "4k", "1.20x", "2.50x", "times as fast as cudnn"} <= set(page.texts)
+    assert [SM86.label, "28", "1", "1"] in page.rows
+    # Of the preset's 36 problems, four are tuned, and their two at 32k are near them.
+    assert [H100.label, "gemma3-12b", "4", "2", "0", "0", "30", "0"] in page.rows
+    assert [row[-2:] for row in page.rows if "4,321" in row] == [["4,321", "spills"]]
+    assert "compiled, never timed" in page
+
+    narrowed = report("--gpu", "sm90", "--kv-quant", "q8_0", "--seqlen", "4k")
+    assert (page.tags.count("details"), narrowed.tags.count("details")) == (5, 1)
+
+
+def test_stored_text_stays_text_and_nothing_is_fetched(report, tmp_path):
+    text = '</text></svg><script>alert(1)</script><img src="x"> $\\frac{1$ {{ 7 * 7 }}'
+    device = dataclasses.replace(H100, name=text)
+    failed = attention_winner(device, record_type=Measurement, status=text, message=text, config={text: text})
+    Store(writable=True).add(
+        [attention_winner(device, default_latency_us=12.0, toolchain=Toolchain(text, text)), failed]
+    )
+    page = report("--bench", bench_file(tmp_path / "bench.json", peer=text, device=text))
+
+    assert not {"script", "img"} & set(page.tags)
+    assert {f"times as fast as {text}", f"{text}: {text}", f"{text}={text}", f"{text} (sm90)"} <= set(page.texts)
+    links = [value for name, value in page.attributes if name.endswith(("href", "src"))]
+    assert links
+    assert all(link.startswith(("#", "data:")) for link in links)
+
+
+def test_a_large_database_gives_a_bounded_page_that_says_so(report, monkeypatch):
+    for limit in ("MAX_CHARTS", "MAX_BARS", "MAX_WINNERS"):
+        monkeypatch.setattr(f"autotune.report.page.{limit}", 2)
+    winners = [attention_winner(H100, problem={"batch": n}, default_latency_us=10.0 + n) for n in range(1, 6)]
+    Store(writable=True).add(winners)
+    page = report()
+
+    assert (page.tags.count("svg"), page.tags.count("details")) == (3, 2)
+    assert "2 of 5 shapes" in page
+    assert "2 of 5 problems" in page
+    assert [text for text in page.texts if text.endswith("0x")] == ["1.50x", "1.10x"]
+
+
+def test_an_empty_database(report, isolated_database):
+    assert "No stored winner" in report()
+    assert not isolated_database.exists()
+
+
+def test_bad_input_leaves_the_old_page_and_the_database(cli, tmp_path, isolated_database):
+    Store(writable=True).add([attention_winner()])
+    (page := tmp_path / "report.html").write_text("old")
+    bench = bench_file(tmp_path / "bench.json", latency_us=-1)
+
+    assert "latency_us" in cli("report", "-o", page, "--bench", bench, status=2)
+    assert "bench --json" in cli("report", "-o", page, "--bench", page, status=2)
+    assert "database" in cli("report", "-o", isolated_database, status=2)
+    assert "no folder" in cli("report", "-o", tmp_path / "missing" / "report.html", status=2)
+    assert (page.read_text(), len(Store().winners())) == ("old", 1)

@@ -1,0 +1,227 @@
+"""A real `autotune serve` on loopback, and its real client."""
+
+import json
+import os
+import re
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+import autotune
+from autotune import lookup
+from autotune.service import client
+from autotune_db import Store, StoreError, jsonl
+from tests.store.conftest import engine_for, execute
+from tests.store.factories import DECODE, H100, H100_PCIE, SM86, attention_winner, measurement, winner
+
+pytest.importorskip("fastapi")
+pytest.importorskip("uvicorn")
+
+TOKEN = "a-test-token"
+AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
+
+
+@pytest.fixture(autouse=True)
+def _client_environment(monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_TOKEN", TOKEN)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@contextmanager
+def serving(location, *flags, token=TOKEN):
+    command = [sys.executable, "-m", "autotune", "serve", "--port", "0", "--db", str(location), *flags]
+    environment = os.environ | {"AUTOTUNE_TOKEN": token, "AUTOTUNE_TABLES": f"{location}-no-tables"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0], process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its URL. No test may change its database."""
+    path = tmp_path_factory.mktemp("server") / "server.db"
+    sizes = [attention_winner(SM86, problem={"seqlen": seqlen}) for seqlen in (512, 1024, 2048)]
+    cards = [attention_winner(H100, nth=1), attention_winner(H100_PCIE, nth=2)]
+    Store(path, writable=True).add([*sizes, *cards, measurement()])
+    content = path.read_bytes()
+    with serving(path, "--max-body", "1") as (url, _):
+        yield url
+    assert path.read_bytes() == content
+
+
+def test_pushed_and_pulled_results_give_the_same_config_and_no_write_is_lost(cli, location, tmp_path, monkeypatch):
+    Store(writable=True).add([attention_winner(SM86), measurement()])
+    before = autotune.best_config(gpu="sm86", **DECODE)
+
+    tls = httpx.create_ssl_context()  # unused, but slow for each client to make
+
+    def push_five(number):
+        with httpx.Client(base_url=url, headers=AUTHORIZED, timeout=120, verify=tls) as own:
+            bodies = (b"".join(jsonl.dump([winner(5 * number + n)])) for n in range(5))
+            return sum(own.post("/v1/results", content=body).json()["winners"]["added"] for body in bodies)
+
+    with serving(location) as (url, _):
+        assert "winners: 1 added" in cli("db", "export", url)
+        assert "winners: 0 added, 0 replaced, 1 unchanged" in cli("db", "export", url)
+        with ThreadPoolExecutor(32) as pool:
+            assert list(pool.map(push_five, range(32))) == [5] * 32
+        monkeypatch.setenv("AUTOTUNE_DB", str(tmp_path / "pulled.db"))
+        cli("db", "import", url)
+
+    lookup.reload()
+    assert before.source == "compiled"
+    assert autotune.best_config(gpu="sm86", **DECODE) == before
+    assert sorted(w.problem["size"] for w in Store().winners(op="toy")) == list(range(160))
+    assert Store().measurements() == [measurement()]
+
+
+@contextmanager
+def commits_held_back(location):
+    """Yields a test for whether a writer has written rows and now waits, unable to commit."""
+    if "://" not in location:
+        with closing(sqlite3.connect(location, isolation_level=None)) as reader:
+            reader.executescript("BEGIN; SELECT * FROM autotune_winners;")
+            yield Path(f"{location}-journal").exists
+        return
+    with engine_for(location).connect() as connection:
+        connection.exec_driver_sql("BEGIN; LOCK TABLE autotune_winners IN SHARE MODE")  # measurements go in first
+        yield lambda: execute(
+            location, "SELECT 1 FROM pg_locks WHERE relation = 'autotune_winners'::regclass AND NOT granted"
+        )
+        connection.exec_driver_sql("ROLLBACK")
+
+
+def test_a_server_killed_in_mid_push_keeps_none_of_it(location):
+    push = [record(size) for record in (measurement, winner) for size in range(1, 300)]
+    with serving(location) as (url, process), ThreadPoolExecutor(1) as pool:
+        client.push(url, [winner(0)])
+        with commits_held_back(location) as is_in_mid_push:
+            pushing = pool.submit(client.push, url, push)
+            while not is_in_mid_push():
+                assert not pushing.done()
+                time.sleep(0.02)
+            process.kill()
+            process.wait()
+        with pytest.raises(StoreError, match="does not answer"):
+            pushing.result()
+
+    assert Store(location).contents().records == [winner(0)]
+    assert Store(location, writable=True).merge(push).winners.added == 299
+
+
+@pytest.mark.parametrize(
+    ("asked", "source", "device"),
+    [
+        ({"gpu": "sm90", "device": H100_PCIE.name}, "measured", H100_PCIE),
+        ({"gpu": "sm90", "device": H100.name, "batch": 2}, "nearest", H100),
+        ({"gpu": "sm90", "device": "NVIDIA H200"}, "borrowed", H100),
+        ({"gpu": "sm86"}, "compiled", SM86),
+        ({"gpu": "sm86", "dtype": "fp16"}, "default", SM86),
+    ],
+)
+def test_best(server, asked, source, device):
+    answer = httpx.get(f"{server}/v1/best", params=DECODE | asked).json()
+    assert (answer["source"], answer["device"]) == (source, device.label)
+
+
+def test_winners_are_filtered_and_paged(server):
+    def seqlens(**parameters):
+        return [row["problem"]["seqlen"] for row in httpx.get(f"{server}/v1/winners", params=parameters).json()]
+
+    assert seqlens() == [512, 1024, 2048, 4096, 4096]
+    assert seqlens(gpu="sm86", offset=1, limit=1) == [1024]
+    assert seqlens(seqlen="512,2k") == [512, 2048]
+
+
+def test_a_pull_of_one_architectures_winners(server):
+    assert {record.device for record in client.pull(server, arch="sm90", winners_only=True)} == {H100, H100_PCIE}
+    assert len(client.pull(server, arch="sm90", winners_only=False)) == 3
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "cause"),
+    [
+        ("/v1/best?head_dim=64&seqlen=1k", 422, "gpu"),
+        ("/v1/best?gpu=sm86&head_dim=64", 400, "seqlen"),
+        ("/v1/best?gpu=0&head_dim=64&seqlen=1k", 400, "architecture"),
+        ("/v1/best?gpu=sm86&head_dim=64&seqlen=1k,2k", 400, "one value"),
+        ("/v1/best?gpu=sm86&head_dim=64&seqlen=1k&op=json:loads", 422, "op"),
+        ("/v1/winners?dtype=fp64", 400, "fp64"),
+        ("/v1/winners?limit=0", 422, "limit"),
+    ],
+)
+def test_a_bad_question(server, path, status, cause):
+    response = httpx.get(server + path)
+    assert response.status_code == status
+    assert cause in json.dumps(response.json()["detail"])
+
+
+def test_a_bad_push_is_refused(server):
+    good = b"".join(jsonl.dump([winner()]))
+
+    def status(content, headers=AUTHORIZED):
+        return httpx.post(f"{server}/v1/results", content=content, headers=headers).status_code
+
+    assert status(good, {}) == status(good, {"Authorization": "Bearer é".encode()}) == 401
+    assert status(good[:-5]) == status(good.replace(b'"version":1', b'"version":2')) == 400
+    padded = good + b"\n" * 2**20
+    assert status(padded) == status(iter([padded])) == 413  # with its length declared, and without
+
+
+@pytest.mark.parametrize(("token", "cause"), [("wrong", "401: the token"), ("", "set AUTOTUNE_TOKEN")])
+def test_the_client_explains_a_refusal(server, cli, monkeypatch, token, cause):
+    Store(writable=True).add([winner()])
+    monkeypatch.setenv("AUTOTUNE_TOKEN", token)
+    assert cause in cli("db", "export", server, status=2)
+
+
+def test_a_wrong_url_changes_nothing(server, cli, isolated_database):
+    assert "404" in cli("db", "import", f"{server}/elsewhere", status=2)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        error = cli("db", "import", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}", status=2)
+    assert "does not answer" in error
+    assert "secret" not in error
+    assert not isolated_database.exists()
+
+
+def test_the_front_page_and_the_description(server):
+    assert H100_PCIE.name in httpx.get(server, timeout=60).text
+    assert H100_PCIE.name not in httpx.get(server, params={"gpu": "sm86"}, timeout=60).text
+    paths = httpx.get(f"{server}/openapi.json").json()["paths"]
+    assert paths.keys() == {"/", "/v1/best", "/v1/winners", "/v1/results"}
+    assert paths["/v1/results"]["post"]["security"]
+    assert {"gpu", "kv_quant", "seqlen"} <= {parameter["name"] for parameter in paths["/v1/best"]["get"]["parameters"]}
+
+
+def test_without_a_token_the_server_only_reads(tmp_path):
+    path = tmp_path / "later.db"
+    with serving(path, token="") as (url, _):
+        with pytest.raises(StoreError, match="403: this server is read-only"):
+            client.push(url, [winner()])
+        assert not path.exists()
+        Store(path, writable=True).add([winner()])
+        assert client.pull(url, arch=None, winners_only=False) == [winner()]
+        path.write_text("damaged")
+        assert httpx.get(f"{url}/v1/winners").status_code == 503
+
+
+def test_another_address_needs_a_token(cli, monkeypatch):
+    monkeypatch.delenv("AUTOTUNE_TOKEN")
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it went on to listen"))
+    assert "AUTOTUNE_TOKEN" in cli("serve", "--host", "0.0.0.0", status=2)
+
+
+def test_a_port_in_use(server, cli, isolated_database):
+    assert "--port" in cli("serve", "--port", httpx.URL(server).port, status=2)
+    assert not isolated_database.exists()

@@ -1,0 +1,147 @@
+import json
+
+import pytest
+
+from autotune.lookup import triton_version
+from autotune_db import Store, Toolchain
+from autotune_db.files import read_export, write_export
+from tests.store.conftest import execute
+from tests.store.factories import RTX_3060, SM86, attention_winner, day, measurement, winner
+
+RECORDS = [winner(), winner(device=SM86), winner(2, device=RTX_3060), measurement(), measurement(tile=32, message="é")]
+
+
+def held(location=None):
+    return sorted(Store(location).contents().records, key=repr)
+
+
+@pytest.mark.parametrize("name", ["results.jsonl", "results.db"])
+def test_export_then_import_moves_everything_once(cli, location, tmp_path, name):
+    Store(writable=True).add(RECORDS)
+    assert "3 winners and 2 measurements" in cli("db", "export", tmp_path / name)
+
+    assert "winners: 3 added, 0 replaced, 0 unchanged" in cli("db", "import", tmp_path / name, "--db", location)
+    again = json.loads(cli("db", "import", tmp_path / name, "--db", location, "--json"))
+    assert again["winners"] == {"added": 0, "replaced": 0, "unchanged": 3}
+    assert held(location) == held()
+
+
+def test_an_export_depends_on_content_alone_and_one_change_is_one_line(cli, store, location):
+    Store(writable=True).add(RECORDS)
+    for record in reversed(RECORDS):
+        store.add([record])
+    before = cli("db", "export", "-")
+    assert cli("db", "export", "-", "--db", location) == before
+
+    store.set_winner(winner(tile=64, date=day(1)))
+    after = cli("db", "export", "-", "--db", location)
+    assert sum(old != new for old, new in zip(before.splitlines(), after.splitlines(), strict=True)) == 1
+
+
+def test_a_frozen_export_is_read_only_and_can_be_made_again(cli, tmp_path):
+    Store(writable=True).add(RECORDS)
+    cli("db", "export", tmp_path / "frozen.db")
+    cli("db", "export", tmp_path / "frozen.db", "--winners-only", "--gpu", "sm90")
+    assert (tmp_path / "frozen.db").stat().st_mode & 0o777 == 0o444
+    assert held(tmp_path / "frozen.db") == [winner()]
+
+
+def test_import_takes_part_of_a_file(cli, tmp_path):
+    write_export(tmp_path / "all.jsonl", RECORDS)
+    cli("db", "import", tmp_path / "all.jsonl", "--winners-only", "--gpu", "sm90")
+    assert held() == [winner()]
+
+
+def test_an_export_never_replaces_a_working_database(cli, isolated_database, tmp_path):
+    Store(writable=True).add(RECORDS)
+    Store(tmp_path / "other.db", writable=True).add([winner(9)])
+    assert "the database itself" in cli("db", "export", isolated_database, "--winners-only", status=2)
+    assert "working database" in cli("db", "export", tmp_path / "other.db", status=2)
+    assert (len(held()), held(tmp_path / "other.db")) == (len(RECORDS), [winner(9)])
+
+
+def test_a_mistyped_database_does_not_empty_an_export(cli, tmp_path):
+    write_export(tmp_path / "results.jsonl", RECORDS)
+    assert "nothing is stored" in cli("db", "export", tmp_path / "results.jsonl", "--db", tmp_path / "typo", status=2)
+    assert len(read_export(tmp_path / "results.jsonl")) == len(RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: "", "not an autotune export"),
+        (lambda text: "[1, 2]\n", "not an autotune export"),
+        (lambda text: text.replace('"version":1', '"version":2'), "newer release"),
+        (lambda text: text[:-40], "line 6"),
+        (lambda text: "".join(text.splitlines(keepends=True)[:-2]), "cut short"),
+        (lambda text: text + text.splitlines()[1], "follows the end mark"),
+        (lambda text: text.replace("10.0", "NaN"), "NaN"),
+        (lambda text: text.replace("10.0", "1e999"), "latency_us"),
+        (lambda text: text.replace("10.0", '"fast"'), "latency_us"),
+        (lambda text: text.replace('"trials"', '"trails"'), "trails"),
+        (lambda text: text.replace('"op":"toy",', ""), "op is missing"),
+        (lambda text: text.replace("2025-01-01", "yesterday"), "date"),
+        (lambda text: text.replace(":132", ":0"), "sizes"),
+        (lambda text: text.replace('"winner"', '"loser"'), "record must be"),
+        (lambda text: text.replace('{"end', '<<<<<<< HEAD\n{"end'), "line 7"),
+    ],
+)
+def test_a_damaged_export_changes_nothing(cli, isolated_database, tmp_path, damage, cause):
+    path = tmp_path / "results.jsonl"
+    write_export(path, RECORDS)
+    path.write_text(damage(path.read_text()))
+    assert cause in cli("db", "import", path, status=2)
+    assert not isolated_database.exists()
+
+
+def test_a_sqlite_export_with_a_bad_row_changes_nothing(cli, isolated_database, tmp_path):
+    Store(tmp_path / "other.db", writable=True).add(RECORDS)
+    execute(str(tmp_path / "other.db"), "UPDATE autotune_measurements SET evidence = '?'")
+    assert "2 of its rows" in cli("db", "import", tmp_path / "other.db", status=2)
+    assert not isolated_database.exists()
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.strip().encode(),
+        lambda text: (text + text).encode(),
+    ],
+)
+def test_an_export_survives_editors_and_shells(cli, tmp_path, resave):
+    path = tmp_path / "results.txt"
+    write_export(path, RECORDS)
+    path.write_bytes(resave(path.read_text()))
+    cli("db", "import", path)
+    assert held() == sorted(RECORDS, key=repr)
+
+
+def test_info(cli, isolated_database):
+    assert "nothing is stored" in cli("db", "info")
+    assert not isolated_database.exists()
+    Store(writable=True).add(RECORDS)
+    assert RTX_3060.name in cli("db", "info")
+    info = json.loads(cli("db", "info", "--json"))
+    assert (info["winners"], info["measurements"], len(info["holdings"])) == (3, 2, 3)
+
+
+def test_prune_drops_only_what_is_over(cli, store, location):
+    kept = [
+        attention_winner(),
+        attention_winner(toolchain=Toolchain("99.0.0", "from a later release")),
+        winner(toolchain=Toolchain(triton_version(), "of an op that cannot be asked")),
+    ]
+    old_winners = [
+        attention_winner(toolchain=Toolchain("3.0.0", kept[0].toolchain.source)),
+        attention_winner(problem={"seqlen": 512}, toolchain=Toolchain(triton_version(), "edited since")),
+    ]
+    store.add([*kept, *old_winners, measurement(toolchain=Toolchain("3.0.0", "abc"))])
+
+    assert "Would drop 2 winners and 1 measurement\n" in cli("db", "prune", "--dry-run", "--db", location)
+    assert len(held(location)) == 6
+    cli("db", "prune", "--keep-winners", "--db", location)
+    assert held(location) == sorted(kept + old_winners, key=repr)
+    cli("db", "prune", "--db", location)
+    assert held(location) == sorted(kept, key=repr)
