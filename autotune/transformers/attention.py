@@ -1,0 +1,91 @@
+"""The attention function that transformers calls for each layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.api import checks
+from autotune.api.arguments import Cache
+from autotune.api.kvcache import flash_attn_with_kvcache
+from autotune.transformers.layer import Step
+from autotune.transformers.masked import masked_attention
+from autotune.transformers.masks import CausalMask
+from autotune_kernels.attention.problem import UNBOUNDED
+from autotune_kernels.errors import UnsupportedError
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | Step,
+    value: Any,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim]. The mask alone gives the window."""
+    checks.no_dropout(dropout)
+    if kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
+        raise UnsupportedError(f"{type(module).__name__} picks its keys by index, which autotune's kernels cannot do")
+    q = query.transpose(1, 2)
+    dtype = key.new_values.dtype if isinstance(key, Step) else value.dtype
+    if q.dtype != dtype:  # under autocast, rotary embedding leaves queries and keys in fp32
+        q, key = q.to(dtype), key.to(dtype)
+    terms: dict[str, Any] = {
+        "softmax_scale": q.shape[-1] ** -0.5 if scaling is None else scaling,
+        "softcap": softcap or 0.0,
+        "sinks": sinks if s_aux is None else s_aux,
+    }
+
+    mask = attention_mask
+    if isinstance(mask, CausalMask) and mask.built is None and position_bias is None and dtype != torch.float32:
+        out = _causal_attention(q, key, value, mask, terms)
+    else:
+        if isinstance(mask, CausalMask):
+            mask = mask.build()
+        causal = mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        k, v = _keys_under(mask, key, value)
+        out = masked_attention(q, k, v, _with_bias(mask, position_bias), causal=bool(causal), **terms)
+    if isinstance(key, Step):
+        key.layer.finish_step()
+    return out, None
+
+
+def _causal_attention(q: Tensor, key: Tensor | Step, value: Any, mask: CausalMask, terms: dict[str, Any]) -> Tensor:
+    tensors: tuple[Any, ...]
+    if isinstance(key, Step):
+        tensors, starts, key_count = (key.keys, key.values, key.new_keys, key.new_values), key.starts, key.end
+    else:
+        tensors, starts, key_count = (key.transpose(1, 2), value.transpose(1, 2)), None, key.shape[2]
+    out: Tensor = flash_attn_with_kvcache(
+        q,
+        *tensors,
+        cache_seqlens=starts,
+        cache_leftpad=mask.leftpad(key_count),
+        causal=True,
+        window_size=(UNBOUNDED, UNBOUNDED) if mask.window is None else (mask.window - 1, 0),
+        **terms,
+    )
+    return out
+
+
+def _keys_under(mask: Tensor | None, key: Tensor | Step, value: Any) -> tuple[Cache, Cache]:
+    """The keys and values that the mask's columns stand for, as [batch, tokens, heads, dim]."""
+    if not isinstance(key, Step):
+        return key.transpose(1, 2), value.transpose(1, 2)
+    key.append()
+    slots = slice(0 if mask is None else max(key.end - mask.shape[-1], 0), key.end)
+    return key.keys[:, slots], key.values[:, slots]
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask

@@ -1,0 +1,88 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+import autotune
+from autotune.transformers import QuantizedCache
+
+
+def sliding_cache(window=40):
+    config = transformers.MistralConfig(num_hidden_layers=1, head_dim=32, sliding_window=window)
+    return QuantizedCache(config, "none")
+
+
+def feed(cache, positions, device):
+    """Each token's keys hold its position."""
+    states = torch.tensor(positions, dtype=torch.float16, device=device)[:, None].expand(1, 1, -1, 32)
+    return cache.update(states, states, 0)[0]
+
+
+def held(cache):
+    cache.crop(0)
+    layer = cache.layers[0]
+    return layer.keys[0, : layer.stored, 0, 0].tolist()
+
+
+def test_a_sliding_layer_keeps_its_window_in_buffers_of_one_shape(device):
+    cache = sliding_cache()
+    feed(cache, range(200), device)
+    assert held(cache) == list(range(161, 200))
+    shapes = {feed(cache, [position], device).keys.shape for position in range(200, 250)}
+    assert shapes == {(1, 80, 1, 32)}
+    assert held(cache)[-39:] == list(range(211, 250))
+    assert (cache.get_seq_length(), cache.get_mask_sizes(1, 0)) == (250, (40, 211))
+
+
+def test_crop_goes_back_only_as_far_as_it_can(device):
+    cache = sliding_cache()
+    feed(cache, range(200), device)
+    with pytest.raises(autotune.UnsupportedError, match="cannot go back 5 tokens"):
+        cache.crop(-5)
+    cache.activate_past_recording()
+    feed(cache, range(200, 300), device)
+    cache.crop(-90)
+    assert held(cache) == list(range(171, 210))
+
+
+def test_a_copy_is_independent_and_reset_takes_another_batch(device):
+    cache = sliding_cache()
+    feed(cache, range(5), device)
+    twin = copy.deepcopy(cache)
+    feed(twin, [5], device)
+    assert (held(cache), held(twin)) == ([0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 5])
+    cache.batch_repeat_interleave(2)
+    with pytest.raises(autotune.InvalidInputError, match="holds a batch of 2, not 1"):
+        feed(cache, [5], device)
+    cache.reset()
+    feed(cache, [9], device)
+    assert held(cache) == [9]
+
+
+@pytest.mark.parametrize("tokens", [2505, 32768])
+def test_gemma3_12b_in_q8_0_takes_at_most_55_percent(tokens):
+    config = transformers.Gemma3TextConfig(num_hidden_layers=48, head_dim=256, sliding_window=1024)
+    cache = QuantizedCache(config)
+    states = torch.empty(1, 8, tokens, 256, dtype=torch.bfloat16, device="meta")
+    for layer in cache.layers:
+        layer.update(states, states)
+        layer.finish_step()
+    sixteen_bit = (40 * 1024 + 8 * tokens) * 2 * 8 * 256 * 2
+    assert 17 / 32 <= cache.nbytes / sixteen_bit <= 0.55
+
+
+@pytest.mark.parametrize(
+    ("config", "kv_quant", "message"),
+    [
+        (transformers.T5Config(), "q8_0", "t5, an encoder-decoder"),
+        (transformers.Qwen3NextConfig(), "q8_0", "qwen3_next: its linear_attention layers"),
+        (transformers.MambaConfig(), "q8_0", "cannot serve mamba"),
+        (transformers.PhiConfig(hidden_size=2560), "q4_0", "phi: KV format q4_0 cannot hold head_dim 80"),
+        (transformers.LlamaConfig(), "q8_0/q3", "unknown KV format 'q3'"),
+        ("gpt2", "q8_0", "takes a model's config, not str"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(config, kv_quant, message):
+    with pytest.raises(autotune.AutotuneError, match=message):
+        QuantizedCache(config, kv_quant)

@@ -1,0 +1,211 @@
+"""Tiny random models on the real kernels, against eager attention in fp32."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
+
+import autotune
+from autotune.transformers import QuantizedCache, layer
+
+WINDOW = 6
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+SLIDING = {**SIZES, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SIZES),
+    "gemma3": lambda: transformers.Gemma3TextConfig(**SLIDING, query_pre_attn_scalar=24),
+    "gemma2": lambda: transformers.Gemma2Config(**SLIDING, query_pre_attn_scalar=8, attn_logit_softcapping=1.0),
+    # Every expert takes every token, or rounding would change the routing.
+    "gpt_oss": lambda: transformers.GptOssConfig(**SLIDING, num_local_experts=2, num_experts_per_tok=2),
+}
+CACHE_ARGUMENT = "cache" if "cache" in transformers.LlamaModel.forward.__annotations__ else "past_key_values"
+
+pytestmark = pytest.mark.filterwarnings("error:.*attention mask itself")
+
+
+@pytest.fixture(autouse=True)
+def small_buffers(monkeypatch):
+    """Makes a few steps enough to fill the buffers."""
+    monkeypatch.setattr(layer, "_LEAST_SPARE_TOKENS", 1)
+    monkeypatch.setattr(layer, "_TOKEN_ALIGNMENT", 1)
+    with torch.no_grad():
+        yield
+
+
+def models_for(config, device, auto_class=AutoModelForCausalLM, dtype=torch.float16):
+    """The model on our kernels, and its twin with eager attention in fp32."""
+    torch.manual_seed(0)
+    options = {"experts_implementation": "eager"} if config.model_type == "gpt_oss" else {}
+    ours, eager = (
+        auto_class.from_config(copy.deepcopy(config), attn_implementation=name, dtype=precision, **options).eval()
+        for name, precision in (("autotune", dtype), ("eager", torch.float32))
+    )
+    for name, parameter in ours.named_parameters():
+        if name.endswith(("sinks", "mm_input_projection_weight")):
+            parameter.normal_(1.0, 1.0)
+    eager.load_state_dict(ours.state_dict())
+    return ours.to(device), eager.to(device)
+
+
+def prompt(device, pads=(0, 4), tokens=9):
+    ids = torch.randint(2, 60, (len(pads), tokens), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(tokens) >= torch.tensor(pads)[:, None]).long()
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
+
+
+class RoundTripCache(DynamicCache):
+    """What eager attention sees if its cache is quantized."""
+
+    def __init__(self, config, kv_quant):
+        super().__init__(config=config)
+        self.formats = (kv_quant.split("/") * 2)[:2]
+
+    def update(self, key_states, value_states, *args, **kwargs):
+        states = [
+            part if name == "none" else autotune.quantize_kv(part.cpu(), name).dequantize().to(part.device)
+            for part, name in zip((key_states, value_states), self.formats, strict=True)
+        ]
+        return super().update(*states, *args, **kwargs)
+
+
+def generate(model, inputs, cache=None, new_tokens=4, **options):
+    options |= {CACHE_ARGUMENT: cache} if cache is not None else {}
+    return model.generate(
+        **inputs,
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+
+
+def assert_close(logits, expected, kv_quant="none"):
+    # fp16 moves a few keys over the edge between two codes.
+    share = 0.005 if kv_quant in (None, "none") else 0.02
+    torch.testing.assert_close(logits.float(), expected.float(), atol=share * expected.abs().max(), rtol=0)
+
+
+def assert_generates_as_eager(ours, eager, inputs, kv_quant, **options):
+    before = autotune.stats()
+    result = generate(ours, inputs, kv_quant and QuantizedCache(ours.config, kv_quant), **options)
+    assert {source for source, calls in autotune.stats().items() if calls > before[source]} == {"default"}
+    expected = generate(eager, inputs, kv_quant and RoundTripCache(eager.config, kv_quant), **options)
+    assert torch.equal(result.sequences, expected.sequences)
+    assert_close(torch.stack(result.logits), torch.stack(expected.logits), kv_quant)
+
+
+@pytest.mark.parametrize("kv_quant", [None, "none", "q8_0"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_oss"])
+def test_left_padded_generation(name, kv_quant, device):
+    assert_generates_as_eager(*models_for(CONFIGS[name](), device), prompt(device), kv_quant)
+
+
+def test_softcap(device):
+    assert_generates_as_eager(*models_for(CONFIGS["gemma2"](), device), prompt(device), "none", new_tokens=2)
+
+
+def test_beam_search(device):
+    models = models_for(CONFIGS["gemma3"](), device)
+    assert_generates_as_eager(*models, prompt(device, pads=[2]), "q8_0", num_beams=3)
+
+
+def test_chunked_prefill(device):
+    models = models_for(CONFIGS["gemma3"](), device)
+    assert_generates_as_eager(*models, prompt(device, (0, 11), 25), "q8_0/none", new_tokens=2, prefill_chunk_size=10)
+
+
+def test_prompt_lookup_rolls_the_cache_back(device):
+    inputs = {"input_ids": torch.arange(2, 64, device=device).repeat(2)[None, :70]}
+    models = models_for(CONFIGS["gemma3"](), device)
+    assert_generates_as_eager(*models, inputs, "none", new_tokens=5, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.parametrize(("name", "kv_quant"), [("gpt_oss", "q8_0"), ("gemma2", None)])
+def test_a_mask_with_holes(name, kv_quant, device):
+    inputs = prompt(device)
+    inputs["attention_mask"][:, 6] = 0
+    assert_generates_as_eager(*models_for(CONFIGS[name](), device), inputs, kv_quant, new_tokens=3)
+
+
+def test_a_static_cache(device):
+    models = models_for(CONFIGS["gemma3"](), device)
+    assert_generates_as_eager(*models, prompt(device), None, cache_implementation="static", disable_compile=True)
+
+
+def vision_models(device):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=CONFIGS["gemma3"](),
+        vision_config={**vision, "image_size": 16, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        image_token_index=63,
+    )
+    return models_for(config, device, AutoModelForImageTextToText)
+
+
+@pytest.mark.parametrize("kv_quant", [None, "q8_0"])
+def test_an_image(kv_quant, device):
+    inputs = prompt(device, pads=(0, 2))
+    inputs["input_ids"][:, 3:7] = 63
+    inputs["token_type_ids"] = (inputs["input_ids"] == 63).long()
+    inputs["pixel_values"] = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0)).to(device)
+    assert_generates_as_eager(*vision_models(device), inputs, kv_quant, new_tokens=2)
+
+
+def test_text_needs_no_mask_in_a_vision_model(device, monkeypatch):
+    monkeypatch.delattr("autotune.transformers.attention.masked_attention")
+    inputs = prompt(device)
+    inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    assert_generates_as_eager(*vision_models(device), inputs, "q8_0", new_tokens=2)
+
+
+def test_packed_sequences(device):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]], device=device)
+    inputs = {"input_ids": prompt(device, [0])["input_ids"], "position_ids": positions, "use_cache": False}
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_an_encoder_decoder_with_a_position_bias(device):
+    config = transformers.T5Config(vocab_size=64, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+    ours, eager = models_for(config, device, transformers.AutoModelForSeq2SeqLM)
+    inputs = {**prompt(device), "decoder_input_ids": prompt(device, (0, 0), 3)["input_ids"]}
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_an_fp32_model_gets_the_reference_and_a_warning(device):
+    ours, eager = models_for(CONFIGS["gpt_oss"](), device, dtype=torch.float32)
+    with pytest.warns(RuntimeWarning, match="fp32 model"):
+        result = generate(ours, prompt(device), QuantizedCache(ours.config, "none"))
+    torch.testing.assert_close(result.logits, generate(eager, prompt(device)).logits, atol=1e-4, rtol=0)
+
+
+def test_a_model_with_attention_of_its_own_is_still_masked(device):
+    ours, eager = models_for(transformers.BloomConfig(vocab_size=64, hidden_size=64, n_layer=1, n_head=2), device)
+    with pytest.warns(RuntimeWarning, match="attention mask itself"):
+        logits = ours(**prompt(device)).logits
+    assert_close(logits[:, 4:], eager(**prompt(device)).logits[:, 4:])
+    with pytest.raises(autotune.UnsupportedError, match="model type bloom reads its cached keys itself"):
+        generate(ours, prompt(device), QuantizedCache(ours.config))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_the_cache_is_refused_under_another_attention(implementation):
+    model = AutoModelForCausalLM.from_config(CONFIGS["llama"](), attn_implementation=implementation)
+    with pytest.raises(autotune.UnsupportedError, match=r'llama .* attn_implementation="autotune"'):
+        generate(model, prompt("cpu"), QuantizedCache(model.config))
