@@ -63,4 +63,4 @@ def append_kv(k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_mapping
     """
     k_cache, k_scales, k_format = split_cache(k_cache)
     v_cache, v_scales, v_format = split_cache(v_cache)
-    _FUNCTION((k_cache, k_scales, v_cache, v_scales, k, v, slot_mapping), (k_format, v_format))
+    _FUNCTION.run((k_cache, k_scales, v_cache, v_scales, k, v, slot_mapping), (k_format, v_format))

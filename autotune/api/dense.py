@@ -54,7 +54,7 @@ def flash_attn_func(
     k, k_scales, k_format = split_cache(k)
     v, v_scales, v_format = split_cache(v)
     left, right = checks.window(window_size)
-    results = _FUNCTION(
+    results = _FUNCTION.run(
         (q, k, k_scales, v, v_scales, alibi_slopes, sinks, out, None),
         (k_format, v_format, softmax_scale, causal, left, right, softcap, return_attn_probs),
     )

@@ -1,18 +1,19 @@
 """Runs a public function: from the cache of warm calls, else the long way, or as an op under `torch.compile`."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from autotune import recording
 from autotune.api.arguments import Arguments, Work
 from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
-from autotune.dispatch.preparing import HAS_TRITON
+from autotune.dispatch.preparing import HAS_TRITON, Views
+from autotune_kernels import torch_internals
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -22,7 +23,6 @@ from autotune_kernels.kv.append_reference import append_reference
 
 if HAS_TRITON:
     from autotune_kernels.kv.append import plan_append
-    from autotune_kernels.triton_internals import is_interpreting
 
 Tensors = Sequence[Tensor | None]
 Results = dict[str, Tensor]
@@ -40,7 +40,7 @@ _SETTING_TYPES: dict[Any, str] = {
 
 
 class Function:
-    """Called with an Arguments class's tensors, and then its other fields, each in order. Returns what it allocated."""
+    """A public function's Arguments class, its op, and the way from one to a launch."""
 
     def __init__(self, name: str, arguments: type[Arguments], writes: Sequence[str]) -> None:
         self._arguments = arguments
@@ -60,10 +60,32 @@ class Function:
         torch.library.register_fake(f"autotune::{name}", lambda *values: None, lib=_LIBRARY)
         self._op = getattr(torch.ops.autotune, name).default
 
-    def __call__(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
-        if torch.compiler.is_compiling():
+    def run(self, tensors: Tensors, settings: tuple[Any, ...], may_trace: bool = True) -> Results:
+        """Takes the Arguments class's tensors and its other fields, each in order. Returns the results it allocated."""
+        if may_trace and is_compiling():
             return self._trace(tensors, settings)
-        return self._run(tensors, settings)
+        # The signature holds all that checking, planning and Triton's specialization depend on.
+        parts: list[object] = [self, settings, is_grad_enabled()]
+        addresses = []
+        try:
+            for tensor in tensors:
+                if tensor is None:
+                    parts.append(None)
+                    continue
+                addresses.append(address := tensor.data_ptr())
+                parts += (
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                    tensor.get_device(),
+                    tensor.requires_grad,
+                    address & 15,
+                )
+            signature: Hashable = tuple(parts)
+            warm: _WarmCall | None = warm_calls.entries.get(signature)
+        except (AttributeError, TypeError, RuntimeError):  # the checks will name the argument
+            signature = warm = None
+        return self._run_cold(tensors, settings, signature) if warm is None else warm.run(addresses)
 
     def _trace(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
@@ -74,44 +96,13 @@ class Function:
         return results
 
     def _run_op(self, *values: Any) -> None:
-        self._run(values[: len(self._tensor_names)], values[len(self._tensor_names) :])
-
-    def _run(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
-        # The signature holds all that checking, planning and Triton's specialization depend on.
-        parts: list[object] = [self, settings, torch.is_grad_enabled()]
-        addresses = []
-        try:
-            for tensor in tensors:
-                if tensor is None:
-                    parts.append(None)
-                else:
-                    addresses.append(address := tensor.data_ptr())
-                    parts += (
-                        tensor.shape,
-                        tensor.stride(),
-                        tensor.dtype,
-                        tensor.device,
-                        tensor.requires_grad,
-                        address & 15,
-                    )
-            signature: Hashable = tuple(parts)
-            warm: _WarmCall | None = warm_calls.entries.get(signature)
-        except (AttributeError, TypeError, RuntimeError):  # the checks will name the argument
-            signature = warm = None
-        if warm is None:
-            return self._run_cold(tensors, settings, signature)
-        results = {}
-        for name, allocate in warm.allocators:
-            results[name] = result = allocate()
-            addresses.append(result.data_ptr())
-        warm.launch(addresses)
-        return results
+        self.run(values[: len(self._tensor_names)], values[len(self._tensor_names) :], may_trace=False)
 
     def _run_cold(self, tensors: Tensors, settings: tuple[Any, ...], signature: Hashable) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
         device = self._check_tensors(named)
         if copies := _contiguous_copies(named, self._arguments.INDEX_TENSORS):
-            return self._run(tuple({**named, **copies}.values()), settings)
+            return self.run(tuple({**named, **copies}.values()), settings, may_trace=False)
         given = _made_distinct(named)
         arguments = self._arguments(**{**named, **given}, **dict(zip(self._setting_names, settings, strict=True)))
         arguments.check()
@@ -125,7 +116,8 @@ class Function:
         elif not runs_kernels(device):
             _run_reference(work, device)
         elif work.problem or work.append:
-            _run_kernels(work, [*given.values(), *results.values()], arguments.views, results, signature)
+            bound = [*given.values(), *results.values()]
+            warm_calls.add(signature, lambda: _run_kernels(work, bound, arguments.views, results))
         if work.call and not work.problem:
             _fill_for_no_keys(work.call)
         return results
@@ -139,7 +131,7 @@ class Function:
                 raise InvalidInputError(f"{name} must be a tensor, not {type(tensor).__name__}")
             if tensor.is_nested or tensor.layout != torch.strided:
                 raise UnsupportedError(f"{name} is nested or sparse: pack sequences for flash_attn_varlen_func instead")
-            if tensor.requires_grad and torch.is_grad_enabled():
+            if tensor.requires_grad and is_grad_enabled():
                 raise UnsupportedError(
                     f"{name} needs gradients, and autotune is for inference only: call it under torch.no_grad()"
                 )
@@ -156,39 +148,50 @@ class Function:
 class _WarmCall:
     """All that a signature's later calls need. It holds no tensor."""
 
-    __slots__ = ("allocators", "problem", "run", "source")
+    __slots__ = ("_allocators", "_current_device", "_device", "_launch", "_problem", "_source")
 
-    def __init__(self, prepared: Prepared, problem: AttentionProblem | None, results: Results) -> None:
-        self.run, self.source, self.problem = prepared.run, prepared.source, problem
-        self.allocators = [
-            (
-                name,
-                functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device),
-            )
+    def __init__(
+        self, prepared: Prepared, problem: AttentionProblem | None, results: Results, device: torch.device
+    ) -> None:
+        self._launch, self._source, self._problem = prepared.run, prepared.source, problem
+        self._current_device, self._device = torch_internals.current_device_getter(), device.index or 0
+        self._allocators = [
+            (name, torch_internals.allocator(like.shape, like.stride(), like.dtype, device))
             for name, like in results.items()
         ]
 
-    def launch(self, addresses: Sequence[int]) -> None:
-        self.run(addresses)
-        if self.problem is not None:
-            call_counts[self.source] += 1
-            if recording.active:
-                recording.note(self.problem)
+    def run(self, addresses: list[int]) -> Results:
+        if self._current_device() != self._device:
+            with torch.cuda.device(self._device):
+                return self.run(addresses)
+        results = {}
+        for name, allocate in self._allocators:
+            results[name] = result = allocate()
+            addresses.append(result.data_ptr())
+        self._launch(addresses)
+        _count(self._source, self._problem)
+        return results
 
 
-def _run_kernels(
-    work: Work, tensors: list[Tensor], views: list[tuple[Tensor, Tensor]], results: Results, signature: Hashable
-) -> None:
-    def bind() -> _WarmCall:
-        appending = plan_append(work.append) if work.append else []
-        if work.problem is None:
-            return _WarmCall(prepare_launches(appending, tensors, views), None, results)
-        return _WarmCall(prepare(ATTENTION, work.problem, work.call, tensors, views, appending), work.problem, results)
+def _count(source: str, problem: AttentionProblem | None) -> None:
+    if problem is not None:
+        call_counts[source] += 1
+        if recording.active:
+            recording.note(problem)
 
-    # The interpreter needs the tensors themselves, and a call without keys is finished in PyTorch.
-    is_reusable = signature and not is_interpreting() and (work.problem or not work.call)
-    warm = warm_calls.add(signature, bind) if is_reusable else bind()
-    warm.launch([tensor.data_ptr() for tensor in tensors])
+
+def _run_kernels(work: Work, tensors: list[Tensor], views: Views, results: Results) -> _WarmCall | None:
+    """Returns what would do the same for other tensors of this layout, if anything."""
+    appending = plan_append(work.append) if work.append else []
+    if work.problem:
+        prepared = prepare(ATTENTION, work.problem, work.call, tensors, views, appending)
+    else:
+        prepared = prepare_launches(appending, tensors, views)
+    prepared.run([tensor.data_ptr() for tensor in tensors])
+    _count(prepared.source, work.problem)
+    if not prepared.is_reusable or (work.call and not work.problem):
+        return None
+    return _WarmCall(prepared, work.problem, results, tensors[0].device)
 
 
 def _run_reference(work: Work, device: torch.device) -> None:
@@ -200,9 +203,7 @@ def _run_reference(work: Work, device: torch.device) -> None:
         work.call.out.copy_(out)
         if work.call.lse is not None:
             work.call.lse.copy_(lse)
-        call_counts["reference"] += 1
-        if recording.active:
-            recording.note(work.problem)
+        _count("reference", work.problem)
 
 
 def _fill_for_no_keys(call: AttentionCall) -> None:

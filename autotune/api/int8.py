@@ -115,4 +115,4 @@ def int8_attention(
     [3, heads, dim / 32, tokens, 32] and [heads, dim / 32, tokens, 32].
     """
     settings = (checks.whole("max_seqlen", max_seqlen), qk_scale, v_scale, out_scale, interleaved, causal)
-    return _FUNCTION((qkv, cu_seqlens, None), settings)["out"]
+    return _FUNCTION.run((qkv, cu_seqlens, None), settings)["out"]

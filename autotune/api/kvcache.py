@@ -179,7 +179,7 @@ def flash_attn_with_kvcache(
         max_seqlen = checks.whole("max_seqlen", max_seqlen)
     shared = (q, k_cache, k_scales, v_cache, v_scales, alibi_slopes, sinks, out, None)
     shared_settings = (k_format, v_format, softmax_scale, causal, left, right, softcap, return_softmax_lse)
-    results = (_READING if k is None else _APPENDING)(
+    results = (_READING if k is None else _APPENDING).run(
         (*shared, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table),
         (*shared_settings, rotary_interleaved, num_splits, max_seqlen),
     )

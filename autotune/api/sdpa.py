@@ -197,7 +197,7 @@ def scaled_dot_product_attention(
         query, key, value, attn_mask = map(_autocast, (query, key, value, attn_mask))
     key, key_scales, key_format = split_cache(key)
     value, value_scales, value_format = split_cache(value)
-    return _FUNCTION(
+    return _FUNCTION.run(
         (query, key, key_scales, value, value_scales, attn_mask, None),
         (key_format, value_format, is_causal, bottom_right, scale, enable_gqa),
     )["out"]

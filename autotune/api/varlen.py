@@ -95,7 +95,7 @@ def flash_attn_varlen_func(
     left, right = checks.window(window_size)
     max_seqlens = checks.whole("max_seqlen_q", max_seqlen_q), checks.whole("max_seqlen_k", max_seqlen_k)
     lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table)
-    results = _FUNCTION(
+    results = _FUNCTION.run(
         (q, k, k_scales, v, v_scales, alibi_slopes, sinks, out, None, *lengths),
         (k_format, v_format, softmax_scale, causal, left, right, softcap, return_attn_probs, *max_seqlens),
     )

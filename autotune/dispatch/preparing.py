@@ -12,6 +12,7 @@ from autotune import lookup
 from autotune.devices import Gpu, local_gpu
 from autotune.dispatch.state import failed_compiles, warn_once
 from autotune.ops import AnyOp
+from autotune_kernels import torch_internals
 from autotune_kernels.errors import AutotuneError, UnsupportedError
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.targets import KNOWN_TARGETS
@@ -21,7 +22,8 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if HAS_TRITON:
     from autotune_kernels import triton_internals
-    from autotune_kernels.launching import BoundPlan, DoesNotFitError, run_plan
+    from autotune_kernels.binding import bind_plan
+    from autotune_kernels.launching import DoesNotFitError, run_plan
 
 Views = Sequence[tuple[torch.Tensor, torch.Tensor]]
 Run = Callable[[Sequence[int]], None]
@@ -107,11 +109,11 @@ def prepare_launches(
         return Prepared(lambda addresses: run_plan(launches), source, is_reusable=False)
     gpu = require_gpu(tensors[0].device)
     with on_gpu(gpu):
-        return Prepared(BoundPlan(launches, tensors, gpu.target, views), source, is_reusable=True)
+        return Prepared(bind_plan(launches, tensors, gpu.target, views), source, is_reusable=True)
 
 
 def on_gpu(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
-    is_current = gpu.index == triton_internals.current_device_getter()()
+    is_current = gpu.index == torch_internals.current_device_getter()()
     return contextlib.nullcontext() if is_current else torch.cuda.device(gpu.index)
 
 

@@ -17,8 +17,11 @@ class WarmCalls:
         self.entries: dict[Hashable, Any] = {}
 
     def add(self, signature: Hashable, make: Callable[[], Any]) -> Any:
+        """Keeps and returns what `make` returns. Nothing is kept where that, or the signature, is None."""
         entries = self.entries  # if reload() comes between, what was made from the old database goes with this dict
         entry = make()
+        if signature is None or entry is None:
+            return entry
         if len(entries) >= MAX_WARM_CALLS:
             entries.clear()  # signatures still in use come back at the cost of one miss each; hits keep no books
         entries[signature] = entry

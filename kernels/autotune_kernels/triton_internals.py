@@ -1,14 +1,17 @@
 """Every use of Triton's private interfaces. Written against Triton 3.6 and 3.8."""
 
 import contextlib
+import copy
+import errno
 import functools
 import re
 import subprocess
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton import knobs
@@ -25,6 +28,7 @@ WARP_SIZE = 32
 
 _driver_lock = threading.Lock()
 _load_lock = threading.Lock()
+_launchers: "weakref.WeakKeyDictionary[Any, Launcher]" = weakref.WeakKeyDictionary()
 
 
 class DoesNotFitError(AutotuneError):
@@ -33,15 +37,6 @@ class DoesNotFitError(AutotuneError):
 
 def is_interpreting() -> bool:
     return bool(knobs.runtime.interpret)
-
-
-def current_device_getter() -> Callable[[], int]:
-    return driver.active.get_current_device  # type: ignore[no-any-return]
-
-
-def raw_stream_getter() -> Callable[[int], int]:
-    """Gives the handle of torch's current stream on a device, without making a `Stream` of it."""
-    return driver.active.get_current_stream  # type: ignore[no-any-return]
 
 
 def _allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
@@ -85,7 +80,15 @@ def _active_driver(stub: _StubDriver) -> Iterator[None]:
 
 def compile_for_current_device(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     """The `CompiledKernel` that `kernel[grid](**arguments, **options)` would launch."""
-    return kernel.run(grid=None, warmup=True, **arguments, **options)
+    try:
+        return kernel.run(grid=None, warmup=True, **arguments, **options)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOSPC):
+            raise
+        raise AutotuneError(
+            f"{kernel.__name__} is not in Triton's cache for this call, and {knobs.cache.dir} cannot be written "
+            f"({error.strerror}): warm the cache with this call, or set TRITON_CACHE_DIR to a writable folder"
+        ) from error
 
 
 def compile_for_target(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], target: Target) -> Any:
@@ -148,16 +151,38 @@ def load(compiled: Any, target: Target) -> None:
         raise DoesNotFitError(f"{compiled.name} needs too many registers for {metadata.num_warps} warps")
 
 
-def direct_launcher(compiled: Any) -> tuple[Callable[..., object], tuple[Any, ...]]:
-    """`(launch, handles)` of a loaded binary, for `launch(*grid_xyz, stream, *handles, *arguments)`.
+class Launcher(NamedTuple):
+    """Launches a loaded binary as `call(*grid_xyz, stream, *handles, *arguments)`.
 
-    The arguments are all of the kernel's, in order and constants too; a pointer may be an integer, and a tuple any
-    sequence. Nothing checks them against what the binary was specialized on, and Triton's launch hooks are not called.
+    The arguments are all of the kernel's, in order and constants too; a pointer may be an integer. Nothing checks them
+    against what the binary was specialized on, and Triton's launch hooks are not called.
     """
-    launch = compiled.run
-    if compiled.metadata.global_scratch_size:
-        launch = functools.partial(with_scratch_allocator, launch)
-    return launch, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    call: Callable[..., object]
+    handles: tuple[Any, ...]
+    packs_arguments: bool = False
+    """Whether the arguments go as one tuple."""
+
+
+def direct_launcher(compiled: Any) -> Launcher:
+    if (launcher := _launchers.get(compiled)) is None:
+        launcher = _launchers[compiled] = _shortest_way_to_launch(compiled)
+    return launcher
+
+
+def _shortest_way_to_launch(compiled: Any) -> Launcher:
+    wrapper, metadata = compiled.run, compiled.metadata
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+    if metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode:
+        return Launcher(functools.partial(with_scratch_allocator, wrapper), handles)
+    # Without scratch, Triton's Python wrapper only reorders its arguments for the C function, in a way that changes
+    # between releases. So watch it do that once.
+    watched, passed, argument = copy.copy(wrapper), [], object()
+    watched.launch = lambda *values: passed.extend(values)
+    watched(1, 2, 3, 4, *handles, argument)
+    if passed[:4] == [1, 2, 3, 4] and passed[-1] in (argument, (argument,)):
+        return Launcher(wrapper.launch, tuple(passed[4:-1]), packs_arguments=passed[-1] is not argument)
+    return Launcher(wrapper, handles)
 
 
 def in_parameter_order(kernel: Any, arguments: Mapping[str, Any]) -> list[Any]:
