@@ -10,12 +10,13 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import typer
 from rich.text import Text
 
 from autotune.cli import output
+from autotune.cli.options import DbOption
 from autotune.devices import OLDEST_CAPABILITY, local_gpus
 from autotune_db import Store, StoreError
 from autotune_kernels.errors import AutotuneError
@@ -32,10 +33,7 @@ class Finding:
     detail: str
 
 
-def doctor(
-    db: Annotated[str | None, typer.Option(metavar="FILE|URL", help="The database. AUTOTUNE_DB also names it.")] = None,
-    as_json: output.JsonFlag = False,
-) -> None:
+def doctor(db: DbOption = None, as_json: output.JsonFlag = False) -> None:
     """Check the GPU, the versions, the database, and the C compiler and cache that Triton needs.
 
     Changes nothing. Exits with 1 if a check fails.

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +18,8 @@ Binary: TypeAlias = io.BufferedReader | gzip.GzipFile
 _HEAD_CHARACTERS = 2**20
 _MAX_CHARACTERS = 2**28
 _GZIP_MAGIC = b"\x1f\x8b"
-_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# What a web page, a word processor or a joined file leaves behind.
-_LOOKALIKES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": "", "\x1a": ""})
+# Terminal colours, Markdown fences, and the invisible marks that web pages and joined files leave behind.
+_DEBRIS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^```\w*$|[\u200b\ufeff\x1a]", re.MULTILINE)
 
 
 @contextmanager
@@ -54,7 +54,7 @@ class TextFile:
         rest = self._text.read(_MAX_CHARACTERS)
         if len(rest) == _MAX_CHARACTERS:
             raise InvalidInputError(f"only a trace may be longer than {_MAX_CHARACTERS >> 20} MiB: keep just its start")
-        return _TERMINAL_COLOUR.sub("", self.head + rest).translate(_LOOKALIKES)
+        return unicodedata.normalize("NFKC", _DEBRIS.sub("", self.head + rest))
 
 
 def _encoding(start: bytes) -> str:

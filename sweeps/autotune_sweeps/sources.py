@@ -18,7 +18,7 @@ from autotune_sweeps.readers import fmha, gguf, hugging_face, llama_cpp, recorde
 _PRESETS = Path(__file__).parent / "presets"
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(toml|jsonl?|gz|gguf|csv|tsv|txt|log|sh)", re.IGNORECASE)
-_JSON_START = re.compile(r'\s*(\{\s*["\'}/]|\[\s*[{\]])')
+_JSON_START = re.compile(r'\s*(//|/\*|\{\s*["\'}/]|\[\s*[{\]])')
 _SPACE = re.compile(r"\s*")
 _KINDS = (
     "a sweep file with [[grid]] tables, a model's config.json or GGUF file, a llama.cpp log, an fmha command list, "

@@ -17,9 +17,9 @@ from autotune_sweeps.profiles.summary import Kernel, Profile
 
 _HEADER = re.compile(r"(.*?)\bname\s+(self\s+cpu\s+%.*?#\s+of\s+calls)", re.IGNORECASE)
 _COLUMN = re.compile(r"# of calls|(?:self )?[a-z]+(?: mem| total %| total| time avg| %)?")
-_CELL = r"\s+(-?\d[\d.,]*(?:\s?(?:%|[nuµμm]?s|[kmg]?b))?|nan%?)(?!\S)"
-_TOTAL = re.compile(r"self\s+(?:cuda|device)\s+time\s+total:\s*(\d[\d.,]*\s?[nuµμm]?s)", re.IGNORECASE)
-_MICROSECONDS = {"n": 1e-3, "u": 1.0, "µ": 1.0, "μ": 1.0, "m": 1e3, "": 1e6}
+_CELL = r"\s+(-?\d[\d.,]*(?:\s?(?:%|[nuμm]?s|[kmg]?b))?|nan%?)(?!\S)"
+_TOTAL = re.compile(r"self\s+(?:cuda|device)\s+time\s+total:\s*(\d[\d.,]*\s?[nuμm]?s)", re.IGNORECASE)
+_MICROSECONDS = {"n": 1e-3, "u": 1.0, "μ": 1.0, "m": 1e3, "": 1e6}
 _ANNOTATION = re.compile(r"ProfilerStep|## |nccl:|Optimizer\.|Torch-Compiled Region|DistributedDataParallel", re.I)
 _NOT_AN_OPERATOR = re.compile(r"cu(da)?[A-Z]|.* ")  # runtime calls, and the profiler's own overheads
 _ROUNDING = 0.005
@@ -134,7 +134,7 @@ def _row(name: str, cells: dict[str, str], rest: str, line: int) -> _Row:
 
 
 def _microseconds(cell: str, line: int) -> float:
-    match = re.fullmatch(r"(\d+(?:[.,]\d+)?)\s?([nuµμm]?)s", cell.lower())
+    match = re.fullmatch(r"(\d+(?:[.,]\d+)?)\s?([nuμm]?)s", cell.lower())
     if not match:
         raise InvalidInputError(
             f"line {line}: {cell!r} is not a time, such as 12.5us: paste the table as it was printed"

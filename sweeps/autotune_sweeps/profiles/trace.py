@@ -99,7 +99,7 @@ class _GpuWork:
         self._gpu_steps: list[tuple[float, float, str]] = []
 
     def add(self, event: Json) -> None:
-        kind, name = str(event.get("cat")).lower(), event.get("name", "")
+        kind, name = str(event.get("cat")).strip().lower(), event.get("name", "")
         if kind in _GPU_WORK:
             self._names.append(self._indices.setdefault(str(name), len(self._indices)))
             self._correlations.append(_correlation(event))

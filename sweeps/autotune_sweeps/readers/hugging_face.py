@@ -1,5 +1,6 @@
 """Hugging Face configs, through transformers' own classes, which know the fields that a file leaves out."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,7 +86,7 @@ def _config_object(document: Json, notes: list[str]) -> Any:
 
     model_type = document.get("model_type")
     if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
-        return CONFIG_MAPPING[model_type].from_dict(dict(document))
+        return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(document), object_hook=_special_float))
     for key in ("text_config", "llm_config", "language_config"):
         if isinstance(nested := document.get(key), dict):
             return _config_object(nested, notes)
@@ -95,6 +96,11 @@ def _config_object(document: Json, notes: list[str]) -> Any:
     config = PreTrainedConfig()
     vars(config).update({"vocab_size": 1} | document)
     return config
+
+
+def _special_float(value: Json) -> Any:
+    """How transformers writes an infinity in JSON."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _dtype(config: Any) -> str:
@@ -129,14 +135,14 @@ def _layer(config: Any, index: int, window: int | None) -> Layer:
     if not heads:
         raise InvalidInputError(f"this {config.model_type} config has no num_attention_heads")
     kv_heads, latent = _kv_heads(config, size(*_KV_HEADS) or heads, heads), None
-    head_dim = size(*_HEAD_DIM) or size("hidden_size", "n_embd", "d_model") // heads
+    head_dim = size(*_HEAD_DIM) or size("true_hidden_size", "hidden_size", "n_embd", "d_model") // heads
     if rank := size("kv_lora_rank"):  # MLA, whose head_dim is only the rotary part
         rotary = size("qk_rope_head_dim") or 0
         kv_heads, head_dim, latent = heads, size("qk_nope_head_dim") + rotary, (rank + rotary, rank)
     is_mimo_sliding = config.model_type == "mimo_v2_flash" and bool(window)
     causal = not _is_encoder(config)
-    if window and config.model_type == "modernbert":
-        window += 1  # its window leaves out the query's own token
+    if window and not causal and not getattr(config, "use_bidirectional_attention", None):
+        window += 1  # an encoder's window leaves out the query's own token
     return Layer(
         heads=heads,
         kv_heads=2 * kv_heads if is_mimo_sliding else kv_heads,
