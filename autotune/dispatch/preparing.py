@@ -80,24 +80,28 @@ def prepare(
 
 def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[lookup.Choice], Loaded]) -> Loaded:
     """A stored config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
-    too_large: DoesNotFitError | None = None
+    obstacle: AutotuneError | None = None
     for choice in lookup.choices(op, problem, gpu):
         if failed_compiles and _compile_key(op, problem, choice.config, gpu) in failed_compiles:
             continue
         try:
             return load(choice)
         except DoesNotFitError as error:
-            too_large = error
+            obstacle = error
             if choice.source != "default":
                 _warn_of_skipped(op, problem, choice, error)
+        except UnsupportedError as error:  # of these tensors only, such as ones that TMA cannot read
+            obstacle = error
+            _warn_of_skipped(op, problem, choice, error)
         except Exception as error:
             if choice.source == "default":
                 raise
-            failed_compiles.add(_compile_key(op, problem, choice.config, gpu))  # Triton would compile it every time
+            if not isinstance(error, AutotuneError):  # or Triton would compile it again for each new length
+                failed_compiles.add(_compile_key(op, problem, choice.config, gpu))
             _warn_of_skipped(op, problem, choice, error)
     raise UnsupportedError(
         f"no config for {op.describe(problem)} fits {gpu.device.name or gpu.target.arch}"
-        + (f": {too_large}" if too_large else "")
+        + (f": {obstacle}" if obstacle else "")
     )
 
 
@@ -133,6 +137,6 @@ def _warn_of_skipped(op: AnyOp, problem: Any, choice: lookup.Choice, error: Exce
     cause = last_line if isinstance(error, AutotuneError) else f"{type(error).__name__}: {last_line}"
     warn_once(
         f"autotune skips the {choice.source} config {choice.config} for {op.describe(problem)}, "
-        f"which cannot launch here ({cause}): run `autotune sweep` for this problem",
+        f"which cannot launch here: {cause}",
         topic=(op.name, str(op.kind(problem)), str(choice.config)),
     )
