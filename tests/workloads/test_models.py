@@ -1,0 +1,151 @@
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+
+from autotune import AutotuneError, InvalidInputError
+from autotune_sweeps import load_workload
+
+LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
+QWEN = LLAMA | {"model_type": "qwen2", "num_hidden_layers": 4, "sliding_window": 4096, "max_window_layers": 2}
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.mark.usefixtures("transformers")
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (LLAMA, {"h16/4 d128"}),
+        (QWEN | {"use_sliding_window": False}, {"h16/4 d128"}),
+        (QWEN | {"use_sliding_window": True}, {"h16/4 d128", "h16/4 d128 window 4095,0"}),
+        (LLAMA | {"model_type": "mistral", "sliding_window": 512}, {"h16/4 d128 window 511,0"}),
+        ({"model_type": "gemma3", "text_config": {"sliding_window": 64}}, {"h8/4 d256", "h8/4 d256 window 63,0"}),
+        ({"model_type": "gemma2"}, {"h8/4 d256 softcap", "h8/4 d256 window 4095,0 softcap"}),
+        ({"model_type": "gemma4_text", "global_head_dim": 512}, {"h8/4 d512", "h8/4 d256 window 511,0"}),
+        ({"model_type": "gpt_oss"}, {"h64/8 d64 sinks", "h64/8 d64 window 127,0 sinks"}),
+        ({"model_type": "deepseek_v3"}, {"h128/128 d192/128", "h128/1 d576/512"}),
+        ({"model_type": "qwen3_next"}, {"h16/2 d256"}),
+        ({"model_type": "falcon", "alibi": True}, {"h71/1 d64 alibi"}),
+        ({"model_type": "falcon_h1", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, {"h32/8 d128"}),
+        ({"model_type": "gpt2", "n_head": 20, "n_embd": 1280}, {"h20/20 d64"}),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)
+def test_each_kind_of_layer(layers, save, config, expected):
+    assert layers(save(config)) == expected
+
+
+@pytest.mark.usefixtures("transformers")
+class TestConfigs:
+    def test_lengths_end_at_the_context(self, described, save):
+        path = save(LLAMA | {"max_position_embeddings": 131_072, "torch_dtype": "float16"})
+        assert max(problem.seqlen for problem in load_workload([path]).problems) == 32_768
+        assert described(path, context=65_536)[-1] == "prefill fp16 b1 h16/4 d128 s65536 q512"
+        assert "ends at 131,072" in load_workload([path], context=2**20).notes[0]
+
+    def test_an_encoder_has_no_decode(self, described, save):
+        assert described(save({"model_type": "bert"})) == ["prefill bf16 b1 h12/12 d64 s512 non-causal"]
+
+    def test_a_models_own_code_is_not_run(self, layers, save, tmp_path):
+        save("raise SystemExit('remote code ran')", "configuration.py")
+        save(LLAMA | {"model_type": "own", "auto_map": {"AutoConfig": "configuration.Own"}}, "config.json")
+        assert layers(str(tmp_path)) == {"h16/4 d128"}
+        assert "does not know model_type 'own'" in load_workload([tmp_path]).notes[0]
+
+    def test_an_id_fetches_the_config_alone(self, layers, save, monkeypatch):
+        files = {("owner/model", "config.json"): save(LLAMA)}
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *request: files[request])
+        assert layers("owner/model") == {"h16/4 d128"}
+        with pytest.raises(InvalidInputError, match=r"Hugging Face gave no config\.json"):
+            layers("owner/other")
+
+    @pytest.mark.parametrize(
+        ("config", "message"),
+        [
+            ({"model_type": "mamba"}, "no attention layers"),
+            ({"model_type": "vit"}, "no text layers"),
+            ({"name": "a package"}, "no model's config"),
+            (LLAMA | {"num_attention_heads": "many"}, "num_attention_heads"),
+            (LLAMA | {"num_key_value_heads": 5}, "16 heads do not divide among 5"),
+        ],
+    )
+    def test_configs_that_cannot_be_tuned(self, described, save, config, message):
+        with pytest.raises(InvalidInputError, match=message):
+            described(save(config))
+
+
+def test_without_transformers_the_error_names_the_extra(described, save, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(AutotuneError, match="`hf` extra"):
+        described(save(LLAMA))
+
+
+@pytest.fixture
+def write_gguf(tmp_path):
+    """The gguf package writes the files that our reader is held to."""
+    gguf = pytest.importorskip("gguf")
+
+    def write(architecture, *, big_endian=False, **facts):
+        order = gguf.GGUFEndian.BIG if big_endian else gguf.GGUFEndian.LITTLE
+        writer = gguf.GGUFWriter(path := tmp_path / "model", architecture, endianess=order)
+        writer.add_token_list(["a", "bé", "c"])
+        writer.add_token_scores([0.5, 1.5, 2.5])
+        for name, value in facts.items():
+            getattr(writer, f"add_{name}")(value)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        return str(path)
+
+    return write
+
+
+GEMMA = {"head_count": 16, "head_count_kv": 8, "key_length": 256, "value_length": 256, "sliding_window": 1024}
+MLA = {"head_count": 128, "kv_lora_rank": 512, "rope_dimension_count": 64}
+MLA_LAYERS = {"h128/128 d192/128", "h128/1 d576/512"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "facts", "expected"),
+    [
+        ("llama", {"head_count": 32, "embedding_length": 4096}, {"h32/32 d128"}),
+        ("gemma3", GEMMA, {"h16/8 d256", "h16/8 d256 window 1023,0"}),
+        ("gemma3", GEMMA | {"big_endian": True}, {"h16/8 d256", "h16/8 d256 window 1023,0"}),
+        ("gemma2", GEMMA | {"sliding_window": 0}, {"h16/8 d256 softcap"}),
+        ("gpt-oss", GEMMA | {"sliding_window_pattern": [True, True]}, {"h16/8 d256 window 1023,0 sinks"}),
+        ("lfm2", {"head_count": 32, "head_count_kv": [0, 0, 8], "embedding_length": 2048}, {"h32/8 d64"}),
+        ("deepseek2", MLA | {"head_count_kv": 128, "key_length": 192, "value_length": 128}, MLA_LAYERS),
+        (
+            "deepseek2",
+            MLA
+            | {
+                "head_count_kv": 1,
+                "key_length": 576,
+                "value_length": 512,
+                "key_length_mla": 192,
+                "value_length_mla": 128,
+            },
+            MLA_LAYERS,
+        ),
+    ],
+)
+def test_gguf(layers, write_gguf, architecture, facts, expected):
+    assert layers(write_gguf(architecture, **facts)) == expected
+
+
+def test_gguf_context(write_gguf):
+    problems = load_workload([write_gguf("gemma3", **GEMMA, context_length=8192)]).problems
+    assert max(problem.seqlen for problem in problems) == 8192
+
+
+def test_damaged_gguf(described, write_gguf, save):
+    whole = Path(write_gguf("gemma3", **GEMMA)).read_bytes()
+    huge_key = whole[:24] + struct.pack("<Q", 2**60) + whole[32:]
+    for content in (huge_key, *(whole[:length] for length in range(4, len(whole), 7))):
+        with pytest.raises(InvalidInputError, match="damaged or cut short"):
+            described(save(content))

@@ -1,0 +1,185 @@
+import gzip
+
+import pytest
+
+from autotune import InvalidInputError
+from autotune_sweeps import load_workload
+
+CSV = "phase,batch,heads,head_dim,seqlen,kv_quant\ndecode,2,16/8,256,4096,q8_0\nprefill,1,12,64,2505,\n"
+CSV_PROBLEMS = ["decode bf16 b2 h16/8 d256 s4096 q8_0", "prefill bf16 b1 h12/12 d64 s2505"]
+FMHA = """# FP16, ragged
+bin/fmha.exe -v 0 -runs 1 -s 128 -d 32 -min-s 1 -b 2 -epsilon 0.02
+#bin/fmha.exe -s 96
+# INT8
+bin/fmha.exe -il -int8 -min-s 384
+bin/fmha.exe -h 8 -gqa 2 -causal-mask -v1
+"""
+FMHA_PROBLEMS = [
+    "prefill fp16 b2 h16/16 d32 s1..128 non-causal varlen",
+    "prefill int8 b128 h16/16 d64 s384 non-causal varlen interleaved",
+    "prefill fp16 b128 h8/2 d64 s384",
+]
+LOG = """llama_model_loader: loaded meta data with 30 key-value pairs
+print_info: arch = gemma3
+print_info: n_layer = 26
+print_info: n_head = 8
+print_info: n_head_kv = 4
+print_info: n_swa = 512
+print_info: n_embd_head_k = 256
+print_info: n_embd_head_v = 256
+llama_context: n_seq_max = 1
+llama_context: n_ctx = 2048
+llama_context: n_ubatch = 256
+llama_kv_cache: size = 9.00 MiB (2048 cells), K (q8_0): 6.00 MiB, V (q4_0): 3.00 MiB
+llama_context: graph splits = 2
+"""
+SAVED = {
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without BOM": lambda text: text.encode("utf-16-be"),
+    "Latin-1": lambda text: f"# résumé\n{text}".encode("latin-1"),
+    "blank rows": lambda text: text.replace("\n", "\n\n"),
+    "upper case": lambda text: text.upper().replace("GRID", "grid"),
+    "hard spaces": lambda text: text.replace(" ", "\u00a0"),
+    "fenced": lambda text: f"```text\n{text}```\n",
+    "gzipped": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("text", [CSV, FMHA, LOG, '[[grid]]\nhead_dim = 64\nseqlen = "4k"\n'], ids=range(4))
+def test_a_file_as_people_save_it(described, save, text, way):
+    assert described(save(SAVED[way](text), "saved")) == described(save(text))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n", "empty"),
+        (b"PK\x03\x04\0\0\0\0", "not a text file"),
+        (gzip.compress(CSV.encode())[:-12], "cut short"),
+        ("Dear all,\nsee the shapes below.", "cannot tell what this file is"),
+        ('{"model_type": "llama",\n}', "not valid JSON.*line 2"),
+    ],
+)
+def test_files_that_are_no_workload(described, save, content, message):
+    with pytest.raises(InvalidInputError, match=message):
+        described(save(content))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        CSV.replace(",", ";"),
+        CSV.replace(",", "\t"),
+        f"Shapes by batch, seqlen and so on\n\n{CSV},,,,,\n",
+        CSV.replace("head_dim", "Head Dim").replace("seqlen", "seq_len (tokens)").replace("4096", '"4,096"'),
+        CSV + CSV,
+        "".join(f"| {line.replace(',', ' | ')} |\n" for line in CSV.replace("\n", "\n--,--\n", 1).splitlines()),
+    ],
+)
+def test_csv(described, save, text):
+    assert described(save(text)) == CSV_PROBLEMS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV.replace("2505", "many"), "line 3: seqlen must be a whole number"),
+        (CSV.replace("4096", "4,096"), "line 2: the row has 7 cells"),
+        (CSV.replace("4096", '"256,512"'), "line 2: seqlen"),
+        (CSV.replace("kv_quant", "kv_qant"), "line 1: unknown column 'kv_qant': did you mean kv_quant"),
+        (CSV.replace("kv_quant", "bs"), "two columns stand for batch"),
+        (CSV.splitlines()[0], "no rows"),
+    ],
+)
+def test_bad_csv(described, save, text, message):
+    with pytest.raises(InvalidInputError, match=message):
+        described(save(text))
+
+
+def test_csv_calls_add_up_and_other_columns_are_named(save):
+    workload = load_workload([save("head_dim,seqlen,calls,team\n64,128,5,a\n64,256,1,a\n64,128,2,b\n")])
+    assert list(workload.weights.values()) == [7, 1]
+    assert workload.notes[0].endswith("ignored: team")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        FMHA,
+        FMHA.replace("\n", " "),
+        FMHA.replace(" -b 2", " \\\n  -b 2"),
+        FMHA.replace("-s 128", "-s\n128"),
+        FMHA.replace("#bin", "# bin"),
+    ],
+)
+def test_fmha_commands(described, save, text):
+    assert described(save(text)) == FMHA_PROBLEMS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\nfmha.exe -s 64 -alibi", "line 2: unknown fmha.exe flag '-alibi'"),
+        ("fmha.exe -s", "-s must be"),
+        ("#fmha.exe", "comment"),
+    ],
+)
+def test_bad_fmha_commands(described, save, text, message):
+    with pytest.raises(InvalidInputError, match=message):
+        described(save(text))
+
+
+def test_log(described, save):
+    sizes = [("decode", "s1024"), ("decode", "s2048"), ("prefill", "s256"), ("prefill", "s2048 q256")]
+    assert described(save(LOG)) == [
+        f"{phase} bf16 b1 h8/4 d256 {size} q8_0/q4_0{window}"
+        for window in ("", " window 511,0")
+        for phase, size in sizes
+    ]
+
+
+def test_log_of_an_older_version_in_a_container(described, save):
+    older = LOG.replace("print_info", "llm_load_print_meta").replace("llama_context", "llama_new_context_with_model")
+    prefixed = "".join(f"llama-1  | 2025-03-12T10:00:00Z \x1b[32m{line}\x1b[0m\n" for line in older.splitlines())
+    assert described(save(prefixed, "older")) == described(save(LOG))
+
+
+def test_log_of_several_runs_keeps_those_that_loaded(layers, save):
+    plain = LOG.replace("n_swa = 512", "n_swa = 0")
+    failed = plain.replace("n_head = 8", "n_head = 64").replace("graph splits = 2", "failed to create context")
+    second_context = plain[plain.index("llama_context") :].replace("q8_0", "f16").replace("q4_0", "f16")
+    path = save(failed + plain + second_context)
+    assert layers(path) == {"h8/4 d256 q8_0/q4_0", "h8/4 d256"}
+    assert "line 1 failed to load" in load_workload([path]).notes[0]
+
+
+def test_log_with_sizes_for_each_layer(layers, save):
+    pattern = "llama_model_loader: - kv 9: gemma4.attention.sliding_window_pattern arr[bool,3] = [true, false, true]\n"
+    text = LOG.replace("print_info: arch", pattern + "print_info: n_embd_head_k_swa = 128\nprint_info: arch")
+    assert layers(save(text.replace("n_head_kv = 4", "n_head_kv = [4, 2, 0]"))) == {
+        "h8/4 d128/256 q8_0/q4_0 window 511,0",
+        "h8/2 d256 q8_0/q4_0",
+    }
+
+
+@pytest.mark.parametrize(("splits", "fell"), [("2", False), ("54", True), ("290 (with bs=512), 3 (with bs=1)", False)])
+def test_log_says_when_attention_fell_to_the_cpu(save, splits, fell):
+    notes = load_workload([save(LOG.replace("splits = 2", f"splits = {splits}"))]).notes
+    assert any("fell to the CPU" in note for note in notes) == fell
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("srv    load_model: loading model 'a.gguf'", "GGUF file, or log again with -lv 4"),
+        (LOG[: LOG.index("llama_context")], "finishes loading"),
+    ],
+)
+def test_logs_that_say_too_little(described, save, text, message):
+    with pytest.raises(InvalidInputError, match=message):
+        described(save(text))
