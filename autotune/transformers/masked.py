@@ -57,7 +57,7 @@ def masked_attention(
         return _in_fp32(q, k, v, mask, causal, softmax_scale, softcap, sinks)
     k, k_scales, k_format = split_cache(k)
     v, v_scales, v_format = split_cache(v)
-    return _FUNCTION(
+    return _FUNCTION.run(
         (q, k, k_scales, v, v_scales, None, sinks, None, None, mask),
         (k_format, v_format, softmax_scale, causal, UNBOUNDED, UNBOUNDED, softcap, False),
     )["out"]
