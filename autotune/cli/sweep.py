@@ -1,5 +1,6 @@
 """`autotune sweep`: tune a workload, and store the winners."""
 
+import asyncio
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autotune.cli.axes import with_workload
-from autotune.cli.options import DbOption, OpOption
+from autotune.cli.options import DbOption, OpOption, SetOption
 from autotune.cli.output import JsonFlag, print_json, print_line, print_note
 from autotune.ops import ATTENTION_OP, load_op
 from autotune.ops.problems import problems_of
@@ -26,10 +27,6 @@ GpuOption = Annotated[
         metavar="ARCH|INDEX|all",
         help="A local card, or an architecture such as sm86. With no such card, configs are compiled but not timed.",
     ),
-]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="FIELD=LIST", help="With --op: a field's values, such as m=1,8,64."),
 ]
 
 
@@ -73,7 +70,7 @@ def sweep(
         sweeps = [Sweep(load_op(op), rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
         _say_if_untimed(rigs, "is")
         try:
-            display.run_with_progress(sweeps)
+            asyncio.run(display.show_progress(sweeps))
         except KeyboardInterrupt:
             print_note(f"interrupted: what has finished is in {store.name}, and the same command goes on from there")
             raise

@@ -1,6 +1,7 @@
 """What a sweep shows: progress while it runs, and then a table and a summary."""
 
 import asyncio
+import functools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -18,32 +19,27 @@ REFRESH_S = 0.25
 COMPUTE_BOUND = 50  # FLOPs to a byte, above which FLOP/s says more than bytes/s
 
 
-def run_with_progress(sweeps: Sequence[Sweep]) -> None:
-    """A bar on a terminal, and a line for each problem in a log."""
-
-    async def run_all(progress: Progress) -> None:
-        total = sum(len(sweep.weights) for sweep in sweeps)
-        bar = progress.add_task("", total=1.0)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(sweep.run()) for sweep in sweeps]
-            while (await asyncio.wait(tasks, timeout=REFRESH_S))[1]:
-                done = sum(result.state != "unreached" for sweep in sweeps for result in sweep.results.values())
-                completed = min(sweep.progress for sweep in sweeps)
-                progress.update(bar, completed=completed, description=f"{done}/{total} problems")
-
-    if not error_console.is_terminal:
+async def show_progress(sweeps: Sequence[Sweep]) -> None:
+    """Runs the sweeps, with a bar on a terminal, and a line for each problem in a log."""
+    is_log = not error_console.is_terminal
+    if is_log:
         for sweep in sweeps:
-            sweep.on_result = lambda result, sweep=sweep: _log(sweep, result)  # type: ignore[misc]
+            sweep.on_result = functools.partial(_log, sweep)
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     left = (TimeRemainingColumn(), TextColumn("left"))
-    is_hidden = not error_console.is_terminal
-    with Progress(
-        *columns, *left, console=error_console, transient=True, disable=is_hidden, speed_estimate_period=120
-    ) as progress:
-        try:
-            asyncio.run(run_all(progress))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    progress = Progress(
+        *columns, *left, console=error_console, transient=True, disable=is_log, speed_estimate_period=120
+    )
+    bar, total = progress.add_task("", total=1.0), sum(len(sweep.weights) for sweep in sweeps)
+    try:
+        with progress:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(sweep.run()) for sweep in sweeps]
+                while (await asyncio.wait(tasks, timeout=REFRESH_S))[1]:
+                    done, completed = sum(sweep.finished for sweep in sweeps), min(sweep.progress for sweep in sweeps)
+                    progress.update(bar, completed=completed, description=f"{done}/{total} problems")
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
 def _log(sweep: Sweep, result: Result) -> None:

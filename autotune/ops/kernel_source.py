@@ -1,7 +1,6 @@
 """What the tuner needs to know of a user's `triton.jit` function, read from the Python function inside it."""
 
 import ast
-import hashlib
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 import triton.language as tl
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.source_hash import hash_sources
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Kernel:
 
     def source_hash(self) -> str:
         """Of the kernel and of the functions and constants that it uses, without comments or docstrings."""
-        return hashlib.sha256("\n".join(_sources(self.function, set())).encode()).hexdigest()[:16]
+        return hash_sources(_sources(self.function, set()))
 
 
 def _is_jit(value: Any) -> bool:
@@ -59,14 +59,14 @@ def _sources(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
     if function in seen or function.__module__.startswith("triton."):
         return
     seen.add(function)
-    definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    source = textwrap.dedent(inspect.getsource(function))
+    definition = ast.parse(source).body[0]
     assert isinstance(definition, ast.FunctionDef)
-    body = [definition.args, *definition.body[ast.get_docstring(definition) is not None :]]
-    yield _spell(body)
-    for node in (node for part in body for node in ast.walk(part)):
+    yield "\n".join(source.splitlines()[definition.lineno - 1 :])  # the decorators hold the configs
+    for node in (node for statement in definition.body for node in ast.walk(statement)):
         used = _global_named(node, function.__globals__)
         if isinstance(used, tl.constexpr):
-            yield str(used.value) if isinstance(used.value, int | float | str | tl.dtype) else ""
+            yield f"value = {str(used.value)!r}" if isinstance(used.value, int | float | str | tl.dtype) else ""
         elif _is_jit(used):
             yield from _sources(used.fn, seen)
 
@@ -76,11 +76,3 @@ def _global_named(node: ast.AST, scope: Mapping[str, Any]) -> Any:
         owner = _global_named(node.value, scope)
         return vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
     return scope.get(node.id) if isinstance(node, ast.Name) else None
-
-
-def _spell(node: Any) -> str:
-    """As `ast.dump`, but without the empty fields, which differ among Python versions."""
-    if isinstance(node, ast.AST):
-        fields = (f"{name}={_spell(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
-        return f"{type(node).__name__}({','.join(fields)})"
-    return f"[{','.join(map(_spell, node))}]" if isinstance(node, list) else repr(node)

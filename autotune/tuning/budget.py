@@ -28,7 +28,7 @@ class Quota:
 
 
 MEASURED = Quota(trials=40, shared_binaries=16, own_binaries=4)
-COMPILE_ONLY = Quota(trials=40, shared_binaries=6, own_binaries=1)
+COMPILE_ONLY = Quota(trials=40, shared_binaries=8, own_binaries=1)
 COVER = Quota(trials=4, shared_binaries=2, own_binaries=0)
 RECHECK = Quota(trials=5, retune=True, recheck=True)
 REFINE_TRIALS = 16

@@ -20,7 +20,7 @@ class Binaries:
         """Keys that cost next to nothing: asked for already, or by an earlier sweep and so in Triton's disk cache."""
 
     def __len__(self) -> int:
-        return sum(task.done() and not task.cancelled() for task in self._tasks.values())
+        return sum(task.done() for task in self._tasks.values())
 
     def request(self, key: Hashable, problem: Hashable, config: Config) -> asyncio.Task[Outcome]:
         if key not in self._tasks:
@@ -32,6 +32,7 @@ class Binaries:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        self._tasks = {key: task for key, task in self._tasks.items() if not task.cancelled()}
 
 
 class Lane:

@@ -24,13 +24,13 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class Searcher(Protocol):
-    """Configs are known by their place in the space, and none is proposed twice."""
+    """Configs are known by their place in the space."""
 
     def suggest(self, indices: Iterable[int]) -> None:
         """These are likely to be good, so they go first."""
 
     def ask(self, allowed: Mask) -> int | None:
-        """None if all that are allowed have been proposed."""
+        """None if none is allowed. What has been asked for or told of is never allowed again."""
 
     def tell(self, index: int, cost: float | None) -> None:
         """None is a failure. A config may be told again, or without having been asked for."""
@@ -63,15 +63,13 @@ class Search:
         self._queue[:0] = fresh
 
     def ask(self, allowed: Mask) -> int | None:
-        untried = allowed.copy()
-        untried[[*self._log_costs, *self._pending]] = False
-        if not untried.any():
+        if not allowed.any():
             return None
-        index = next((index for index in self._queue if untried[index]), None)
+        index = next((index for index in self._queue if allowed[index]), None)
         if index is None:
             self._proposals += 1
             is_tpe_turn = len(self._log_costs) >= TPE_WARM_UP and self._proposals % TPE_EVERY == 0
-            index = self._ask_tpe(untried) if is_tpe_turn else self._ask_surrogate(untried)
+            index = self._ask_tpe(allowed) if is_tpe_turn else self._ask_surrogate(allowed)
         self._pending.add(index)
         return index
 
@@ -84,10 +82,10 @@ class Search:
         best = min((cost for cost in self._log_costs.values() if cost < math.inf), default=0.0)
         return {index: min(cost - best, math.log(WORST_RATIO)) for index, cost in self._log_costs.items()}
 
-    def _ask_surrogate(self, untried: Mask) -> int:
-        return self._surrogate.most_promising(self._losses(), self._pending, self._starts, untried)
+    def _ask_surrogate(self, allowed: Mask) -> int:
+        return self._surrogate.most_promising(self._losses(), self._pending, self._starts, allowed)
 
-    def _ask_tpe(self, untried: Mask) -> int:
+    def _ask_tpe(self, allowed: Mask) -> int:
         told = {trial.user_attrs.get("index") for trial in self._study.get_trials(deepcopy=False)}
         for index, log_cost in self._log_costs.items():
             if index not in told:
@@ -102,4 +100,20 @@ class Search:
         proposal = self._study.ask(self._distributions)
         # What TPE proposes is often tried already, or outside the space. The nearest config that is neither stands in.
         self._study.tell(proposal, state=optuna.trial.TrialState.FAIL)
-        return int(np.where(untried, self._geometry.distances_to(proposal.params), np.inf).argmin())
+        return int(np.where(allowed, self._geometry.distances_to(proposal.params), np.inf).argmin())
+
+
+class RandomSearch:
+    """What any search must beat."""
+
+    def __init__(self, space: Sequence[Config], start: int, seed: int = 0) -> None:
+        self._order = [int(index) for index in np.random.default_rng(seed).permutation(len(space))]
+
+    def suggest(self, indices: Iterable[int]) -> None:
+        pass
+
+    def ask(self, allowed: Mask) -> int | None:
+        return next((index for index in self._order if allowed[index]), None)
+
+    def tell(self, index: int, cost: float | None) -> None:
+        pass

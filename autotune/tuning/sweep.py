@@ -76,7 +76,7 @@ class Sweep:
         self._open: dict[asyncio.Task[Result], tuple[_Job, Lane]] = {}
         self._runners: dict[_Job, Runner] = {}
         self._kinds_of: dict[Lane, set[str]] = {lane: set() for lane in self.lanes}
-        self._finished = 0
+        self.finished = 0
         self._deadline = math.inf
         if seconds := self.budget.seconds:
             finals = FINALS_SECONDS * min(len(self.weights), self._slots(self.lanes[0])) * self.gpu.device.is_card
@@ -86,7 +86,7 @@ class Sweep:
     def progress(self) -> float:
         if self.budget.seconds:
             return min(1.0, (time.monotonic() - self.started) / self.budget.seconds)
-        return (self._finished + sum(runner.progress for runner in list(self._runners.values()))) / len(self.weights)
+        return (self.finished + sum(runner.progress for runner in list(self._runners.values()))) / len(self.weights)
 
     async def run(self) -> None:
         """Each result is stored as it comes, so an interrupted sweep loses at most the trials under way."""
@@ -146,7 +146,7 @@ class Sweep:
         earlier = self.results[job.problem]
         if job.stake is None or result.state in ("tuned", "failed"):
             self.results[job.problem] = result
-            self._finished += job.stake is None
+            self.finished += job.stake is None
             self.on_result(result)
         has_advanced = job.stake is None or result.trials > earlier.trials
         if result.winner and has_advanced and (quota := self.budget.further_quota(result.trials)):

@@ -1,0 +1,173 @@
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from toy_kernels import SETTINGS, axpy, axpy_kernel
+
+import autotune
+from autotune.dispatch.preparing import gpu_of
+from autotune.lookup import toolchain_of
+from autotune.ops import load_op
+from autotune.ops.problems import problems_of
+from autotune.tuning.measuring import Bench
+from autotune.tuning.timing import HostClock
+from autotune_db import Winner
+from autotune_kernels.launching import run_plan
+from autotune_kernels.targets import KNOWN_TARGETS
+
+OP = load_op("toy_kernels:axpy")
+PROBLEM = OP.problem_from_json({"x": "float32", "n": 128})
+TARGET = KNOWN_TARGETS["sm86"]
+
+
+@pytest.fixture
+def bench(device, monkeypatch):
+    monkeypatch.setattr(Bench, "free_bytes", lambda self: 2**30)
+    monkeypatch.setattr("autotune.tuning.measuring.VETTING_RUNS", 3)
+    return Bench("toy_kernels:axpy", TARGET, device, HostClock(), l2_bytes=0)
+
+
+def test_an_in_place_kernel_passes_however_often_it_has_run(bench):
+    bench.prepare(PROBLEM)
+    assert bench.screen(PROBLEM, OP.configs[1], best_us=0).ok
+    assert bench.vet(PROBLEM, OP.configs[1]).ok
+
+
+def test_a_config_that_is_wrong_off_a_tile_multiple_fails_on_the_ragged_twin(bench):
+    statuses = []
+    for problem in (PROBLEM, OP.ragged_twin(PROBLEM)):
+        bench.prepare(problem)
+        statuses.append(bench.vet(problem, OP.configs[2]).status)
+    assert statuses == ["ok", "wrong"]
+
+
+def test_a_call_launches_the_stored_winner_once_and_counts_its_source(store, device):
+    gpu, config = gpu_of(torch.empty(0, device=device).device), OP.configs[2]
+    identity = {"op": OP.name, "kind": OP.kind(PROBLEM), "problem": {"x": "float32", "n": 144}, "device": gpu.device}
+    latency_us = 1.0 if gpu.device.is_card else None
+    store.set_winner(Winner(**identity, toolchain=toolchain_of(OP, config), config=config, latency_us=latency_us))
+    autotune.reload()
+    before = autotune.stats()
+    # The stored config shows itself by leaving the tail, and float16 is another kind, which gets the default.
+    for dtype, tail in ((torch.float32, 0), (torch.float32, 0), (torch.float16, 2)):
+        y = torch.zeros(144, dtype=dtype, device=device)
+        axpy(torch.ones_like(y), y, alpha=2.0, n=144)
+        assert y.tolist() == [2] * 128 + [tail] * 16
+    counts = {source: count - before[source] for source, count in autotune.stats().items() if count > before[source]}
+    assert counts == {"measured" if latency_us else "compiled": 2, "default": 1}
+
+
+def test_one_tensor_may_be_given_twice_and_then_two(device):
+    x, y = torch.ones(70, device=device), torch.zeros(70, device=device)
+    axpy(x, x, 70, 1.0)
+    axpy(x, y, 70, 1.0)
+    assert x.tolist() == y.tolist() == [2] * 70
+
+
+def test_compile_keys_follow_what_triton_specializes_on():
+    def key(n, dtype="float32"):
+        return OP.compile_key(OP.problem_from_json({"x": dtype, "n": n}), OP.configs[0])
+
+    assert key(128) == key(4096)
+    assert len({key(128), key(144), key(145), key(1), key(128, "half")}) == 5
+
+
+def test_problems_come_from_settings_with_one_spelling():
+    problems = problems_of(OP, ["x=half,float16", "n=1,4k"])
+    assert [OP.describe(problem) for problem in problems] == [f"axpy_kernel x=float16 n={n}" for n in (1, 4096)]
+    assert OP.distance(*problems) == 12
+    with pytest.raises(autotune.InvalidInputError, match="needs a value for x"):
+        problems_of(OP, ["n=1"])
+    with pytest.raises(autotune.InvalidInputError, match="whole number"):
+        problems_of(OP, ["x=half", "n=many"])
+
+
+def test_a_config_outside_the_list_is_not_legal():
+    assert not OP.is_legal(PROBLEM, {"BLOCK": 2**30}, TARGET)
+    only_even = autotune.tunable(**SETTINGS, legal=lambda args: args["n"] % args["BLOCK"] == 0)(axpy_kernel)._op
+    assert only_even.space(("float32", 192), TARGET) == OP.configs[:1]
+
+
+KERNEL_FILE = """
+import triton, triton.language as tl
+SCALE = tl.constexpr({scale})
+
+@triton.jit
+def helper(value):
+    return value + {step}
+
+@triton.jit
+def kernel(x):
+    {comment}
+    tl.store(x, helper(tl.load(x)) * SCALE)
+"""
+
+
+def test_the_source_hash_follows_helpers_and_constants_but_not_comments(tmp_path, monkeypatch):
+    from autotune.ops.kernel_source import Kernel
+
+    monkeypatch.syspath_prepend(tmp_path)
+    hashes = []
+    for number, edit in enumerate([{}, {"comment": "# why"}, {"step": 2}, {"scale": 3}]):
+        text = KERNEL_FILE.format(**{"scale": 2, "step": 1, "comment": ""} | edit)
+        (tmp_path / f"edited_{number}.py").write_text(text)
+        importlib.invalidate_caches()
+        hashes.append(Kernel.of(importlib.import_module(f"edited_{number}").kernel).source_hash())
+    assert hashes[0] == hashes[1]
+    assert len(set(hashes)) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"configs": []}, "at least one config"),
+        ({"configs": [{"BLOCK": 1.5}]}, "whole number"),
+        ({"configs": [{"BLOCK": 64, "TILE": 2}]}, "'TILE', which is no parameter"),
+        ({"configs": [{"BLOCK": 64}, {"num_warps": 2}]}, "does not set BLOCK"),
+        ({"configs": [triton.Config({"BLOCK": 64}, pre_hook=print)]}, "pre_hook"),
+        ({"key": ["m"]}, "no argument 'm'"),
+        ({"in_place": []}, "nothing to check"),
+        ({"problems": [{"n": 4}]}, "needs a value for x"),
+        ({"name": "attention"}, "built-in"),
+    ],
+)
+def test_a_bad_definition_says_what_is_wrong(change, cause):
+    with pytest.raises(autotune.AutotuneError, match=cause):
+        autotune.tunable(**SETTINGS | change)(axpy_kernel)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda x: axpy(x, x, 4), "must give alpha"),
+        (lambda x: axpy(x, x, 4, 1.0, BLOCK=64), "must not give 'BLOCK'"),
+        (lambda x: axpy(x, x, 4, 1.0, n=4), "each once"),
+        (lambda x: axpy(x, [x], 4, 1.0), "not a list"),
+        (lambda x: axpy(x, x.to("meta"), 4, 1.0), "one device"),
+        (lambda x: axpy[(1,)], "without \\[grid\\]"),
+        (lambda x: autotune.tunable(**SETTINGS)(print), "above @triton.jit"),
+    ],
+)
+def test_a_bad_call_says_what_is_wrong(device, call, cause):
+    with pytest.raises(autotune.AutotuneError, match=cause):
+        call(torch.zeros(4, device=device))
+
+
+def test_the_example_is_right_on_ragged_sizes(device):
+    op = load_op(f"{Path(__file__).parents[2] / 'examples' / 'matmul.py'}:matmul")
+    assert (len(op.configs), len(problems_of(op, []))) == (48, 12)
+    # In fp16, since the interpreter cannot multiply bf16.
+    x, weight = (torch.randn(rows, 150, dtype=torch.float16, device=device) for rows in (19, 70))
+    expected = x.float() @ weight.float().T
+    torch.testing.assert_close(sys.modules["matmul"].linear(x, weight).float(), expected, atol=0.01, rtol=0.002)
+
+    problem = op.problem_from_json({"M": 19, "N": 70, "K": 150})
+    tensors = op.make_inputs(problem, device, 0)
+    tensors.arguments |= {"x": x, "weight": weight, "out": x.new_zeros(19, 70)}
+    check = op.checker(problem, tensors)
+    assert not check().passed
+    run_plan(op.plan(problem, op.configs[-7], tensors, TARGET))
+    assert check().passed

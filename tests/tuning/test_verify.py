@@ -1,0 +1,95 @@
+import contextlib
+import json
+
+import pytest
+import toy_op
+from toy_backend import Simulated, lane_of, run_sweep
+from toy_op import BEST, Problem, latency_us
+from toy_workers import CARD
+
+from autotune.cli import main
+from autotune.lookup import choices_in
+from autotune.tuning.backend import Outcome, Status
+from autotune.tuning.rig import Rig
+
+PROBLEMS = [Problem(6400, 0), Problem(6400, 1)]
+SLIPPED = PROBLEMS[1]
+
+
+@pytest.fixture
+def verify(store, monkeypatch, capsys):
+    """Sweeps, edits the kernel, and then gives a function that verifies on a back end."""
+    run_sweep(store, PROBLEMS)
+    monkeypatch.setattr(toy_op.SOUND, "source", "second")
+    monkeypatch.setattr("autotune.cli.verify.select_gpu", lambda gpu: CARD)
+
+    def run(backend, *flags):
+        rigs = contextlib.nullcontext([Rig(CARD, [lane_of(backend)])])
+        monkeypatch.setattr("autotune.cli.sweep.open_rigs", lambda *_: rigs)
+        status = main(["verify", "--op", "toy_op:SOUND", *flags])
+        out = capsys.readouterr().out
+        return status, {row["problem"]["family"]: row for row in json.loads(out)} if "--json" in flags else out
+
+    return run
+
+
+def changed(factor):
+    """A back end on which SLIPPED has other timings."""
+    return Simulated(
+        lambda problem, config: latency_us(problem, config) * (factor(config) if problem == SLIPPED else 1)
+    )
+
+
+class Miscompiled(Simulated):
+    async def vet(self, problem, candidate):
+        return Outcome(Status.WRONG, "error 9") if (problem, candidate.config) == (SLIPPED, BEST) else Outcome()
+
+
+REGRESSIONS = {
+    "slower": lambda: changed(lambda config: 2 if config == BEST else 1),
+    "beaten": lambda: changed(lambda config: 1 if config == BEST else 0.7),
+    "fails": Miscompiled,
+}
+
+
+def test_winners_that_hold_become_fresh_for_a_few_trials(store, verify):
+    backend = Simulated()
+    status, out = verify(backend)
+    assert status == 0
+    assert "0 of 2 stale winners slipped" in out
+    assert len(backend.screened) <= 2 * 5
+    assert not any(next(choices_in(store, toy_op.SOUND, problem, CARD)).stale for problem in PROBLEMS)
+    assert "No winner is stale" in verify(Simulated())[1]
+
+
+@pytest.mark.parametrize("state", REGRESSIONS)
+def test_only_what_slipped_is_retuned(store, verify, state):
+    backend = REGRESSIONS[state]()
+    status, rows = verify(backend, "--json")
+    assert (status, rows[0]["state"], rows[1]["state"]) == (0, "holds", state)
+    assert rows[1]["before"]["config"] == BEST != rows[1]["after"]["config"]
+    assert next(choices_in(store, toy_op.SOUND, SLIPPED, CARD)).config == rows[1]["after"]["config"]
+    tried = [sum(key[0] == problem for key in backend.screened) for problem in PROBLEMS]
+    assert tried[0] <= 5 < 20 < tried[1]
+
+
+@pytest.mark.parametrize("state", [*REGRESSIONS, "holds"])
+def test_check_changes_nothing(isolated_database, verify, state):
+    before = isolated_database.read_bytes()
+    status, out = verify(REGRESSIONS.get(state, Simulated)(), "--check")
+    assert status == (state != "holds")
+    assert state in out
+    assert isolated_database.read_bytes() == before
+
+
+def test_a_winner_that_is_no_longer_legal_is_replaced(verify, monkeypatch):
+    monkeypatch.setattr(toy_op.SOUND, "tiles", (16, 32, 128, 256))
+    status, rows = verify(Simulated(), "--json")
+    assert (status, rows[0]["reason"]) == (0, "its config is no longer legal")
+    assert rows[0]["after"]["config"]["tile"] != 64
+
+
+def test_an_empty_database_is_not_created(isolated_database, capsys):
+    assert main(["verify", "--gpu", "sm80"]) == 0
+    assert "There is no winner" in capsys.readouterr().out
+    assert not isolated_database.exists()
