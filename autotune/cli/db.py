@@ -11,7 +11,9 @@ import typer
 from autotune.cli.options import ArchOption, DbOption, OpOption
 from autotune.cli.output import JsonFlag, print_json, print_line, print_note, print_table
 from autotune.devices import arch_named
+from autotune.lookup.answers import is_legal
 from autotune.lookup.pruning import outdated
+from autotune.lookup.tiers import usable
 from autotune.ops import ATTENTION_OP, load_op
 from autotune_db import Measurement, Merged, Store, Winner, jsonl
 from autotune_db.files import read_export, write_export
@@ -89,9 +91,10 @@ def import_(
         records = client.pull(source, arch=arch, winners_only=winners_only)
     else:
         records = read_export(Path(source).expanduser())
-    wanted = (r for r in records if arch in (None, r.device.arch) and (isinstance(r, Winner) or not winners_only))
+    wanted = [r for r in records if arch in (None, r.device.arch) and (isinstance(r, Winner) or not winners_only)]
     store = Store(db, writable=True)
     merged = store.merge(wanted)
+    _note_unusable(wanted)
     if as_json:
         print_json(asdict(merged))
     else:
@@ -124,6 +127,13 @@ def _existing(db: str | None) -> Store:
     if not store.exists:
         raise InvalidInputError(f"nothing is stored at {store.name}: run `autotune sweep` first, or name another --db")
     return store
+
+
+def _note_unusable(records: list[Measurement]) -> None:
+    op = load_op(ATTENTION_OP)
+    winners = [record for record in records if isinstance(record, Winner) and record.op == op.name]
+    if count := len(winners) - sum(is_legal(op, tuned) for tuned in usable(op, winners)):
+        print_note(f"{count:,} of the winners are outside this release's config space: kept, but never launched")
 
 
 def _is_service(place: str) -> bool:

@@ -73,8 +73,8 @@ def query(
     else:
         _print_table(answers)
         if explain:
-            for answer, others in itertools.zip_longest(answers, fallbacks, fillvalue=iter(())):
-                _explain(store, answer, others)
+            for position, answer in enumerate(answers):
+                _explain(store, answer, fallbacks[position] if fallbacks else iter(()))
 
 
 def _attention_problems(axes: Axes) -> Sequence[Any]:

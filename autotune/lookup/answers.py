@@ -53,7 +53,7 @@ class Answer:
             **{name: getattr(winner, name) for name in EVIDENCE},
             "triton": winner.toolchain.triton,
             "date": winner.date.isoformat(timespec="seconds"),
-            "message": winner.message,
+            "message": winner.message.encode(errors="replace").decode(),
         }
         return answer | {"reason": choice.reason, "evidence": evidence}
 

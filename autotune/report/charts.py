@@ -35,7 +35,7 @@ _style_lock = threading.Lock()  # Matplotlib's style is global
 
 @lru_cache(maxsize=256)
 def latency_chart(series: tuple[Series, ...]) -> Markup:
-    with _axes(4.2, 2.7) as axes:
+    with _axes(3.5, 2.5) as axes:
         for name, points in series:
             k_format, _, v_format = name.partition("/")
             color = f"C{list(KV_FORMATS).index(k_format)}"

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from autotune.lookup.answers import list_winners
+from autotune.ops import ATTENTION_OP, load_op
 from autotune.tables import PRESETS, tables_folder
 from autotune_db import Store
 from autotune_db.files import write_export
@@ -22,7 +24,9 @@ def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> 
     environment = os.environ | {"AUTOTUNE_TABLES": str(database.parent / "no-tables")}
     if status := subprocess.call(command + ["--require-gpu"] * (arch in MEASURED), env=environment):
         return status
-    winners = Store(database).winners(arch=arch)
+    op = load_op(ATTENTION_OP)
+    answers = list_winners(op, Store(database).winners(arch=arch, op=op.name), {})
+    winners = [answer.winner for answer in answers if answer.winner and not answer.choice.stale]
     write_export(folder / f"{arch}.jsonl", winners)
     print(f"Wrote {len(winners)} winners to {folder / f'{arch}.jsonl'}")
     return 0

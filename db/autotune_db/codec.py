@@ -14,6 +14,7 @@ Record = TypeVar("Record", bound=Measurement)
 
 MAX_KEY_BYTES = 2600  # PostgreSQL indexes no more
 _LARGEST = 2**53
+_NANOSECOND_US = 0.001
 _REALS = ("latency_us", "spread", "error", "estimate", "default_latency_us")
 _COUNTS = ("shared_memory", "registers", "spill_bytes", "trials")
 _TEXTS = ("status", "message")
@@ -112,7 +113,7 @@ def check(record: Measurement) -> None:
     for name in _COUNTS:
         value = getattr(record, name, None)
         _require(value is None or _is_number(value, int), name, "a whole number from 0")
-    _require(record.latency_us != 0, "latency_us", "above 0")
+    _require(record.latency_us is None or record.latency_us >= _NANOSECOND_US, "latency_us", "a nanosecond or more")
     _require(record.device.is_card or record.latency_us is None, "latency_us", "left out on a device without a name")
     if isinstance(record, Winner):
         _require(record.ok, "a winner's status", "ok")

@@ -30,9 +30,12 @@ _SQLITE_CAUSES = {
 
 
 def default_location() -> str:
-    return os.environ.get("AUTOTUNE_DB") or str(
-        platformdirs.user_data_path("autotune", appauthor=False) / "autotune.db"
-    )
+    try:
+        return os.environ.get("AUTOTUNE_DB") or str(
+            platformdirs.user_data_path("autotune", appauthor=False) / "autotune.db"
+        )
+    except RuntimeError as error:
+        raise StoreError("this user has no home folder to hold a database: name one with AUTOTUNE_DB") from error
 
 
 class Database:
@@ -44,7 +47,8 @@ class Database:
     def __init__(self, location: str | os.PathLike[str], *, writable: bool, timeout_s: float) -> None:
         url = _parse(os.fspath(location))
         self.writable = writable
-        self.path = Path(url.database or "").expanduser().absolute() if url.get_backend_name() == "sqlite" else None
+        is_file = url.get_backend_name() == "sqlite"
+        self.path = Path(os.path.expanduser(url.database or "")).absolute() if is_file else None
         self.name = str(self.path) if self.path else url.difference_update_query(["password"]).render_as_string()
         self._timeout_s = timeout_s
         self._engine = self._sqlite_engine(self.path) if self.path else self._postgresql_engine(url)

@@ -13,12 +13,13 @@ from autotune_db.records import Measurement, Winner, canonical
 
 FORMAT = "autotune"
 VERSION = 1
+_HEADER = {"format": FORMAT, "version": VERSION}
 _END = {"end": True}
 _RECORD_TYPES: dict[str, type[Measurement]] = {"winner": Winner, "measurement": Measurement}
 
 
 def dump(records: Iterable[Measurement]) -> Iterator[bytes]:
-    yield _line({"format": FORMAT, "version": VERSION})
+    yield _line(_HEADER)
     yield from sorted(map(_record_line, records))
     yield _line(_END)
 
@@ -59,7 +60,10 @@ def _check_header(line: str, name: str) -> None:
         header = {}
     version = header.get("version")
     if header.get("format") != FORMAT or type(version) is not int or version < 1:
-        raise StoreError(f"{name} is not an autotune export: make one with `autotune db export FILE`")
+        raise StoreError(
+            f"{name} is not an autotune export, whose first line is {json.dumps(_HEADER)}: "
+            "make one with `autotune db export FILE`"
+        )
     if version > VERSION:
         raise StoreError(
             f"{name} is from a newer release (format {version}, this one reads {VERSION}): upgrade autotune"

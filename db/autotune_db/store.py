@@ -147,9 +147,9 @@ class Store:
                 for *key, count in connection.execute(select(*group, func.count()).group_by(*group)):
                     counts.setdefault(tuple(key), [0, 0])[position] = count
         holdings = []
-        for (op, device, triton, source), count in counts.items():
+        for (op, device, triton, source), sizes in counts.items():
             with suppress(ValueError):  # rows that this release cannot use
-                holdings.append(Holding(op, codec.device_from_key(device), Toolchain(triton, source), *count))
+                holdings.append(Holding(op, codec.device_from_key(device), Toolchain(triton, source), *sizes))
         return sorted(holdings)
 
     def remove(self, records: Iterable[Measurement]) -> None:

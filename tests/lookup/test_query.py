@@ -7,10 +7,13 @@ import pytest
 
 import autotune
 from autotune import devices
+from autotune.lookup import toolchain_of
+from autotune.lookup.answers import target_of
+from autotune.ops import load_op
 from autotune_db import Measurement, Store, Toolchain
 from autotune_db.files import write_export
-from tests.store.factories import DECODE, DECODE_FLAGS, H100, RTX_3060, SM86, attention_winner, day
-from tests.store.test_mishaps import python
+from tests.store.factories import DECODE, DECODE_FLAGS, H100, RTX_3060, SM86, attention_winner, day, winner
+from tests.store.test_mishaps import ROOT, python
 
 
 @pytest.fixture
@@ -78,6 +81,27 @@ def test_stored_text_stays_text(cli):
     assert (row["device"], row["seqlen"], row["latency_us"]) == (f"'{name} (sm86)", "4096", "10.0")
     assert json.loads(row["config"]) == attention_winner().config
     assert name in cli("query")
+
+
+def test_an_own_op_is_listed_and_resolved_by_its_fields(cli):
+    reference = f"{ROOT / 'examples' / 'matmul.py'}:matmul"
+    op, fields = load_op(reference), {"M": 16, "N": 4096, "K": 4096}
+    problem = op.problem_from_json(fields)
+    config = op.space(problem, target_of(H100))[-1]
+    stored = winner(
+        op=op.name, kind=op.kind(problem), problem=fields, config=config, toolchain=toolchain_of(op, config)
+    )
+    Store(writable=True).add([stored, attention_winner(H100)])
+
+    def rows(*settings):
+        flags = (f"--set={setting}" for setting in settings)
+        found = json.loads(cli("query", "--op", reference, "--gpu", "sm90", *flags, "--json"))
+        return [(row["problem"]["M"], row["config"]) for row in found]
+
+    assert rows() == rows("N=4k") == [(16, config)]
+    assert rows("M=8") == []
+    assert rows("M=8", "N=4k", "K=4k") == [(8, config)]
+    assert "its fields are K, M, N" in cli("query", "--op", reference, "--set", "m=8", status=2)
 
 
 def test_the_shipped_tables_are_listed_apart(cli, monkeypatch, tmp_path):

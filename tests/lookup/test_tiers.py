@@ -142,7 +142,7 @@ def test_what_is_unsafe_or_foreign_is_never_offered():
     good = attention_winner()
     sized = [attention_winner(problem={"seqlen": 4096 + n}) for n in range(1, 7)]
     changes = [
-        {"config": {**good.config, "num_warps": 4096}},
+        {"config": {**good.config, "warps": 4096}},
         {"config": {**good.config, "added_later": 1}},
         {"config": {"variant": "__import__('os')"}},
         {"shared_memory": RTX_3060.shared_memory + 1},

@@ -17,10 +17,11 @@ import pytest
 
 import autotune
 from autotune import lookup
+from autotune.devices import select_gpu
 from autotune.service import client
 from autotune_db import Store, StoreError, jsonl
 from tests.store.conftest import engine_for, execute
-from tests.store.factories import DECODE, H100, H100_PCIE, SM86, attention_winner, measurement, winner
+from tests.store.factories import DECODE, H100, H100_PCIE, SM86, attention_winner, day, measurement, winner
 
 pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
@@ -59,30 +60,39 @@ def server(tmp_path_factory):
     assert path.read_bytes() == content
 
 
-def test_pushed_and_pulled_results_give_the_same_config_and_no_write_is_lost(cli, location, tmp_path, monkeypatch):
-    Store(writable=True).add([attention_winner(SM86), measurement()])
-    before = autotune.best_config(gpu="sm86", **DECODE)
+def test_a_sweep_that_is_pushed_and_pulled_gives_the_same_config(cli, tmp_path, monkeypatch):
+    arch = next(arch for arch in ("sm86", "sm89") if not select_gpu(arch).is_local)
+    cli("sweep", "--gpu", arch, "--phase", "decode", "--head-dim", 32, "--seqlen", 256, "--trials", 2)
+    problem = {"gpu": arch, "phase": "decode", "head_dim": 32, "seqlen": 256}
+    swept, before = Store().contents().records, autotune.best_config(**problem)
 
-    tls = httpx.create_ssl_context()  # unused, but slow for each client to make
-
-    def push_five(number):
-        with httpx.Client(base_url=url, headers=AUTHORIZED, timeout=120, verify=tls) as own:
-            bodies = (b"".join(jsonl.dump([winner(5 * number + n)])) for n in range(5))
-            return sum(own.post("/v1/results", content=body).json()["winners"]["added"] for body in bodies)
-
-    with serving(location) as (url, _):
+    with serving(tmp_path / "server.db") as (url, _):
         assert "winners: 1 added" in cli("db", "export", url)
         assert "winners: 0 added, 0 replaced, 1 unchanged" in cli("db", "export", url)
-        with ThreadPoolExecutor(32) as pool:
-            assert list(pool.map(push_five, range(32))) == [5] * 32
+        served = httpx.get(f"{url}/v1/best", params=problem).json()
         monkeypatch.setenv("AUTOTUNE_DB", str(tmp_path / "pulled.db"))
         cli("db", "import", url)
 
     lookup.reload()
-    assert before.source == "compiled"
-    assert autotune.best_config(gpu="sm86", **DECODE) == before
-    assert sorted(w.problem["size"] for w in Store().winners(op="toy")) == list(range(160))
-    assert Store().measurements() == [measurement()]
+    assert (before.source, before.config) == ("compiled", served["config"])
+    assert autotune.best_config(**problem) == before
+    assert Store().contents().records == swept
+
+
+def test_32_clients_lose_no_write(location):
+    tls = httpx.create_ssl_context()  # unused, but slow for each client to make
+
+    def push_three(number):
+        with httpx.Client(base_url=url, headers=AUTHORIZED, timeout=120, verify=tls) as own:
+            bodies = (b"".join(jsonl.dump([winner(3 * number + n), winner(-1, date=day(number))])) for n in range(3))
+            return sum(own.post("/v1/results", content=body).json()["winners"]["added"] for body in bodies)
+
+    with serving(location) as (url, _), ThreadPoolExecutor(32) as pool:
+        assert sum(pool.map(push_three, range(32))) == 97
+
+    winners = Store(location).winners()
+    assert sorted(w.problem["size"] for w in winners) == list(range(-1, 96))
+    assert winners[0] == winner(-1, date=day(31))  # of the writes that all made to one problem, the latest
 
 
 @contextmanager

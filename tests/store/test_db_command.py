@@ -2,11 +2,13 @@ import json
 
 import pytest
 
+import autotune
+from autotune.cli import main
 from autotune.lookup import triton_version
 from autotune_db import Store, Toolchain
 from autotune_db.files import read_export, write_export
 from tests.store.conftest import execute
-from tests.store.factories import RTX_3060, SM86, attention_winner, day, measurement, winner
+from tests.store.factories import DECODE, RTX_3060, SM86, attention_winner, day, measurement, winner
 
 RECORDS = [winner(), winner(device=SM86), winner(2, device=RTX_3060), measurement(), measurement(tile=32, message="é")]
 
@@ -116,6 +118,14 @@ def test_an_export_survives_editors_and_shells(cli, tmp_path, resave):
     path.write_bytes(resave(path.read_text()))
     cli("db", "import", path)
     assert held() == sorted(RECORDS, key=repr)
+
+
+def test_an_imported_config_outside_the_space_is_kept_and_never_served(capsys, tmp_path):
+    foreign = attention_winner(config=attention_winner().config | {"warps": 4096})
+    write_export(tmp_path / "results.jsonl", [foreign])
+    assert main(["db", "import", str(tmp_path / "results.jsonl")]) == 0
+    assert "1 of the winners are outside" in capsys.readouterr().err
+    assert (held(), autotune.best_config(gpu="sm86", **DECODE).source) == ([foreign], "default")
 
 
 def test_info(cli, isolated_database):
