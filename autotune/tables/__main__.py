@@ -27,6 +27,9 @@ def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> 
     op = load_op(ATTENTION_OP)
     answers = list_winners(op, Store(database).winners(arch=arch, op=op.name), {})
     winners = [answer.winner for answer in answers if answer.winner and not answer.choice.stale]
+    if not winners:
+        print(f"The kernels changed during the sweep for {arch}, so its table stays: run this again", file=sys.stderr)
+        return 1
     write_export(folder / f"{arch}.jsonl", winners)
     print(f"Wrote {len(winners)} winners to {folder / f'{arch}.jsonl'}")
     return 0
