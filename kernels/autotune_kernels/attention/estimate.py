@@ -1,7 +1,7 @@
 """Ranks configs that cannot be timed, by a rough model of one multiprocessor fed with the compiler's figures."""
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import Tiling, ceil_div, tile_widths
+from autotune_kernels.attention.tiling import HOPPER, Tiling, ceil_div, tile_widths
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config, Resources
@@ -24,13 +24,13 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     tiling = Tiling.of(problem, config, target)
     block_m, block_n = max(config["block_m"], 16), config["block_n"]
     warps = config.get("warps", block_m // 16)
-    programs = tiling.heads * tiling.row_tiles * tiling.splits
+    programs = tiling.kv_heads * tiling.jobs_per_kv_head * tiling.splits
     resident = min(_resident_programs(warps, resources, target), ceil_div(programs, target.multiprocessors))
 
-    tokens = min(ceil_div(block_m, problem.group_size), problem.q_len)
+    tokens = min(ceil_div(block_m, tiling.packed_heads), problem.q_len)
     keys = min(pairs_seen(problem) / problem.q_len + (tokens + block_n) / 2, problem.keys_read)
     tiles = ceil_div(ceil_div(round(keys), block_n), tiling.splits)
-    shared, alone = _tile_cycles(problem, config, target, resources, warps, rereads=tiling.row_tiles)
+    shared, alone = _tile_cycles(problem, config, target, resources, warps, rereads=tiling.jobs_per_kv_head)
     waves = programs / (resident * target.multiprocessors)
     # The last wave leaves multiprocessors idle.
     cycles = (max(waves, 1) + 0.5 * (waves > 1)) * (_START_UP + tiles * max(resident * shared, alone))
@@ -70,7 +70,7 @@ def _tile_cycles(
     instructions = per_score * block_m * block_n + block_m * v_width + (0.3 + 2 * dequantizes * readers) * values
     issue = (instructions + 32 * warps * (100 + 4 * resources.spill_bytes)) / _LANES
     compute = max(matmul, 2 * values * (readers + 1) / _SHARED_BYTES)
-    compute = max(compute, issue) if config["variant"] == "hopper" else max(compute, issue) + 0.5 * min(compute, issue)
+    compute = max(compute, issue) if config["variant"] == HOPPER else max(compute, issue) + 0.5 * min(compute, issue)
 
     row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
     loaded = block_n * row_bytes if dequantizes else 2 * values

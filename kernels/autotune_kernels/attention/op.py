@@ -11,6 +11,7 @@ from autotune_kernels.attention import space, work
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
+from autotune_kernels.attention.tiling import HOPPER, TILED
 from autotune_kernels.op import Check, Config, Launch, Op
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import Target
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 _SHARED_SOURCES = ("addressing", "codes", "kv_loading", "masking", "numerics", "results", "softmax", "staging")
-_VARIANT_SOURCES = {space.TILED: ("tiled",), space.HOPPER: ("hopper", "hopper_pipeline")}
+_VARIANT_SOURCES = {TILED: ("tiled",), HOPPER: ("hopper", "hopper_pipeline")}
 
 
 class _Attention:

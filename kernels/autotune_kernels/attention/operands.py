@@ -58,6 +58,16 @@ def staging_scratch(heads: int, tokens: int, dim: int, dtype: torch.dtype) -> St
     return strided(Scratch(heads * tokens * dim, dtype), (tokens * dim, dim, 0, 1), dtype.itemsize)
 
 
+def suits_tma(rows: Strided) -> bool:
+    """TMA moves aligned 16-byte steps, and counts them in 32 bits."""
+    if rows.alignment.value < 8 or rows.channel_stride != 1:
+        return False
+    if isinstance(rows.data, Scratch):
+        return True
+    span = sum(size * stride for size, stride in zip(rows.data.shape, rows.data.stride(), strict=True))
+    return bool(rows.data.data_ptr() % _VECTOR_BYTES == 0 and rows.token_stride > 0 and span < 8 * 2**31)
+
+
 def lengths(call: AttentionCall) -> Lengths:
     return Lengths(
         call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k, call.cache_batch_idx, call.cache_leftpad, call.block_table
@@ -72,11 +82,12 @@ def score_terms(call: AttentionCall) -> ScoreTerms:
     if call.mask is not None:
         batch, head, token, key = _strides(call.mask)
         mask = strided(call.mask, (batch, token, head, key), call.mask.itemsize, reach=call.mask.shape[-1])
-    return ScoreTerms(float(call.softcap) or None, slopes, mask)
+    scale_first = bool(call.softcap) or slopes is not None or mask is not None or call.softmax_scale <= 0
+    return ScoreTerms(float(call.softcap) or None, slopes, mask, _CONSTANTS[scale_first])
 
 
-def outputs(problem: AttentionProblem, call: AttentionCall, partial_rows: int) -> Outputs:
-    """`partial_rows` is the call's rows times its splits, or 0 for a binary that cannot split."""
+def outputs(problem: AttentionProblem, call: AttentionCall, partial_rows: int | None) -> Outputs:
+    """`partial_rows` is the call's rows times its splits, or None for a binary that cannot split."""
     lse = None
     if call.lse is not None:
         batch, head, token = (0, *_strides(call.lse))[-3:]
@@ -86,6 +97,6 @@ def outputs(problem: AttentionProblem, call: AttentionCall, partial_rows: int) -
         lse=lse,
         sinks=call.sinks,
         factor=float(call.out_factor) if problem.dtype == "int8" else None,
-        partials=Scratch(partial_rows * problem.v_head_dim, torch.float32) if partial_rows else None,
-        partial_stats=Scratch(partial_rows * 2, torch.float32) if partial_rows else None,
+        partials=None if partial_rows is None else Scratch(partial_rows * problem.v_head_dim, torch.float32),
+        partial_stats=None if partial_rows is None else Scratch(partial_rows * 2, torch.float32),
     )

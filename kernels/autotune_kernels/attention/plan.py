@@ -8,6 +8,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.tiling import (
     STAGING_TILE,
+    TILED,
     Tiling,
     ceil_div,
     narrowest_tile,
@@ -20,12 +21,15 @@ from autotune_kernels.device.arguments import AttentionSpec, Cache, CacheSpec, O
 from autotune_kernels.device.numerics import INTERPRETED
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
+from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.targets import Target
 
 _L2_BYTES_PER_MULTIPROCESSOR = 96 * 1024
 """What K and V may fill. Cards from the RTX 3060 to the H100 have between 0.8 and 6 times as much."""
+_LAPS_TO_BALANCE = 6
+"""Persistent programs end together only if each takes this many jobs from a run that is sorted by size."""
 
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
@@ -34,58 +38,90 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
     options = {"launch_pdl": True} if spec.dependent_launch else {}
     rows = problem.heads * (call.q.shape[0] if call.cu_seqlens_q is not None else problem.batch * problem.q_len)
     # A config that may split always gets the binary that can, so that one binary serves every length.
-    partial_rows = rows * tiling.splits if tiling.splits > 1 else int(config["splits_per_sm"] > 0)
+    partial_rows = rows * tiling.splits if tiling.splits > 1 else 0 if config["splits_per_sm"] else None
     outputs = operands.outputs(problem, call, partial_rows)
 
     k, v = operands.cache(call.k, problem.interleaved), operands.cache(call.v, problem.interleaved)
-    sequences = {
+    common = {
         "lengths": operands.lengths(call),
         "q_len": problem.q_len,
         "seqlen": problem.seqlen,
         "appended": call.appended,
         "window_left": problem.reach[0],
-        "table_stride": 0 if call.block_table is None else call.block_table.stride(0),
         "kv_heads": problem.kv_heads,
         "SPEC": spec,
     }
+    table = {"table_stride": 0 if call.block_table is None else call.block_table.stride(0)}
     staging: dict[str, Any] = {}
-    k_quant, v_quant = problem.k_quant, problem.v_quant
     if spec.staged:
-        staging = {**sequences, **_staging_arguments(problem, call, tiling), "k": k, "v": v}
+        staging = {**common, **table, **_staging_arguments(problem, call, tiling), "k": k, "v": v}
         k, v = Cache(staging["k_scratch"], None, None), Cache(staging["v_scratch"], None, None)
-        k_quant = v_quant = UNQUANTIZED
-    attention = {
-        **sequences,
+    heads_each = problem.group_size // tiling.packed_heads
+    arguments = {
+        **common,
         "q": operands.token_rows(call.q, problem.interleaved),
-        "k": k,
-        "v": v,
         "outputs": outputs,
         "terms": operands.score_terms(call),
         "softmax_scale": float(call.softmax_scale),
         "window_right": problem.reach[1],
         "row_tiles": tiling.row_tiles,
-        "heads_together": _heads_together(problem, tiling, target),
+        "heads_together": _kv_heads_together(problem, config, tiling, target) * heads_each,
         "BLOCK_M": config["block_m"],
         "BLOCK_N": config["block_n"],
-        "UNMASKED_LOOP": config["unmasked_loop"],
-        "K": _cache_spec(k_quant, problem.head_dim, narrowest_tile(problem, k_quant), True),
-        "V": _cache_spec(v_quant, problem.v_head_dim, narrowest_tile(problem, v_quant), False),
     }
-    tuning = {**options, "num_warps": config["warps"], "num_stages": config["stages"]}
+    if config["variant"] == TILED:
+        attend = _tiled(problem, config, {**arguments, **table, "k": k, "v": v})
+    else:
+        attend = _hopper(problem, config, {**arguments, "k": k.rows, "v": v.rows})
 
     launches = []
-    for first_head in range(0, tiling.heads, tiling.heads_per_launch):
-        heads = min(tiling.heads_per_launch, tiling.heads - first_head)
+    for first in range(0, tiling.kv_heads, tiling.kv_heads_per_launch):
+        kv_heads = min(tiling.kv_heads_per_launch, tiling.kv_heads - first)
         if staging:
-            launches.append(
-                Launch(stage_kv, (heads * staging["tiles"],), {**staging, "first_head": first_head}, options)
-            )
-        arguments = {**attention, "first_head": first_head, "head_count": heads}
-        launches.append(Launch(tiled_attention, (heads * tiling.row_tiles, tiling.splits), arguments, tuning))
+            launches.append(Launch(stage_kv, (kv_heads * staging["tiles"],), {**staging, "first_head": first}, options))
+        programs = kv_heads * tiling.jobs_per_kv_head
+        if config.get("persistent"):
+            programs = min(programs, max(target.multiprocessors // tiling.splits, 1))
+        share = {**attend.arguments, "first_head": first * heads_each, "head_count": kv_heads * heads_each}
+        launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))
     return launches
+
+
+def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
+    k_quant, v_quant = (UNQUANTIZED, UNQUANTIZED) if config["staged"] else (problem.k_quant, problem.v_quant)
+    constants = {
+        "UNMASKED_LOOP": config["unmasked_loop"],
+        "K": _cache_spec(k_quant, problem.head_dim, narrowest_tile(problem, k_quant), True),
+        "V": _cache_spec(v_quant, problem.v_head_dim, narrowest_tile(problem, v_quant), False),
+    }
+    options = {"num_warps": config["warps"], "num_stages": config["stages"]}
+    return Launch(tiled_attention, (), {**arguments, **constants}, options)
+
+
+def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
+    # Gluon is experimental. If a later Triton changes it, only this variant is lost.
+    try:
+        from autotune_kernels.device.hopper import hopper_attention
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(f"the hopper variant does not load under this Triton: {error}") from error
+    if INTERPRETED:
+        raise UnsupportedError("the hopper variant does not run in Triton's interpreter")
+    for name in "qkv":
+        if not operands.suits_tma(arguments[name]):
+            raise UnsupportedError(f"the hopper variant needs {name} in contiguous rows that are aligned to 16 bytes")
+    constants = {
+        "STAGES": config["stages"],
+        "TAKE_TURNS": config["take_turns"],
+        "Q_IN_REGISTERS": config["q_in_registers"],
+        "K": _cache_spec(UNQUANTIZED, problem.head_dim, 16, False),
+        "V": _cache_spec(UNQUANTIZED, problem.v_head_dim, 16, False),
+    }
+    # Every warpgroup, the loader's too, starts with an equal share of the registers.
+    registers = 512 // (config["block_m"] // 64 + 1) // 8 * 8
+    return Launch(hopper_attention, (), {**arguments, **constants}, {"num_warps": 4, "maxnreg": registers})
 
 
 def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> AttentionSpec:
@@ -96,7 +132,6 @@ def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCa
         left_bounded=left != UNBOUNDED,
         right_bounded=right != UNBOUNDED,
         top_left=call.top_left,
-        scale_first=problem.softcap or problem.bias != "none" or call.softmax_scale <= 0,
         staged=config["staged"],
         dependent_launch=target.capability >= 90 and not INTERPRETED,
     )
@@ -108,16 +143,19 @@ def _cache_spec(kv_quant: str, dim: int, narrowest: int, may_split: bool) -> Cac
     return CacheSpec(kv_quant, dim, width, tail_width, KV_FORMATS[kv_quant].planes)
 
 
-def _heads_together(problem: AttentionProblem, tiling: Tiling, target: Target) -> int:
+def _kv_heads_together(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target) -> int:
     head_bytes = 2 * problem.keys_read * (problem.head_dim + problem.v_head_dim)
-    return max(min(_L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes, tiling.heads_per_launch), 1)
+    together = _L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes
+    if config.get("persistent") and problem.causal:
+        together = max(together, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.jobs_per_kv_head))
+    return max(min(together, tiling.kv_heads_per_launch), 1)
 
 
 def _staging_arguments(problem: AttentionProblem, call: AttentionCall, tiling: Tiling) -> dict[str, Any]:
     tokens = staged_tokens(problem)
     return {
-        "k_scratch": operands.staging_scratch(tiling.heads_per_launch, tokens, problem.head_dim, call.q.dtype),
-        "v_scratch": operands.staging_scratch(tiling.heads_per_launch, tokens, problem.v_head_dim, call.q.dtype),
+        "k_scratch": operands.staging_scratch(tiling.kv_heads_per_launch, tokens, problem.head_dim, call.q.dtype),
+        "v_scratch": operands.staging_scratch(tiling.kv_heads_per_launch, tokens, problem.v_head_dim, call.q.dtype),
         "tiles": tokens // STAGING_TILE,
         "BLOCK_N": STAGING_TILE,
         "K": _cache_spec(problem.k_quant, problem.head_dim, narrowest_tile(problem, problem.k_quant), False),

@@ -75,6 +75,7 @@ class AttentionProblem:
         values = {**_FIXED_DEFAULTS, **_derived_defaults(given), **given}
         values.setdefault("phase", phase_of(values["q_len"]))
         values["causal"], values["window"] = _canonical_mask(values["causal"], values["window"], values["q_len"])
+        values["varlen"] |= values["dtype"] == "int8"  # int8_attention takes packed sequences only
         if values["min_seqlen"] == values["seqlen"]:
             values["min_seqlen"] = None
         problem = cls(**values)

@@ -10,12 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import Tiling, next_power_of_two, tile_widths
+from autotune_kernels.attention.tiling import HOPPER, TILED, Tiling, next_power_of_two, tile_widths
 from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
-TILED, HOPPER = "tiled", "hopper"
 _BOOL = (False, True)
 _SPLITS_PER_SM = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32)
 _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
@@ -30,8 +29,8 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
     },
     HOPPER: {
         "block_m": (128, 192),
-        "block_n": (64, 128, 256),
-        "stages": (2, 3, 4),
+        "block_n": (64, 128),
+        "stages": (2, 3),
         "take_turns": _BOOL,
         "q_in_registers": _BOOL,
         "persistent": _BOOL,
@@ -117,9 +116,7 @@ def _least_shared_memory(problem: AttentionProblem, config: Config, target: Targ
     ]
     key_bytes = sum(width * bit for width, bit in zip(tile_widths(problem), bits, strict=True)) // 8
     buffers = config["stages"] - 1
-    if config["variant"] == HOPPER:
-        buffers += 1
-    elif problem.page_size and not config["staged"]:
+    if problem.page_size and not config["staged"]:
         buffers //= 2  # half of the stages go to fetching the block table
     return int(max(buffers, 1) * config["block_n"] * key_bytes)
 
@@ -163,4 +160,12 @@ def _matmul_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
 
 
 def _hopper_configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
-    return iter(())
+    k_width, v_width = (next_power_of_two(max(dim, 16)) for dim in (problem.head_dim, problem.v_head_dim))
+    choices = _CHOICES[HOPPER]
+    for values in itertools.product(*choices.values()):
+        config = {"variant": HOPPER, **dict(zip(choices, values, strict=True))}
+        block_m, block_n, stages = values[:3]
+        registers = v_width // 2 + block_n * 3 // 4 + config["q_in_registers"] * k_width // 4
+        buffers = 2 * (block_m * k_width + stages * block_n * (k_width + v_width))
+        if registers <= (192 if block_m == 128 else 144) and buffers < target.shared_memory:
+            yield config

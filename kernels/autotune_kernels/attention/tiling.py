@@ -7,6 +7,7 @@ from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
+TILED, HOPPER = "tiled", "hopper"
 MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
@@ -45,26 +46,33 @@ def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """Heads are counted through the whole batch: KV heads, or query heads for the variant that does not pack a group."""
+    """KV heads are counted through the whole batch."""
 
-    heads: int
-    heads_per_launch: int
+    kv_heads: int
+    kv_heads_per_launch: int
+    packed_heads: int
+    """The query heads that share a tile: a whole group, or 1."""
     row_tiles: int
+    jobs_per_kv_head: int
     splits: int
 
     @classmethod
     def of(cls, problem: AttentionProblem, config: Config, target: Target, num_splits: int = 0) -> "Tiling":
-        heads = heads_per_launch = problem.batch * problem.kv_heads
+        kv_heads = per_launch = problem.batch * problem.kv_heads
         if config["staged"]:
             head_bytes = 2 * staged_tokens(problem) * (problem.head_dim + problem.v_head_dim)
-            heads_per_launch = ceil_div(heads, ceil_div(heads, max(STAGING_BYTES // head_bytes, 1)))
-        row_tiles = ceil_div(problem.q_len * problem.group_size, config["block_m"])
-        to_fill = config["splits_per_sm"] * target.multiprocessors // (heads_per_launch * row_tiles)
+            per_launch = ceil_div(kv_heads, ceil_div(kv_heads, max(STAGING_BYTES // head_bytes, 1)))
+        packed_heads = problem.group_size if config["variant"] == TILED else 1
+        rows = problem.q_len * packed_heads
+        row_tiles = ceil_div(rows, config["block_m"])
+        jobs = row_tiles * problem.group_size // packed_heads
+
+        to_fill = config["splits_per_sm"] * target.multiprocessors // (per_launch * jobs)
         # With fewer keys than this, a split's partial results cost more to move than its keys.
-        fewest_keys = 4 * min(problem.q_len * problem.group_size, config["block_m"])
+        fewest_keys = 4 * min(rows, config["block_m"])
         wanted = num_splits or min(to_fill, problem.keys_read // fewest_keys)
         splits = max(min(wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
-        return cls(heads, heads_per_launch, row_tiles, splits)
+        return cls(kv_heads, per_launch, packed_heads, row_tiles, jobs, splits)
 
 
 def staged_tokens(problem: AttentionProblem) -> int:

@@ -29,7 +29,7 @@ def _lengths(problem: AttentionProblem) -> list[tuple[int, int]]:
         problem.seqlen,
         *(round(shortest + (problem.seqlen - shortest) * (n + 0.5) / others) for n in range(others)),
     ]
-    is_ragged = (problem.varlen or problem.dtype == "int8") and problem.q_len <= problem.seqlen
+    is_ragged = problem.varlen and problem.q_len <= problem.seqlen
     return [(min(problem.q_len, count) if is_ragged else problem.q_len, count) for count in keys]
 
 

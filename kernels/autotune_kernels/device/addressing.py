@@ -21,13 +21,14 @@ def locate_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The head and row tile of the index-th piece of work.
 
-    Heads are taken a few at a time, so that their K and V stay in L2. Within those, the last rows go first: under a
-    causal mask they take longest.
+    Heads are taken a few at a time, so that their K and V stay in L2. Under a causal mask the last rows take longest.
+    They go first in the final few heads, and before that the order alternates, so neighbouring jobs are of like size.
     """
     first_head = index // (row_tiles * heads_together) * heads_together
     within = index - first_head * row_tiles
     width = tl.minimum(heads_together, head_count - first_head)
-    return first_head + within % width, row_tiles - 1 - within // width
+    longest_first = (head_count - 1 - first_head) // heads_together % 2 == 0
+    return first_head + within % width, tl.where(longest_first, row_tiles - 1 - within // width, within // width)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """The bundles in which the attention kernels take their arguments.
 
-Named tuples are passed at run time, and Triton compiles their None members away. Dataclasses are compile-time constants.
+Named tuples are passed at run time, with their None members compiled away. Dataclasses are compile-time constants.
 Lengths travel outside the tuples, because Triton specializes a binary on every integer inside one.
+A tuple that holds a tuple has a constant or a None after it: Triton 3.6 otherwise forgets the inner tuple's constants.
 """
 
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class ScoreTerms(NamedTuple):
     softcap: Any
     alibi_slopes: Any
     mask: Any
+    scale_first: Any
+    """Constant: whether scores are scaled before the softmax, which otherwise folds the scale into its exponent."""
 
 
 class Outputs(NamedTuple):
@@ -91,8 +94,6 @@ class AttentionSpec:
     left_bounded: bool
     right_bounded: bool
     top_left: bool
-    scale_first: bool
-    """Whether scores are scaled before the softmax, which otherwise folds the scale into its exponent."""
     staged: bool
     """Whether K and V are read from the scratch that `stage_kv` has filled."""
     dependent_launch: bool

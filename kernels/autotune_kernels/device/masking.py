@@ -34,7 +34,7 @@ def key_tiles(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The keys [begin, end) that this program takes for a run of queries, and the whole tiles of them that all see.
 
-    Tiles count from `begin`, so nothing before a window is read. The splits on grid axis 1 share the real length evenly.
+    Tiles count from `begin`, so nothing before a window is read. The splits on grid axis 1 share the real length.
     """
     begin, shared_end = visible_keys(sequence, first_token, window_left, window_right, SPEC)
     shared_begin, end = visible_keys(sequence, last_token, window_left, window_right, SPEC)
@@ -55,9 +55,11 @@ def hide_unseen(
     scores: tl.tensor, columns: tl.tensor, row_begin: tl.tensor, row_end: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """Sets scores to -inf outside each row's columns [row_begin, row_end)."""
-    seen = columns[None, :] < row_end[:, None]
+    # On tensor cores a thread's columns share these two bits. Moved to the row's side, they leave constants to compare.
+    by_thread, by_register = (columns & 6)[None, :], (columns & ~6)[None, :]
+    seen = by_register < row_end[:, None] - by_thread
     if SPEC.left_bounded:
-        seen &= columns[None, :] >= row_begin[:, None]
+        seen &= by_register >= row_begin[:, None] - by_thread
     return tl.where(seen, scores, float("-inf"))
 
 

@@ -43,7 +43,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_to_fp16(tiles: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
-    """Brings bf16 rows, in one or two tiles, into fp16's range: returns them over a power of two each, and the powers."""
+    """Brings bf16 rows, in one or two tiles, into fp16's range. Returns them over a power of two each, and those."""
     largest = tl.max(tl.abs(tiles[0].to(tl.float32)), 1)
     if len(tiles) > 1:
         largest = tl.maximum(largest, tl.max(tl.abs(tiles[1].to(tl.float32)), 1))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.device.addressing import await_earlier_kernels, row_offsets, tile_pointers
-from autotune_kernels.device.arguments import Outputs
+from autotune_kernels.device.arguments import Outputs, Strided
 from autotune_kernels.device.numerics import LOWEST, round_to
 from autotune_kernels.device.softmax import softmax_finish
 
@@ -15,15 +15,7 @@ MANY_SPLITS_TILE = tl.constexpr((1, 128, 32))
 
 
 @triton.jit
-def store_lse(
-    outputs: Outputs, lse: tl.tensor, batch: tl.tensor, tokens: tl.tensor, heads: tl.tensor, wanted: tl.tensor
-) -> None:
-    if outputs.lse is not None:
-        tl.store(outputs.lse.data + row_offsets(outputs.lse, batch, tokens, heads), lse, wanted)
-
-
-@triton.jit
-def store_finished(
+def normalize(
     outputs: Outputs,
     total: tl.tensor,
     row_max: tl.tensor,
@@ -32,20 +24,33 @@ def store_finished(
     tokens: tl.tensor,
     heads: tl.tensor,
     wanted: tl.tensor,
-    channels: tl.tensor,
-    DIM: tl.constexpr,
-) -> None:
-    """Normalizes and stores the [rows, channels] weighted sums of the rows `wanted`."""
+) -> tl.tensor:
+    """[rows, channels] weighted sums as output values. Stores the log-sum-exp of the rows `wanted` on the way."""
     factor, lse = softmax_finish(row_max, row_sum, outputs.sinks, heads)
+    if outputs.lse is not None:
+        tl.store(outputs.lse.data + row_offsets(outputs.lse, batch, tokens, heads), lse, wanted)
     if outputs.factor is not None:
         factor *= outputs.factor
     values = total * factor[:, None]
     DTYPE: tl.constexpr = outputs.out.data.dtype.element_ty
-    if tl.int8 == DTYPE:
+    if DTYPE == tl.int8:
         values = tl.clamp(values, -127.0, 127.0)
-    pointers = tile_pointers(outputs.out, row_offsets(outputs.out, batch, tokens, heads), channels)
-    tl.store(pointers, round_to(values, DTYPE), wanted[:, None] & (channels < DIM)[None, :])
-    store_lse(outputs, lse, batch, tokens, heads, wanted)
+    return round_to(values, DTYPE)
+
+
+@triton.jit
+def store_rows(
+    tensor: Strided,
+    values: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    wanted: tl.tensor,
+    channels: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    pointers = tile_pointers(tensor, row_offsets(tensor, batch, tokens, heads), channels)
+    tl.store(pointers, values, wanted[:, None] & (channels < DIM)[None, :])
 
 
 @triton.jit
@@ -103,7 +108,8 @@ def combine_rows(
         row_max = new_max
     tokens, heads = rows // head_count, rows % head_count
     batch, tokens = tokens // batch_tokens, tokens % batch_tokens
-    store_finished(outputs, total, row_max, row_sum, batch, tokens, heads, wanted, channels, DIM)
+    values = normalize(outputs, total, row_max, row_sum, batch, tokens, heads, wanted)
+    store_rows(outputs.out, values, batch, tokens, heads, wanted, channels, DIM)
 
 
 @triton.jit(do_not_specialize=["row_count", "batch_tokens", "head_count", "splits"])

@@ -7,14 +7,13 @@ from autotune_kernels.device.addressing import (
     await_earlier_kernels,
     locate_keys,
     locate_sequence,
-    row_offsets,
-    tile_pointers,
 )
 from autotune_kernels.device.arguments import Cache, Lengths, Sequence, Strided
 from autotune_kernels.device.codes import merge_planes
 from autotune_kernels.device.kv_loading import load_kv, tensor_scale
 from autotune_kernels.device.masking import visible_keys
 from autotune_kernels.device.numerics import round_to
+from autotune_kernels.device.results import store_rows
 
 
 @triton.jit
@@ -42,9 +41,8 @@ def stage_tile(
 ) -> None:
     planes = load_kv(cache, batch, token, head, present, BLOCK_N, 0, CACHE.width, CACHE)
     values = merge_planes(planes).to(tl.float32) * tensor_scale(cache, CACHE)
-    channels = tl.arange(0, CACHE.width)
-    pointers = tile_pointers(scratch, row_offsets(scratch, slot, scratch_tokens, 0), channels)
-    tl.store(pointers, round_to(values, scratch.data.dtype.element_ty), present[:, None] & (channels < CACHE.dim))
+    values = round_to(values, scratch.data.dtype.element_ty)
+    store_rows(scratch, values, slot, scratch_tokens, 0, present, tl.arange(0, CACHE.width), CACHE.dim)
 
 
 @triton.jit(

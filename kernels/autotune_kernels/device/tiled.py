@@ -21,7 +21,7 @@ from autotune_kernels.device.codes import merge_planes, split_planes
 from autotune_kernels.device.kv_loading import load_columns, load_kv, tensor_scale
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
 from autotune_kernels.device.numerics import LOG2_E, LOWEST, matmul, round_to, rows_to_fp16
-from autotune_kernels.device.results import store_finished, store_partial
+from autotune_kernels.device.results import normalize, store_partial, store_rows
 from autotune_kernels.device.softmax import softmax_step
 from autotune_kernels.device.staging import staged_sequence
 
@@ -94,7 +94,7 @@ def attend_tile(
     for piece in tl.static_range(1, len(pieces)):
         scores = matmul(rows.q[piece], pieces[piece].T, scores)
     scale = rows.scale
-    if SPEC.scale_first:
+    if terms.scale_first:
         keys = first_key + columns
         scores = apply_score_terms(scores * scale[:, None], terms, sequence, rows.tokens, rows.heads, keys)
         scale = tl.full(scale.shape, 1.0, tl.float32)
@@ -205,4 +205,5 @@ def tiled_attention(
         call_rows = (sequence.q_batch * q_len + tokens) * (kv_heads * SPEC.group_size) + heads
         store_partial(outputs, total, row_max, row_sum, call_rows, wanted, channels, V.dim)
     else:
-        store_finished(outputs, total, row_max, row_sum, sequence.q_batch, tokens, heads, wanted, channels, V.dim)
+        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, heads, wanted)
+        store_rows(outputs.out, values, sequence.q_batch, tokens, heads, wanted, channels, V.dim)

@@ -1,0 +1,311 @@
+"""Prefill for Hopper, in Gluon: one warp loads tiles, and two or three warpgroups each take 64 query rows.
+
+A warpgroup starts this tile's Q·K and the previous tile's P·V together, and does its softmax while P·V still runs.
+With TAKE_TURNS the warpgroups also start their matmuls in turn, so that one's softmax falls under another's matmuls.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from autotune_kernels.device.addressing import await_earlier_kernels
+from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Sequence, Strided
+from autotune_kernels.device.hopper_pipeline import (
+    GROUP_ROWS,
+    Job,
+    Sizes,
+    await_tile,
+    barriers,
+    first_key_of,
+    job_count,
+    load_tiles,
+    locate_job,
+    make_ring,
+    release_tile,
+)
+from autotune_kernels.device.masking import apply_score_terms, hide_unseen, visible_keys
+from autotune_kernels.device.numerics import LOG2_E, LOWEST
+from autotune_kernels.device.results import normalize, store_partial, store_rows
+from autotune_kernels.device.softmax import softmax_step
+
+# Never sleeps, as a sum of weights is not negative. But ptxas must now finish the softmax before it waits for P·V.
+FINISH_FIRST = gl.constexpr("{ .reg .pred p; setp.lt.f32 p, $1, 0.0; @p nanosleep.u32 0; mov.b32 $0, $1; }")
+
+
+class State(NamedTuple):
+    total: Any
+    weights: Any
+    """Those of the tile whose V has yet to be multiplied."""
+    row_max: Any
+    row_sum: Any
+    turn: Any
+    """How many tiles this warpgroup has finished, in all its jobs."""
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def store_layout(columns: int) -> gl.BlockedLayout:
+    lanes = min(columns // 8, 8)
+    return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    tile: gl.tensor,
+    context: gl.tuple,
+    terms: ScoreTerms,
+    ON_EDGE: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    job, sequence, sizes, tokens, scale = context
+    BLOCK_N: gl.constexpr = scores.shape[1]
+    columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))
+    first_key = first_key_of(job, tile, BLOCK_N)
+    if terms.scale_first:
+        heads = gl.full_like(tokens, 0) + job.head
+        scores = apply_score_terms(scores * scale, terms, sequence, tokens, heads, first_key + columns)
+        scale = 1.0
+    if ON_EDGE:
+        row_begin, row_end = visible_keys(sequence, tokens, sizes.window_left, sizes.window_right, SPEC)
+        scores = hide_unseen(scores, columns, row_begin - first_key, row_end - first_key, SPEC)
+    return softmax_step(scores, gl.full_like(row_max, 1.0) * scale, row_max, row_sum)
+
+
+@gluon.jit
+def pack_pairs(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """fp32 weights as `dtype`, two to a word. A loop that carried them singly would repack them on every lap."""
+    low, high = gl.split(weights.reshape(weights.shape[0], weights.shape[1] // 2, 2))
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CONVERT, "=r,r,r", [low, high], gl.uint32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def as_operand(pairs: gl.tensor, total: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    halves = gl.join(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).reshape(pairs.shape[0], 2 * pairs.shape[1])
+    return gl.convert_layout(halves.to(dtype, bitcast=True), gl.DotOperandLayout(0, total.type.layout, 2), True)
+
+
+@gluon.jit
+def attend_tile(
+    state: State,
+    queries: gl.tensor,
+    tile: gl.tensor,
+    rings: gl.tuple,
+    turns: gl.shared_memory_descriptor,
+    context: gl.tuple,
+    terms: ScoreTerms,
+    ON_EDGE: gl.constexpr,
+    GROUP: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> State:
+    total, weights, row_max, row_sum, turn = state
+    _, k_ring, v_ring = rings
+    BLOCK_N: gl.constexpr = k_ring.buffers.shape[2]
+    weights = as_operand(weights, total, v_ring.buffers.dtype)
+    keys = await_tile(k_ring, turn + 1)
+    values = await_tile(v_ring, turn)
+    if TAKE_TURNS:
+        mbarrier.wait(turns.index(GROUP), (turn & 1) ^ (GROUP == 0))
+    unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, product_layout(BLOCK_N))
+    pending_scores = warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
+    pending_total = warpgroup_mma(weights, values, total, is_async=True)
+    if TAKE_TURNS:
+        mbarrier.arrive(turns.index((GROUP + 1) % turns.shape[0]))
+    scores = warpgroup_mma_wait(1, deps=[pending_scores])
+    release_tile(k_ring, turn + 1)
+
+    new_weights, shrink, row_max, row_sum = weigh(scores, row_max, row_sum, tile, context, terms, ON_EDGE, SPEC)
+    gl.inline_asm_elementwise(FINISH_FIRST, "=r,r", [row_sum], gl.float32, is_pure=False, pack=1)
+    total, weights = warpgroup_mma_wait(0, deps=[pending_total, weights])
+    release_tile(v_ring, turn)
+    total *= gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
+    return State(total, pack_pairs(new_weights, weights.dtype), row_max, row_sum, turn + 1)
+
+
+@gluon.jit
+def store_results(
+    outputs: Outputs,
+    total: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    job: Job,
+    sequence: Sequence,
+    sizes: Sizes,
+    GROUP: gl.constexpr,
+    DIM: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = total.shape[1]
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, total.type.layout)
+    row_max, row_sum = gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
+    first, end = sequence.q_start + job.first_token + GROUP * GROUP_ROWS, sequence.q_start + sequence.q_len
+    tokens = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+    if outputs.partials is not None and gl.num_programs(1) > 1:
+        rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + job.head
+        channels = gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
+        store_partial(outputs, total, row_max, row_sum, rows, tokens < end, channels, DIM)
+    else:
+        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, job.head, tokens < end)
+        LAYOUT: gl.constexpr = store_layout(WIDTH)
+        store_tokens = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
+        store_channels = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        stored = gl.convert_layout(values, LAYOUT)
+        store_rows(
+            outputs.out, stored, sequence.q_batch, store_tokens, job.head, store_tokens < end, store_channels, DIM
+        )
+
+
+@gluon.jit
+def do_math(
+    rings: gl.tuple,
+    turns: gl.shared_memory_descriptor,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    sizes: Sizes,
+    scale: gl.tensor,
+    GROUP: gl.constexpr,
+    V_DIM: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+    Q_IN_REGISTERS: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    q_ring, k_ring, v_ring = rings
+    GROUPS: gl.constexpr = q_ring.buffers.shape[0]
+    BLOCK_N: gl.constexpr = k_ring.buffers.shape[2]
+    V_WIDTH: gl.constexpr = v_ring.buffers.shape[3]
+    SCORE_LAYOUT: gl.constexpr = product_layout(BLOCK_N)
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, SCORE_LAYOUT)
+    turn = 0
+    q_turn = turn + GROUP
+    for lap in range(job_count(sizes)):
+        job, sequence = locate_job(lap, lengths, sizes, GROUPS * GROUP_ROWS, BLOCK_N, SPEC)
+        if job.first_token < sequence.q_len:
+            tokens = job.first_token + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+            context = (job, sequence, sizes, tokens, scale)
+            queries = await_tile(q_ring, q_turn)
+            if Q_IN_REGISTERS:
+                queries = queries.load(gl.DotOperandLayout(0, SCORE_LAYOUT, 2))
+
+            unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, SCORE_LAYOUT)
+            scores = warpgroup_mma(queries, await_tile(k_ring, turn).permute((1, 0)), unused, use_acc=False)
+            release_tile(k_ring, turn)
+            if Q_IN_REGISTERS:
+                release_tile(q_ring, q_turn)
+            row_max = gl.full([GROUP_ROWS], LOWEST, gl.float32, ROW_LAYOUT)
+            weights, _, row_max, row_sum = weigh(scores, row_max, row_max * 0, 0, context, terms, True, SPEC)
+            total = gl.zeros([GROUP_ROWS, V_WIDTH], gl.float32, product_layout(V_WIDTH))
+            state = State(total, pack_pairs(weights, v_ring.buffers.dtype), row_max, row_sum, turn)
+
+            for tile in range(1, job.edge_tiles):
+                state = attend_tile(state, queries, tile, rings, turns, context, terms, True, GROUP, TAKE_TURNS, SPEC)
+            for tile in range(gl.maximum(job.edge_tiles, 1), job.tiles):
+                state = attend_tile(state, queries, tile, rings, turns, context, terms, False, GROUP, TAKE_TURNS, SPEC)
+            if not Q_IN_REGISTERS:
+                release_tile(q_ring, q_turn)
+
+            last_weights = as_operand(state.weights, total, v_ring.buffers.dtype)
+            values = await_tile(v_ring, state.turn)
+            if TAKE_TURNS:
+                mbarrier.wait(turns.index(GROUP), (state.turn & 1) ^ (GROUP == 0))
+            pending_total = warpgroup_mma(last_weights, values, state.total, is_async=True)
+            if TAKE_TURNS:
+                mbarrier.arrive(turns.index((GROUP + 1) % GROUPS))
+            total, last_weights = warpgroup_mma_wait(0, deps=[pending_total, last_weights])
+            release_tile(v_ring, state.turn)
+            store_results(outputs, total, state.row_max, state.row_sum, job, sequence, sizes, GROUP, V_DIM, SPEC)
+            turn = state.turn + 1
+            q_turn += GROUPS
+
+
+@gluon.jit(do_not_specialize=Sizes._fields)
+def hopper_attention(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: gl.tensor,
+    q_len: gl.tensor,
+    seqlen: gl.tensor,
+    appended: gl.tensor,
+    window_left: gl.tensor,
+    window_right: gl.tensor,
+    kv_heads: gl.tensor,
+    first_head: gl.tensor,
+    head_count: gl.tensor,
+    row_tiles: gl.tensor,
+    heads_together: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+    Q_IN_REGISTERS: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """Query heads are numbered through the whole batch. A launch takes `head_count` of them from `first_head` on."""
+    GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
+    K_DIM: gl.constexpr = K.dim
+    V_DIM: gl.constexpr = V.dim
+    dtype: gl.constexpr = q.data.dtype.element_ty
+    rings = (
+        make_ring(dtype, GROUPS, GROUP_ROWS, K.width, 1),
+        make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
+        make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
+    )
+    turns = barriers(GROUPS, 1)
+    sizes = Sizes(
+        q_len, seqlen, appended, window_left, window_right, kv_heads, first_head, head_count, row_tiles, heads_together
+    )
+    scale = softmax_scale * LOG2_E
+    await_earlier_kernels(SPEC.dependent_launch)
+    # Constants turn into run-time values in a tuple that is given a name, so the arguments are written out.
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (
+                    do_math,
+                    (rings, turns, outputs, lengths, terms, sizes, scale, 0, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
+                ),
+                (
+                    do_math,
+                    (rings, turns, outputs, lengths, terms, sizes, scale, 1, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
+                ),
+                (load_tiles, (q, k, v, rings, lengths, sizes, K_DIM, V_DIM, SPEC)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    do_math,
+                    (rings, turns, outputs, lengths, terms, sizes, scale, 0, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
+                ),
+                (
+                    do_math,
+                    (rings, turns, outputs, lengths, terms, sizes, scale, 1, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
+                ),
+                (
+                    do_math,
+                    (rings, turns, outputs, lengths, terms, sizes, scale, 2, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
+                ),
+                (load_tiles, (q, k, v, rings, lengths, sizes, K_DIM, V_DIM, SPEC)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
