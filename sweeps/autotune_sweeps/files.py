@@ -62,5 +62,6 @@ def _encoding(start: bytes) -> str:
         return "utf-32"
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    zeros = tuple(byte == 0 for byte in start)
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros, "utf-8-sig")
+    if b"\0\0" in (start[::2], start[1::2]):  # ASCII in UTF-16 with no byte-order mark
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"

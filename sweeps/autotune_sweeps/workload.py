@@ -39,7 +39,7 @@ def load_workload(
     if not sources and {"head_dim", "seqlen"} <= axes.keys():
         readings = {"": Reading([Grid({})])}
     else:
-        readings = {name: read_source(name, context) for name in map(os.fspath, sources or ["default"])}
+        readings = {name: read_source(name, context) for name in [os.fspath(each) for each in sources] or ["default"]}
     parts = [(name, *pair) for name, reading in readings.items() for pair in _with_overrides(reading.grids, axes)]
     size = sum(grid.size * overrides.size for _, grid, overrides in parts)
     if size > MAX_PROBLEMS:

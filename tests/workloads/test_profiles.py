@@ -225,3 +225,17 @@ def test_the_bound_allows_for_rows_that_a_table_leaves_out(save, capsys):
     assert main(["profile", save(TABLE), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["attention_share"], result["sweep_command"]) == (0.3, None)
+
+
+def test_our_own_kernels_count_as_attention():
+    pytest.importorskip("triton")
+    from autotune_kernels.attention.op import ATTENTION
+    from autotune_kernels.targets import target_named
+
+    names, target = set(), target_named("sm86")
+    for problem in load_workload(["default"]).problems:
+        tensors = ATTENTION.make_inputs(problem, "meta", 0)
+        for config in ATTENTION.space(problem, target)[::7]:
+            names |= {launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, tensors, target)}
+    assert len(names) > 1
+    assert {name: category_of(name) for name in names} == dict.fromkeys(names, "attention")

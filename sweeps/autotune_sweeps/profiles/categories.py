@@ -12,11 +12,15 @@ _RULES = [
     (category, re.compile(pattern, re.IGNORECASE))
     for category, pattern in (
         ("communication", r"nccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device|deep_?ep"),
-        ("copies", r"^mem(cpy|set)|(reshape|concat)_and_cache|(store|set)_(mla_)?kv|append_?(paged_?)?kv"),
+        (
+            "copies",
+            r"^mem(cpy|set)|(reshape|concat)_and_cache|(store|set)_(mla_)?kv|append_?(paged_?)?kv|^append_kernel$",
+        ),
         (
             ATTENTION,
             _NOT_FUSED + r"(attention|attn|flash::|flash_(fwd|bwd)|fmha|sdpa|(?<![a-z])(mla|mha)(?![a-z])|flashmla"
-            r"|(prefill|decode)with\w*kvcache|batchmla|merge\w*states|^_fwd_(grouped_)?kernel|^combine_splits)",
+            r"|(prefill|decode)with\w*kvcache|batchmla|merge\w*states|^_fwd_(grouped_)?kernel"
+            r"|^(combine_splits|stage_kv)$)",
         ),
         ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
         (

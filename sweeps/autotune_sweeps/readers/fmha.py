@@ -79,7 +79,6 @@ def _fields(arguments: list[str]) -> Json:
             known = " ".join(f"-{name}" for name in (*_SIZES, *_SWITCHES, *_IGNORED_WITH_A_VALUE))
             raise InvalidInputError(f"unknown fmha.exe flag {word!r}, which may change the problem: use only {known}")
     fields.setdefault("kv_heads", fields["heads"])
-    is_ragged = fields.get("min_seqlen", fields["seqlen"]) != fields["seqlen"]
     if fields.get("min_seqlen") == fields["seqlen"]:
         del fields["min_seqlen"]  # so that the lengths stay fixed under --seqlen
-    return fields | {"varlen": is_ragged or fields["dtype"] == "int8"}
+    return fields | {"varlen": "min_seqlen" in fields}

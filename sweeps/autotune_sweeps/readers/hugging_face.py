@@ -72,7 +72,7 @@ def _quiet_transformers() -> Iterator[None]:
     except ImportError as error:
         raise UnsupportedError(_NEEDS_EXTRA) from error
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    logging.set_verbosity(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

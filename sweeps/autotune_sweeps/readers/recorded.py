@@ -36,7 +36,7 @@ def _problem(entry: Any) -> AttentionProblem:
     given = entry.get("problem", entry) if isinstance(entry, dict) else entry
     if not isinstance(given, dict):
         raise InvalidInputError('a problem must be an object, such as {"head_dim": 128, "seqlen": 4096}')
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in given.items():
         if name != "calls" and value is not None:
             fields |= parse_value(axis_named(name), value)

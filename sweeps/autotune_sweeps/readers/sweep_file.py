@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps.axes import parse_axes
@@ -30,5 +31,5 @@ def read_sweep_file(text: str) -> Reading:
     return Reading(grids)
 
 
-def _listed(value: object) -> list[object]:
+def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
