@@ -1,0 +1,3 @@
+from tests.kernels.conftest import seeded
+
+__all__ = ["seeded"]
