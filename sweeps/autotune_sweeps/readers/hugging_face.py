@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import ERROR
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def _quiet_transformers() -> Iterator[None]:
     except ImportError as error:
         raise UnsupportedError(_NEEDS_EXTRA) from error
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity(ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
