@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from autotune.devices import Gpu
@@ -16,36 +18,43 @@ from autotune_kernels.op import Json
 MAX_DISTANCE = 5.0
 """In doublings, added up over the sizes: a tuned problem serves others up to 32 times as large or as small."""
 
+_Devices = Callable[[Device], bool]
+
 
 class Tuned(NamedTuple):
     problem: Any
     winner: Winner
 
 
-@dataclass
+@dataclass(eq=False)
 class Shelf:
-    """Winners of one architecture from one origin. Each kind is decoded once, when it is first needed."""
+    """Winners of one architecture from one origin. A kind's problems are decoded once, when a neighbour is sought."""
 
     snapshot: Snapshot
     is_shipped: bool
-    _decoded: dict[tuple[str, str, Device], list[Tuned]] = field(default_factory=dict)
+    _problems: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
 
-    def tuned(self, op: AnyOp, kind: Json, device: Device) -> list[Tuned]:
-        key = (op.name, canonical(kind), device)
-        if key not in self._decoded:
-            self._decoded[key] = list(usable(op, self.snapshot.winners(op.name, kind, device)))
-        return self._decoded[key]
+    def problems(self, op: AnyOp, kind: Json) -> list[Any]:
+        key = (op.name, canonical(kind))
+        if key not in self._problems:
+            problems = (_understood(op, fields) for fields in self.snapshot.problems(op.name, kind))
+            self._problems[key] = [problem for problem in problems if problem is not None and op.kind(problem) == kind]
+        return self._problems[key]
 
 
 def usable(op: AnyOp, winners: Iterable[Winner]) -> Iterator[Tuned]:
     """Skips the winners whose problems this release of the op does not understand."""
     for winner in winners:
-        try:
-            problem = op.problem_from_json(winner.problem)
-        except InvalidInputError:
-            continue
-        if op.kind(problem) == winner.kind:
+        problem = _understood(op, winner.problem)
+        if problem is not None and op.kind(problem) == winner.kind:
             yield Tuned(problem, winner)
+
+
+def _understood(op: AnyOp, fields: Json) -> Any:
+    try:
+        return op.problem_from_json(fields)
+    except InvalidInputError:
+        return None
 
 
 class Request:
@@ -54,6 +63,7 @@ class Request:
     def __init__(self, op: AnyOp, problem: Any, gpu: Gpu, shelves: Sequence[Shelf]) -> None:
         self._op, self._problem, self._gpu, self._shelves = op, problem, gpu, shelves
         self._kind = op.kind(problem)
+        self._neighbours: dict[Shelf, list[tuple[float, Any]]] = {}
 
     def choices(self) -> Iterator[Choice]:
         """Best first, each config once."""
@@ -74,34 +84,38 @@ class Request:
         for config in self._op.default_configs(self._problem, self._gpu.target):
             yield Choice(dict(config), "default", False, None, reason)
 
-    def _tier(
-        self,
-        source: Source,
-        belongs: Callable[[Device], bool],
-        *finders: Callable[[Shelf, list[Device]], list[Tuned]],
-    ) -> Iterator[Choice]:
+    def _tier(self, source: Source, on: _Devices, *finders: Callable[[Shelf], Iterable[list[Any]]]) -> Iterator[Choice]:
+        """A finder gives groups of equally distant problems, the closest first."""
         stale = []
         for shelf in self._shelves:
-            devices = sorted(filter(belongs, shelf.snapshot.devices(self._op.name, self._kind)))
-            for tuned in (tuned for find in finders for tuned in find(shelf, devices)):
-                if self._may_launch(source, tuned):
-                    choice = choice_of(self._op, self._problem, source, tuned, shelf.is_shipped)
-                    if choice.stale:
-                        stale.append(choice)
-                    else:
-                        yield choice
-        yield from stale
+            groups = (group for find in finders for group in find(shelf))
+            for tuned in (tuned for group in groups for tuned in self._tuned(shelf, group, on)):
+                if not self._may_launch(source, tuned):
+                    continue
+                if staleness(self._op, tuned.winner):
+                    stale.append((tuned, shelf.is_shipped))
+                else:
+                    yield choice_of(self._op, self._problem, source, tuned, shelf.is_shipped)
+        yield from (choice_of(self._op, self._problem, source, *each) for each in stale)
 
-    def _exact(self, shelf: Shelf, devices: list[Device]) -> list[Tuned]:
-        fields = self._op.problem_to_json(self._problem)
-        found = (w for device in devices for w in shelf.snapshot.winners(self._op.name, self._kind, device, fields))
-        return [Tuned(self._problem, winner) for winner in sorted(found, key=self._preference)]
+    def _exact(self, _: Shelf) -> Iterator[list[Any]]:
+        yield [self._problem]
 
-    def _near(self, shelf: Shelf, devices: list[Device]) -> list[Tuned]:
-        others = (tuned for device in devices for tuned in shelf.tuned(self._op, self._kind, device))
-        spaced = ((self._op.distance(self._problem, tuned.problem), tuned) for tuned in others)
-        near = [(far, tuned) for far, tuned in spaced if far <= MAX_DISTANCE and tuned.problem != self._problem]
-        return [tuned for _, tuned in sorted(near, key=lambda pair: (pair[0], self._preference(pair[1].winner)))]
+    def _near(self, shelf: Shelf) -> Iterator[list[Any]]:
+        if shelf not in self._neighbours:
+            others = (other for other in shelf.problems(self._op, self._kind) if other != self._problem)
+            spaced = ((self._op.distance(self._problem, other), other) for other in others)
+            self._neighbours[shelf] = sorted((pair for pair in spaced if pair[0] <= MAX_DISTANCE), key=itemgetter(0))
+        for _, group in groupby(self._neighbours[shelf], key=itemgetter(0)):
+            yield [other for _, other in group]
+
+    def _tuned(self, shelf: Shelf, problems: list[Any], on: _Devices) -> list[Tuned]:
+        found = (
+            Tuned(problem, winner)
+            for problem in problems
+            for winner in shelf.snapshot.winners(self._op.name, self._kind, self._op.problem_to_json(problem), on)
+        )
+        return sorted(found, key=lambda tuned: self._preference(tuned.winner))
 
     def _preference(self, winner: Winner) -> tuple[float, float]:
         """The card most like this one in size, and then the latest result."""

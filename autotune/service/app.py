@@ -120,9 +120,8 @@ def _gpu(store: Store, op: AnyOp, problem: AttentionProblem, arch: str, name: st
     arch = arch_named(arch) or ""
     if not name:
         return Gpu.compile_only(target_named(arch))
-    kind = op.kind(problem)
-    own = sorted(store.snapshot(arch=arch, op=op.name, kind=kind).devices(op.name, kind))
-    known = (*own, *(winner.device for winner in shipped_winners(arch)))
+    own = store.winners(arch=arch, op=op.name, kind=op.kind(problem))
+    known = (winner.device for winner in (*own, *shipped_winners(arch)))
     target = next((target_of(device) for device in known if device.name == name), None)
     return Gpu.card(name, target or target_named(arch))
 

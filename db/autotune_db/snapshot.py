@@ -1,55 +1,61 @@
 """Winners held in memory as one text for each kind, and decoded when asked for: that is most of what loading costs."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from autotune_db import codec
 from autotune_db.records import Device, Json, Winner, canonical
 from autotune_db.schema import COLUMNS
 
-# No column holds either.
+# A text has a line for each row, which starts with the problem: the columns before it are the same in all.
+FIRST_COLUMN = COLUMNS.index("problem")
 BETWEEN_COLUMNS = "\t"
 BETWEEN_ROWS = "\n"
-
-_PROBLEM, _DEVICE = map(COLUMNS.index, ("problem", "device"))
-_Rows = list[Sequence[str]]
 
 
 class Snapshot:
     def __init__(self, texts: Mapping[tuple[str, str], str]) -> None:
         """`texts` holds the rows of each op and kind."""
         self._texts = texts
-        self._split: dict[tuple[str, str], dict[str, _Rows]] = {}
+        self._lines_by_problem: dict[tuple[str, str], dict[str, list[str]]] = {}
 
     @classmethod
     def of(cls, winners: Iterable[Winner]) -> "Snapshot":
         lines = defaultdict(list)
         for winner in winners:
-            lines[winner.op, canonical(winner.kind)].append(BETWEEN_COLUMNS.join(codec.to_row(winner)))
+            lines[winner.op, canonical(winner.kind)].append(BETWEEN_COLUMNS.join(codec.to_row(winner)[FIRST_COLUMN:]))
         return cls({key: BETWEEN_ROWS.join(own) for key, own in lines.items()})
 
-    def devices(self, op: str, kind: Json) -> set[Device]:
-        """Those with a winner of this kind."""
-        firsts = (next(_decode(rows), None) for rows in self._rows_by_device(op, kind).values())
-        return {winner.device for winner in firsts if winner}
+    def problems(self, op: str, kind: Json) -> Iterator[Json]:
+        """Each problem of this kind that has a winner on any device."""
+        key, by_problem = (op, canonical(kind)), defaultdict(list)
+        for line in self._texts.get(key, "").split(BETWEEN_ROWS):
+            by_problem[line.partition(BETWEEN_COLUMNS)[0]].append(line)
+        self._lines_by_problem[key] = by_problem
+        for text in by_problem:
+            with suppress(ValueError, RecursionError):
+                if isinstance(problem := json.loads(text), dict):
+                    yield problem
 
-    def winners(self, op: str, kind: Json, device: Device, problem: Json | None = None) -> list[Winner]:
-        rows = self._rows_by_device(op, kind).get(codec.device_key(device), [])
-        if problem is not None:
-            key = canonical(problem)
-            rows = [row for row in rows if row[_PROBLEM] == key]
-        return list(_decode(rows))
-
-    def _rows_by_device(self, op: str, kind: Json) -> dict[str, _Rows]:
+    def winners(self, op: str, kind: Json, problem: Json, on: Callable[[Device], bool]) -> Iterator[Winner]:
+        """Those of one problem, on the devices that `on` accepts."""
         key = (op, canonical(kind))
-        if key not in self._split:
-            by_device: dict[str, _Rows] = {}
-            for line in self._texts.get(key, "").split(BETWEEN_ROWS):
-                if len(row := tuple(line.split(BETWEEN_COLUMNS))) == len(COLUMNS):
-                    by_device.setdefault(row[_DEVICE], []).append(row)
-            self._split[key] = by_device
-        return self._split[key]
+        for line in self._lines(key, canonical(problem)):
+            with suppress(ValueError, IndexError):  # a row that this release cannot use
+                columns = line.split(BETWEEN_COLUMNS)
+                device = codec.device_from_key(columns[1])
+                if on(device) and (winner := codec.from_row(Winner, (device.arch, *key, *columns))):
+                    yield winner
 
-
-def _decode(rows: _Rows) -> Iterator[Winner]:
-    return filter(None, (codec.from_row(Winner, row) for row in rows))
+    def _lines(self, key: tuple[str, str], problem: str) -> Iterator[str]:
+        if key in self._lines_by_problem:
+            yield from self._lines_by_problem[key].get(problem, ())
+            return
+        # For one problem, a search is much quicker than splitting the text.
+        text, end = self._texts.get(key, ""), 0
+        while (start := text.find(problem + BETWEEN_COLUMNS, end)) >= 0:
+            end = text.find(BETWEEN_ROWS, start) % (len(text) + 1)  # the last line has no mark, and -1 becomes its end
+            if start == 0 or text[start - 1] == BETWEEN_ROWS:
+                yield text[start:end]

@@ -14,7 +14,7 @@ from autotune_db.codec import Record
 from autotune_db.database import LOCK_TIMEOUT_S, Database, default_location
 from autotune_db.errors import StoreError
 from autotune_db.records import Device, Json, Measurement, Toolchain, Winner, canonical
-from autotune_db.snapshot import BETWEEN_COLUMNS, BETWEEN_ROWS, Snapshot
+from autotune_db.snapshot import BETWEEN_COLUMNS, BETWEEN_ROWS, FIRST_COLUMN, Snapshot
 
 _TABLES: dict[type[Measurement], Table] = {Measurement: schema.measurements, Winner: schema.winners}
 _BATCH_ROWS = 500
@@ -116,7 +116,7 @@ class Store:
         if not self.exists:
             return Snapshot({})
         table = schema.winners
-        line = literal_column(f" || '{BETWEEN_COLUMNS}' || ".join(schema.COLUMNS), Text)
+        line = literal_column(f" || '{BETWEEN_COLUMNS}' || ".join(schema.COLUMNS[FIRST_COLUMN:]), Text)
         query = select(table.c.op, table.c.kind, func.aggregate_strings(line, BETWEEN_ROWS))
         with self._database.transaction() as connection:
             kinds = connection.execute(query.where(*_conditions(table, where)).group_by(table.c.op, table.c.kind))

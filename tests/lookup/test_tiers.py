@@ -213,7 +213,7 @@ def test_a_measured_problem_decodes_no_other_winner(monkeypatch):
     decoded, decode = [], codec.from_row
     monkeypatch.setattr(codec, "from_row", lambda *row: decoded.append(row) or decode(*row))
     assert first().source == "measured"
-    assert 1 <= len(decoded) <= 2
+    assert len(decoded) == 1
 
 
 def test_a_caller_cannot_spoil_the_next_answer():

@@ -145,6 +145,11 @@ def test_a_row_that_this_release_cannot_use_is_skipped_and_kept(store, location)
 
     assert sorted(w.problem["size"] for w in store.winners()) == [1, 3, 4]
     assert store.contents().unreadable == 1
+    snapshot, kind = store.snapshot(), winner().kind
+    searched = [list(snapshot.winners("toy", kind, winner(size).problem, H100.__eq__)) for size in range(1, 6)]
+    assert len(list(snapshot.problems("toy", kind))) == 4
+    indexed = [list(snapshot.winners("toy", kind, winner(size).problem, H100.__eq__)) for size in range(1, 6)]
+    assert searched == indexed == [[winner(1)], [], [winner(3, 64)], [winner(4)], []]
     assert execute(location, "SELECT count(*) FROM autotune_winners") == [(4,)]
 
 
