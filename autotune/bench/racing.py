@@ -35,7 +35,7 @@ class Track:
 
     @classmethod
     def on_card(cls, gpu: Gpu, rounds: int) -> "Track":
-        device = torch.device("cuda", gpu.index)
+        device = torch.device(f"cuda:{gpu.index}")
         torch.cuda.set_device(device)
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         return cls(gpu, device, CudaClock(), l2_bytes, torch.cuda.mem_get_info(device)[0], rounds)

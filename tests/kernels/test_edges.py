@@ -108,7 +108,8 @@ def test_a_packed_sequence_without_keys_is_zero(device):
     assert_attention(out[2:], q[2:], k, v)
 
 
-def test_a_narrow_window_is_right_for_every_pair_of_tiles(device):
+@pytest.mark.parametrize("shard", range(4))
+def test_a_narrow_window_is_right_for_every_pair_of_tiles(device, shard):
     """Most of a tile's rows then see nothing of its first keys."""
     fields = {"heads": 1, "kv_heads": 1, "head_dim": 64, "seqlen": 256, "window": [15, 0], "dtype": "fp16"}
     problem = AttentionProblem.from_fields(fields)
@@ -118,7 +119,7 @@ def test_a_narrow_window_is_right_for_every_pair_of_tiles(device):
     }
     assert ("tiled", 128, 32) in pairs
     call = ATTENTION.make_inputs(problem, device, 0)
-    for config in pairs.values():
+    for config in list(pairs.values())[shard::4]:
         launches = ATTENTION.plan(problem, config, call, target)
         try:
             if device == "cuda":

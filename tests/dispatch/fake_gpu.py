@@ -1,0 +1,97 @@
+"""A process in which CPU tensors pass for a GPU's. Triton's real compiler and C launcher run, on a fake CUDA driver."""
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+
+_Observer = ctypes.CFUNCTYPE(
+    None,
+    ctypes.POINTER(ctypes.c_uint),
+    ctypes.c_uint,
+    ctypes.c_size_t,
+    ctypes.c_size_t,
+    ctypes.POINTER(ctypes.c_void_p),
+)
+
+
+class Launched(NamedTuple):
+    """What reached the driver."""
+
+    name: str
+    function: int
+    grid_and_block: tuple[int, ...]
+    shared_memory: int
+    stream: int
+    parameters: tuple[int, ...]
+
+
+class _ThreadState(threading.local):
+    stream = 0
+
+
+class FakeGpu:
+    """TRITON_LIBCUDA_PATH names the folder that fake_cuda.c was built into."""
+
+    def __init__(self):
+        sys.setdlopenflags(os.RTLD_LAZY)  # the fake lacks the functions that are never called
+        self._driver = ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"))
+        self._kernels = {}
+        self.thread = _ThreadState()
+        self.compiles = []
+
+        torch._C._cuda_getDevice = int
+        torch._C._cuda_getCurrentRawStream = lambda device: self.thread.stream
+        driver = CudaDriver()
+        driver.get_current_device = torch._C._cuda_getDevice
+        driver.get_device_capability = lambda device: (8, 6)
+        driver.get_current_stream = torch._C._cuda_getCurrentRawStream
+        triton.runtime.driver.set_active(driver)
+        triton.knobs.runtime.kernel_load_end_hook.add(self._note_load)
+        triton.knobs.compilation.listener = self._note_compile
+        torch.cuda.is_available = lambda: False
+        torch.cuda.device = lambda device: contextlib.nullcontext()
+
+        from autotune import devices
+        from autotune.dispatch import preparing
+
+        self.card = devices.local_gpu(0)
+        preparing.gpu_of = lambda device: self.card
+
+    @property
+    def loads(self):
+        return len(self._kernels)
+
+    def _note_compile(self, *, src, cache_hit, **others):
+        if not cache_hit:
+            self.compiles.append(src.name)
+
+    def _note_load(self, module, function, name, files, digest):
+        entry = re.search(r"\.entry \w+\((.*?)\)", Path(files[f"{name}.ptx"]).read_text(), re.DOTALL)[1]
+        self._kernels[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
+
+    @contextlib.contextmanager
+    def watching(self):
+        launched = []
+
+        @_Observer
+        def observe(sizes, shared_memory, stream, function, parameters):
+            name, widths = self._kernels[function]
+            values = (
+                int.from_bytes(ctypes.string_at(parameters[i], width), "little") for i, width in enumerate(widths)
+            )
+            launched.append(Launched(name, function, tuple(sizes[:6]), shared_memory, stream, tuple(values)))
+
+        self._driver.observe_launches(observe)
+        try:
+            yield launched
+        finally:
+            self._driver.observe_launches(None)

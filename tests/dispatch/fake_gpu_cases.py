@@ -1,0 +1,285 @@
+"""Run by test_fake_gpu.py, in a process that compiles. They check what reaches the CUDA driver."""
+
+import dataclasses
+import gc
+import random
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import autotune
+from autotune.bench.public import public_call
+from autotune.dispatch import state
+from autotune_db import Store
+from autotune_kernels import triton_internals
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.binding import bind_plan
+from autotune_kernels.errors import UnsupportedError
+from autotune_kernels.launching import DoesNotFitError, compile_plan, load_plan, run_plan
+from autotune_kernels.op import Launch
+from autotune_kernels.targets import KNOWN_TARGETS
+from tests.dispatch.fake_gpu import FakeGpu
+from tests.store.factories import attention_winner
+
+SMALL = {"head_dim": 32, "heads": 2, "kv_heads": 1, "dtype": "fp16", "kv_quant": "none"}
+DECODE = {**SMALL, "phase": "decode", "seqlen": 4096}
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return FakeGpu()
+
+
+@pytest.fixture(autouse=True)
+def empty_database(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_DB", str(tmp_path / "autotune.db"))
+    monkeypatch.setenv("AUTOTUNE_TABLES", str(tmp_path / "no-tables"))
+    autotune.reload()
+
+
+def half(*shape):
+    return torch.empty(shape, dtype=torch.float16)
+
+
+def decode(q=None, k=None, v=None):
+    q, k = half(1, 1, 2, 32) if q is None else q, half(1, 4096, 1, 32) if k is None else k
+    return autotune.flash_attn_with_kvcache(q, k, k if v is None else v, cache_seqlens=1)
+
+
+def with_scratch_numbered(launched, call):
+    """Addresses outside the call's own tensors are scratch, which is new in each run."""
+    parts = [
+        part for value in vars(call).values() for part in (getattr(value, "codes", value), getattr(value, "scales", 0))
+    ]
+    own = {part.data_ptr() for part in parts if isinstance(part, torch.Tensor)}
+    scratch = {}
+
+    def numbered(value):
+        return value if value < 2**32 or value in own else f"scratch {scratch.setdefault(value, len(scratch))}"
+
+    return [launch._replace(parameters=tuple(map(numbered, launch.parameters))) for launch in launched]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        DECODE,
+        {**DECODE, "kv_quant": "q8_0/fp8_e4m3", "page_size": 16, "bias": "alibi", "sinks": True, "batch": 2},
+        {**SMALL, "dtype": "int8", "heads": 1, "seqlen": 17, "varlen": True, "interleaved": True},
+    ],
+    ids=["split", "paged", "int8"],
+)
+def test_a_warm_call_gives_the_driver_what_tritons_own_launch_does(gpu, fields, monkeypatch):
+    problem = AttentionProblem.from_fields(fields)
+    first, second = (ATTENTION.make_inputs(problem, "cpu", seed) for seed in range(2))
+    second = dataclasses.replace(second, cu_seqlens_k=second.cu_seqlens_q)  # int8_attention takes one for both
+    public_call(problem, first)()
+    monkeypatch.setattr("autotune.api.function.prepare", None)
+    monkeypatch.setattr(gpu.thread, "stream", 77)
+    with gpu.watching() as direct:
+        second = dataclasses.replace(second, out=public_call(problem, second)())
+    config = ATTENTION.default_configs(problem, gpu.card.target)[0]
+    with gpu.watching() as plain:
+        run_plan(ATTENTION.plan(problem, config, second, gpu.card.target))
+    assert {launch.stream for launch in direct} == {77}
+    assert with_scratch_numbered(direct, second) == with_scratch_numbered(plain, second)
+
+
+def test_one_tensor_as_k_and_v_does_not_bind_them_together(gpu):
+    decode()
+    k, v = half(2, 1, 4096, 1, 32)
+    with gpu.watching() as launched:
+        decode(k=k, v=v)
+    assert {k.data_ptr(), v.data_ptr()} <= set(launched[0].parameters)
+
+
+def test_another_alignment_gets_another_binary(gpu):
+    with gpu.watching() as launched:
+        for q in (half(1, 1, 2, 32), half(65)[1:].view(1, 1, 2, 32), half(72)[8:].view(1, 1, 2, 32)):
+            decode(q)
+    aligned, shifted, aligned_again = (launch.function for launch in launched if launch.name == launched[0].name)
+    assert aligned == aligned_again != shifted
+
+
+def test_a_warm_call_still_refuses_gradients():
+    q = half(1, 1, 2, 32).requires_grad_()
+    with torch.no_grad():
+        decode(q)
+    with pytest.raises(UnsupportedError, match="needs gradients"):
+        decode(q)
+
+
+def test_nothing_keeps_a_calls_tensors_alive():
+    gc.disable()
+    try:
+        k = half(1, 4096, 1, 32)
+        references = [weakref.ref(k), weakref.ref(decode(k=k))]
+        del k
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_every_length_takes_a_handful_of_binaries_and_bounded_memory(gpu):
+    loads, defaults, tokens = gpu.loads, autotune.stats()["default"], half(1, 4096, 2, 32)
+    for length in range(1, 4097):
+        decode(k=tokens[:, :length, :1])
+    for length in random.Random(0).sample(range(17, 4097), 200):
+        autotune.flash_attn_func(tokens[:, :length], tokens[:, :length, :1], tokens[:, :length, 1:], causal=True)
+    assert gpu.loads - loads <= 8
+    assert len(state.warm_calls.entries) <= state.MAX_WARM_CALLS < 4096
+    assert autotune.stats()["default"] == defaults + 4296
+
+
+def test_eight_threads_make_their_first_call_during_reloads(gpu):
+    queries, start, defaults = half(8, 1, 1, 2, 32), threading.Barrier(9), autotune.stats()["default"]
+
+    def work(number):
+        gpu.thread.stream = number
+        start.wait()
+        for _ in range(30):
+            decode(queries[number])
+
+    with gpu.watching() as launched, ThreadPoolExecutor(8) as pool:
+        futures = [pool.submit(work, number) for number in range(8)]
+        start.wait()
+        while not all(future.done() for future in futures):
+            autotune.reload()
+            threading.Event().wait(0.002)
+    assert [future.result() for future in futures] == [None] * 8
+    assert autotune.stats()["default"] == defaults + 240
+    for number in range(8):
+        own = [launch for launch in launched if launch.stream == number]
+        assert len(own) == 60
+        for attend, combine in zip(own[::2], own[1::2], strict=True):
+            assert queries[number].data_ptr() in attend.parameters
+            assert {value for value in combine.parameters if value >= 2**32} <= set(attend.parameters)
+
+
+def store_winner(gpu, **changes):
+    winner = attention_winner(gpu.card.device, problem=DECODE)
+    winner = dataclasses.replace(winner, config=winner.config | changes)
+    Store(writable=True).set_winner(winner)
+    return winner.config
+
+
+def test_a_sweeps_winner_is_launched_after_reload(gpu):
+    before = autotune.stats()
+    decode()
+    store_winner(gpu, warps=1)
+    decode()
+    autotune.reload()
+    with gpu.watching() as launched:
+        decode()
+        decode(k=half(1, 3000, 1, 32))
+    assert launched[0].grid_and_block[3] == 32
+    gained = {source: count - before[source] for source, count in autotune.stats().items() if count != before[source]}
+    assert gained == {"default": 2, "measured": 1, "nearest": 1}
+
+
+def test_a_stored_config_that_does_not_fit_is_skipped_with_one_warning(gpu):
+    store_winner(gpu, block_n=256, stages=7, warps=8)
+    defaults = autotune.stats()["default"]
+    with pytest.warns(RuntimeWarning, match="skips the measured config .* and sm86 has 101,376") as warned:
+        [decode(k=half(1, length, 1, 32)) for length in (4096, 4000, 3000)]
+    assert len(warned) == 1
+    assert autotune.stats()["default"] == defaults + 3
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(RuntimeError("bad layout"), 1), (UnsupportedError("unaligned"), 2)])
+def test_a_compiler_error_is_remembered_and_a_refusal_of_some_tensors_is_not(gpu, monkeypatch, error, attempts):
+    stored, plan, failures = store_winner(gpu, warps=1), ATTENTION.plan, []
+
+    def failing(problem, config, *others):
+        if config == stored:
+            failures.append(problem)
+            raise error
+        return plan(problem, config, *others)
+
+    monkeypatch.setattr(ATTENTION, "plan", failing)
+    with pytest.warns(RuntimeWarning, match=str(error)) as warned:
+        [decode(k=half(1, length, 1, 32)) for length in (4096, 4000)]
+    assert (len(warned), len(failures)) == (1, attempts)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_default_that_is_too_large_shrinks_in_silence(gpu, monkeypatch):
+    problem = AttentionProblem.from_fields(DECODE)
+    fitting = ATTENTION.default_configs(problem, gpu.card.target)[0]
+    too_large = attention_winner(gpu.card.device, problem=DECODE).config | {"block_n": 256, "stages": 7, "warps": 8}
+    monkeypatch.setattr(ATTENTION, "default_configs", lambda problem, target: [too_large, fitting])
+    with gpu.watching() as launched:
+        decode()
+    assert launched[0].grid_and_block[3] == 32 * fitting["warps"]
+    monkeypatch.setattr(ATTENTION, "default_configs", lambda problem, target: [too_large])
+    autotune.reload()
+    with pytest.raises(UnsupportedError, match=r"no config for .* fits Fake RTX 3060"):
+        decode()
+
+
+def new_kernel():
+    @triton.jit
+    def fill(out, value, SIZE: tl.constexpr = 16):
+        tl.store(out + tl.arange(0, SIZE), value)
+
+    return fill
+
+
+@pytest.mark.parametrize("override", [None, "sm80"])
+def test_compiling_ahead_makes_the_binary_that_a_launch_wants(gpu, monkeypatch, override):
+    if override:
+        monkeypatch.setenv("TRITON_OVERRIDE_ARCH", override)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    kernel, target, compiles = new_kernel(), KNOWN_TARGETS[override or "sm86"], len(gpu.compiles)
+    for arch in (target.arch, "sm90"):
+        resources = compile_plan([Launch(kernel, (1,), {"out": half(16).to("meta"), "value": 2})], KNOWN_TARGETS[arch])
+        assert resources.registers > 0
+    assert len(gpu.compiles) == compiles + 2
+    monkeypatch.setenv("CC", "false")
+    out = half(16)
+    with gpu.watching() as launched:
+        bind_plan([Launch(kernel, (3, 2), {"out": out, "value": 5})], [out], target)([4096])
+    assert len(gpu.compiles) == compiles + 2
+    assert (launched[0].grid_and_block[:3], launched[0].parameters[:2]) == ((3, 2, 1), (4096, 5))
+
+
+def test_binding_refuses_a_tensor_that_it_could_not_find_again(gpu):
+    out = half(32)
+    with pytest.raises(ValueError, match="not views or copies"):
+        bind_plan([Launch(new_kernel(), (1,), {"out": out[16:], "value": 5})], [out], gpu.card.target)
+
+
+def test_too_many_registers_do_not_fit_the_second_time_either(gpu):
+    launches = [Launch(new_kernel(), (1,), {"out": half(16), "value": 5}, {"num_warps": 32})]
+    (binary,) = load_plan(launches, gpu.card.target)
+    binary.n_max_threads = 512
+    with pytest.raises(DoesNotFitError, match="too many registers for 32 warps"):
+        load_plan(launches, gpu.card.target)
+
+
+def test_global_scratch_comes_from_our_allocator_and_leaves_the_users(gpu, monkeypatch):
+    @triton.jit
+    def clear(out):
+        tl.make_tensor_descriptor(out, [16, 16], [16, 1], [16, 16]).store([0, 0], tl.zeros([16, 16], tl.float16))
+
+    def users(size, alignment, stream):
+        raise AssertionError
+
+    scratch = torch.empty(4096, dtype=torch.uint8)
+    monkeypatch.setattr(triton.runtime.driver.active, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(triton_internals, "_allocate", lambda size, alignment, stream: scratch)
+    triton.set_allocator(users)
+    out = half(16, 16)
+    launches = [Launch(clear, (2,), {"out": out})]
+    with gpu.watching() as launched:
+        run_plan(launches)
+        bind_plan(launches, [out], KNOWN_TARGETS["sm90"])([out.data_ptr()])
+    assert [launch.parameters[:2] for launch in launched] == [(out.data_ptr(), scratch.data_ptr())] * 2
+    assert triton.runtime._allocation._allocator.get() is users
