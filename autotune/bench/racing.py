@@ -1,6 +1,7 @@
 """Checks contenders, and times those that are right in one shuffled run."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -110,7 +111,9 @@ def _enter(
     poison = torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).min
     out.fill_(poison)
     torch.full_like(out, poison)
-    out.copy_(first.unpack(first.run()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # SDPA says why each back end but the pinned one is off
+        out.copy_(first.unpack(first.run()))
     if not (verdict := check()).passed:
         raise AutotuneError(f"wrong: error {verdict.error:.3g}, against a tolerance of {verdict.tolerance:.3g}")
     extra_bytes = _extra_bytes(first.run) if out.is_cuda else None

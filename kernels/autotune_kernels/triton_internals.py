@@ -4,6 +4,7 @@ import contextlib
 import copy
 import errno
 import functools
+import inspect
 import re
 import subprocess
 import tempfile
@@ -14,17 +15,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
 from triton.runtime import _allocation, driver
 from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import DependenciesFinder, JITCallable
 
 from autotune_kernels.errors import AutotuneError
 from autotune_kernels.op import Resources
 from autotune_kernels.targets import Target
 
 WARP_SIZE = 32
+_HASHES_DEPEND_ON_ORDER = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
 
 _driver_lock = threading.Lock()
 _load_lock = threading.Lock()
@@ -78,8 +82,25 @@ def _active_driver(stub: _StubDriver) -> Iterator[None]:
             driver._active = previous
 
 
+def settle_hash(function: Any, callers: tuple[int, ...] = ()) -> None:
+    """Makes a kernel's key in the disk cache the same in every process. Comes before it is compiled or launched.
+
+    Before 3.8, a function's hash counts the constants of those callees alone that happen to be hashed already. So the
+    callees are hashed first, found by Triton's own walk.
+    """
+    if not _HASHES_DEPEND_ON_ORDER or not isinstance(function, JITCallable) or id(function) in callers:
+        return
+    if function.hash is None:
+        nonlocals = inspect.getclosurevars(function.fn).nonlocals
+        finder = DependenciesFinder(function.__name__, function.__globals__, nonlocals, function.src)
+        finder._update_hash = lambda callee: settle_hash(callee, (*callers, id(function)))
+        finder.visit(function.parse())
+    _ = function.cache_key  # which also waits for another thread that is at it
+
+
 def compile_for_current_device(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     """The `CompiledKernel` that `kernel[grid](**arguments, **options)` would launch."""
+    settle_hash(kernel)
     try:
         return kernel.run(grid=None, warmup=True, **arguments, **options)
     except OSError as error:
