@@ -43,6 +43,9 @@ def sweep(
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is stored already.")] = False,
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail if nothing can be timed.")] = False,
+    ray: Annotated[
+        str | None, typer.Option("--ray", metavar="ADDRESS", help="Spread the problems over a Ray cluster.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the problems, and do nothing.")] = False,
     as_json: JsonFlag = False,
     op: OpOption = ATTENTION_OP,
@@ -59,7 +62,10 @@ def sweep(
     if dry_run:
         return _list_problems(workload, op, settings, as_json)
 
-    with open_rigs(op, gpu, require_gpu) as rigs:
+    with open_rigs(op, gpu, ray) as rigs:
+        if require_gpu and not rigs[0].gpu.device.is_card:
+            arch = rigs[0].gpu.target.arch
+            raise InvalidInputError(f"there is no {arch} card here: without --require-gpu, configs are only compiled")
         # Imported while the workers import torch.
         from autotune.cli import sweep_display as display
         from autotune.tuning.sweep import Sweep
@@ -107,14 +113,15 @@ def _list_problems(workload: Workload, op: str, settings: list[str] | None, as_j
     print_line(f"{len(listed):,} problem{'s' * (len(listed) != 1)}", style="bold")
 
 
-def open_rigs(op: str, gpu: str | None, require_gpu: bool) -> AbstractContextManager[list["Rig"]]:
+def open_rigs(op: str, gpu: str | None, ray: str | None = None) -> AbstractContextManager[list["Rig"]]:
+    if ray:
+        from autotune.tuning.cluster import cluster_rigs
+
+        return cluster_rigs(ray, op, gpu)
     from autotune.devices import select_gpus
     from autotune.tuning.rig import local_rigs
 
-    gpus = select_gpus(gpu)
-    if require_gpu and not gpus[0].is_local:
-        raise InvalidInputError(f"there is no {gpus[0].target.arch} card here: drop --require-gpu to only compile")
-    return local_rigs(op, gpus)
+    return local_rigs(op, select_gpus(gpu))
 
 
 def _say_if_untimed(rigs: list["Rig"], tense: str) -> None:

@@ -12,11 +12,10 @@ from autotune.cli.output import error_console, print_line, print_note, print_tab
 from autotune.lookup.answers import describe_config, fields_of
 from autotune.tuning.backend import Status
 from autotune.tuning.rig import Rig
-from autotune.tuning.sweep import Result, Sweep
+from autotune.tuning.sweep import FLOPS_PER_BYTE, Result, Sweep
 from autotune_kernels.op import Json
 
 REFRESH_S = 0.25
-COMPUTE_BOUND = 50  # FLOPs to a byte, above which FLOP/s says more than bytes/s
 
 
 async def show_progress(sweeps: Sequence[Sweep]) -> None:
@@ -68,7 +67,7 @@ def print_results(sweep: Sweep) -> None:
 
 def _rate(sweep: Sweep, result: Result, latency_us: float) -> str:
     flops, moved = sweep.op.flops(result.problem), sweep.op.bytes_moved(result.problem)
-    if flops > COMPUTE_BOUND * moved:
+    if flops > FLOPS_PER_BYTE * moved:
         return f"{flops / latency_us / 1e6:,.1f} TFLOP/s"
     return f"{moved / latency_us / 1e3:,.0f} GB/s" if moved else "-"
 

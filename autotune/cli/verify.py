@@ -45,7 +45,7 @@ def verify(
     changes: list[_Change] = []
     if stale:
         store = Store(db, writable=not check)
-        with sweep_command.open_rigs(op, gpu, False) as (rig,):
+        with sweep_command.open_rigs(op, gpu) as (rig,):
             changes = asyncio.run(_recheck_and_retune(loaded, rig, store, stale, check))
 
     if as_json:
@@ -104,7 +104,7 @@ def _print_changes(op: AnyOp, changes: Sequence[_Change]) -> None:
 
 def _to_json(op: AnyOp, change: _Change) -> dict[str, object]:
     def record(winner: Winner | None) -> dict[str, object] | None:
-        return winner and {"config": winner.config, "latency_us": winner.latency_us}
+        return {"config": winner.config, "latency_us": winner.latency_us} if winner else None
 
     return {
         "problem": fields_of(op, change.problem),

@@ -207,7 +207,7 @@ def _specialization(value: Any) -> Hashable:
         return value.dtype, value.storage_offset() * value.element_size() % 16 == 0
     if type(value) is int:
         return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
-    return type(value)
+    return type(value).__name__
 
 
 def _comparer(actual: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Callable[[], Check]:

@@ -24,7 +24,7 @@ class Kernel:
     def of(cls, decorated: Any) -> "Kernel":
         if hasattr(decorated, "configs"):
             raise InvalidInputError("autotune.tunable takes the place of triton.autotune: remove that decorator")
-        heuristics = {}
+        heuristics: dict[str, Callable[[dict[str, Any]], Any]] = {}
         while isinstance(getattr(decorated, "values", None), Mapping):  # triton.heuristics
             heuristics |= decorated.values
             decorated = decorated.fn

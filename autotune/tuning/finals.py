@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autotune.tuning.backend import Measurer, Outcome
 from autotune.tuning.ledger import candidate_of, cost_of
-from autotune.tuning.runner import Task
+from autotune.tuning.task import Task
 from autotune_db import Measurement, canonical
 from autotune_kernels.op import Config
 
@@ -18,7 +18,8 @@ LEAST_GAIN = 0.01
 async def hold_finals(task: Task, default: Config | None) -> None:
     """Crowns a winner if any config passes. A gain inside the noise keeps the earlier winner, or else the default."""
     ledger = task.ledger
-    keepers = [canonical(config) for config in (ledger.winner and ledger.winner.config, default) if config is not None]
+    incumbent = ledger.winner.config if ledger.winner else None
+    keepers = [canonical(config) for config in (incumbent, default) if config is not None]
     vetted: set[str] = set()
     while finalists := _finalists(ledger.ranking(), keepers):
         unvetted = [trial for trial in finalists if canonical(trial.config) not in vetted]

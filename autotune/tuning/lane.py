@@ -14,7 +14,7 @@ class Binaries:
 
     def __init__(self, compiler: Compiler) -> None:
         self.width = compiler.width
-        self._compiler = compiler
+        self.compiler = compiler
         self._tasks: dict[Hashable, asyncio.Task[Outcome]] = {}
         self.cached: set[Hashable] = set()
         """Keys that cost next to nothing: asked for already, or by an earlier sweep and so in Triton's disk cache."""
@@ -25,7 +25,7 @@ class Binaries:
     def request(self, key: Hashable, problem: Hashable, config: Config) -> asyncio.Task[Outcome]:
         if key not in self._tasks:
             self.cached.add(key)
-            self._tasks[key] = asyncio.create_task(self._compiler.compile(problem, config))
+            self._tasks[key] = asyncio.create_task(self.compiler.compile(problem, config))
         return self._tasks[key]
 
     async def cancel(self) -> None:

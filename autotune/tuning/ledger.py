@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable
 
 from autotune.devices import Gpu
-from autotune.lookup import choices_in, staleness, toolchain_of
+from autotune.lookup import Choice, choices_in, staleness, toolchain_of
 from autotune.ops import AnyOp
 from autotune.tuning.backend import Candidate, Outcome
 from autotune_db import Measurement, Store, Winner, canonical
@@ -50,10 +50,10 @@ class Ledger:
         others = self._store.runners_up(self.winner, RUNNERS_UP) if self.winner else []
         return [other.config for other in others if self._is_legal(other)]
 
-    def neighbours(self) -> list[Config]:
+    def neighbours(self) -> list[Choice]:
         """What the dispatcher would try: the winners of nearby sizes, of other cards, and of the shipped tables."""
         choices = choices_in(self._store, self._op, self._problem, self._gpu)
-        return [choice.config for choice in itertools.islice(choices, NEIGHBOURS) if choice.source != "default"]
+        return [choice for choice in itertools.islice(choices, NEIGHBOURS) if choice.source != "default"]
 
     def record(self, config: Config, outcome: Outcome) -> Measurement:
         trial = Measurement(
@@ -65,8 +65,8 @@ class Ledger:
             config=config,
             status=outcome.status.value,
             message=outcome.message.replace("\0", ""),
-            latency_us=outcome.timing and outcome.timing.latency_us,
-            spread=outcome.timing and outcome.timing.spread,
+            latency_us=outcome.timing.latency_us if outcome.timing else None,
+            spread=outcome.timing.spread if outcome.timing else None,
             error=outcome.error,
             estimate=outcome.estimate,
             **(dataclasses.asdict(outcome.resources) if outcome.resources else {}),
@@ -76,7 +76,8 @@ class Ledger:
         return trial
 
     def crown(self, best: Measurement, default: Measurement | None) -> None:
-        self.winner = Winner.of(best, default_latency_us=default and default.latency_us, trials=len(self.trials))
+        default_us = default.latency_us if default else None
+        self.winner = Winner.of(best, default_latency_us=default_us, trials=len(self.trials))
         self._unsaved.append(self.winner)
 
     def depose(self) -> None:

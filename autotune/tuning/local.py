@@ -27,9 +27,9 @@ HOPELESS_FAILURES = 4
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TRITON_INTERPRET": None}
 
 
-def compile_width(reserved_cores: int) -> int:
+def compile_width(reserved_cores: int, cores: int | None = None) -> int:
     """As many workers as the cores and the memory allow."""
-    cores = len(os.sched_getaffinity(0))
+    cores = cores or len(os.sched_getaffinity(0))
     by_memory = int(psutil.virtual_memory().available) // COMPILE_WORKER_BYTES
     return max(1, min(cores - reserved_cores if cores > 4 else cores, by_memory, MAX_COMPILE_WORKERS))
 

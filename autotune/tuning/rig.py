@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from autotune.devices import Gpu
 from autotune.lookup import triton_version
@@ -14,11 +15,20 @@ from autotune_db import Device
 from autotune_kernels.errors import UnsupportedError
 
 
+class Card(Protocol):
+    @property
+    def peak_bytes(self) -> int: ...
+
+    @property
+    def troubles(self) -> set[str]:
+        """What may have disturbed its timings."""
+
+
 @dataclass
 class Rig:
     gpu: Gpu
     lanes: list[Lane]
-    cards: Sequence[CardMeasurer] = field(default_factory=list)
+    cards: Sequence[Card] = field(default_factory=list)
 
     @property
     def compiled(self) -> int:
@@ -30,14 +40,14 @@ class Rig:
 
 
 @contextlib.contextmanager
-def local_rigs(op_reference: str, gpus: Sequence[Gpu]) -> Iterator[list[Rig]]:
+def local_rigs(op_reference: str, gpus: Sequence[Gpu], cores: int | None = None) -> Iterator[list[Rig]]:
     """One for each model among `gpus`. Cards of one model share their binaries, and divide the problems."""
     if sys.platform != "linux" or not triton_version():
         raise UnsupportedError("tuning needs Triton, which runs on Linux and is not installed here")
     models: dict[Device, list[Gpu]] = {}
     for gpu in gpus:
         models.setdefault(gpu.device, []).append(gpu)
-    width = max(1, compile_width(reserved_cores=sum(gpu.is_local for gpu in gpus)) // len(models))
+    width = max(1, compile_width(sum(gpu.is_local for gpu in gpus), cores) // len(models))
     with contextlib.ExitStack() as stack:
         rigs = []
         for same in models.values():

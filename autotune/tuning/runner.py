@@ -3,51 +3,22 @@
 import asyncio
 import dataclasses
 import math
-import time
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from autotune.devices import Gpu
-from autotune.ops import AnyOp
 from autotune.tuning.backend import Candidate, Measurer, Outcome, Status
 from autotune.tuning.budget import Quota
-from autotune.tuning.lane import Lane
-from autotune.tuning.ledger import Ledger, candidate_of, cost_of
+from autotune.tuning.ledger import candidate_of, cost_of
+from autotune.tuning.pacer import Pacer
 from autotune.tuning.search import Search, Strategy
+from autotune.tuning.task import Task
 from autotune_db import Measurement, canonical
 from autotune_kernels.op import Config
 
 HOPELESS_SPILL_BYTES = 512
 BATCHES = 5
 MIN_BATCH, MAX_BATCH = 3, 32
-DRIFT = 1.08
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """What the search and the finals of one problem work with."""
-
-    op: AnyOp
-    gpu: Gpu
-    problem: Hashable
-    lane: Lane
-    ledger: Ledger
-    deadline: float = math.inf
-    """On the monotonic clock. Past it, nothing is waited for but the finals."""
-
-    @property
-    def is_late(self) -> bool:
-        return time.monotonic() >= self.deadline
-
-    def request(self, problem: Hashable, config: Config) -> asyncio.Task[Outcome]:
-        return self.lane.binaries.request(self.op.compile_key(problem, config), problem, config)
-
-    async def compiled(self, requests: Sequence[asyncio.Task[Outcome]]) -> list[Outcome | None]:
-        """None for each that the deadline overtakes."""
-        if waiting := [request for request in requests if not request.done()]:
-            await asyncio.wait(waiting, timeout=None if self.deadline == math.inf else self.deadline - time.monotonic())
-        return [request.result() if request.done() else None for request in requests]
 
 
 class Runner:
@@ -61,13 +32,14 @@ class Runner:
             ledger.trials.clear()
         if quota.is_exhaustive:
             ledger.trials = {name: trial for name, trial in ledger.trials.items() if trial.status != Status.SPILLS}
+        self._neighbours = ledger.neighbours()
+        if any(choice.source == "nearest" and not choice.stale for choice in self._neighbours):
+            self._quota = dataclasses.replace(quota, shared_binaries=math.ceil(quota.shared_binaries / 2))
         self._defaults = list(task.op.default_configs(task.problem, task.gpu.target))
         self._space = [] if quota.recheck else list(task.op.space(task.problem, task.gpu.target))
         self._own_binaries = 0
         self._spill_limit = math.inf
-        self._pacer: Candidate | None = None
-        self._pace = self._best_pace = 0.0
-        self._paces: dict[str, float] = {}
+        self._pacer: Pacer | None = None
         self.default: Config | None = None
         """The first of the op's defaults that fits."""
         self.has_tried = False
@@ -75,7 +47,7 @@ class Runner:
 
     @property
     def progress(self) -> float:
-        return min(1.0, len(self._ledger.trials) / min(self._quota.trials, len(self._space) or math.inf, 1e6))
+        return min(1.0, len(self._ledger.trials) / min(self._quota.trials, len(self._space) or math.inf))
 
     def has_nothing_to_do(self) -> bool:
         """Whether a stored winner already stands for all the search that the quota would buy."""
@@ -92,10 +64,13 @@ class Runner:
 
     async def run(self) -> None:
         ledger = self._ledger
+        if not self._defaults:
+            return
         musts = self._defaults[:1] + ([ledger.winner.config] if ledger.winner else [])
         seeds = [] if ledger.has_fresh_winner and ledger.trials else ledger.runners_up()
         if not self._quota.recheck:
-            seeds += ledger.neighbours() + [hint for hint in self._hints if hint in self._space][:1]
+            seeds += [choice.config for choice in self._neighbours]
+            seeds += [hint for hint in self._hints if hint in self._space][:1]
         stored = [trial.config for trial in ledger.trials.values()]
         self._configs = list({canonical(config): config for config in musts + seeds + self._space + stored}.values())
         self._keys = [self._key(config) for config in self._configs]
@@ -130,8 +105,8 @@ class Runner:
         quota, cached = self._quota, self._task.lane.binaries.cached
         trials_left = quota.trials - len(self._ledger.trials)
         size = min(trials_left, max(MIN_BATCH, min(quota.trials / BATCHES, MAX_BATCH)))
-        binaries_left = max(quota.shared_binaries - len(cached.intersection(self._keys)), 0)
-        binaries_left = max(binaries_left, quota.own_binaries - self._own_binaries)
+        shared_left = quota.shared_binaries - len(cached.intersection(self._keys))
+        binaries_left = max(shared_left, quota.own_binaries - self._own_binaries, 0)
         if quota.recheck:
             size = trials_left
         # New binaries are spread over the batches, so that the later ones are chosen knowing of the earlier.
@@ -167,7 +142,7 @@ class Runner:
                 return
             if trial.ok:
                 self.default = config
-                self._set_pacer(trial)
+                self._pacer = self._pacer or Pacer(trial, self._ledger.ranking())
                 if not (self._quota.is_exhaustive or self._quota.recheck):
                     self._spill_limit = max(HOPELESS_SPILL_BYTES, 2 * (trial.spill_bytes or 0))
                 return
@@ -203,42 +178,15 @@ class Runner:
         return compiled
 
     async def _screen_batch(self, measurer: Measurer, candidates: Sequence[Candidate]) -> None:
-        """The pacer is timed after each batch, which shows how fast the card then was."""
-        passed = []
-        for candidate in candidates:
-            if self._task.is_late:
-                break
-            if (trial := await self._screen(measurer, candidate)).ok:
-                passed.append(trial)
-        if not passed or not self._task.gpu.device.is_card:
-            return
-        if self._pacer is None:
-            self._set_pacer(passed[0])
-            if len(passed) == 1:
-                return
-        assert self._pacer
-        before, timing = self._pace, (await measurer.screen(self._task.problem, self._pacer, math.inf)).timing
-        self._pace = timing.latency_us if timing else before
-        self._paces |= {canonical(trial.config): max(before, self._pace) for trial in passed}
-        self._best_pace = min(self._best_pace, self._pace)
-
-    def _set_pacer(self, trial: Measurement) -> None:
-        if self._pacer is None:
-            self._pacer = candidate_of(trial)
-            self._pace = self._best_pace = cost_of(trial)
-            self._paces = {name: self._pace for name, each in self._ledger.trials.items() if each.ok}
+        trials = [await self._screen(measurer, candidate) for candidate in candidates if not self._task.is_late]
+        passed = [trial for trial in trials if trial.ok]
+        if passed and self._task.gpu.device.is_card:
+            self._pacer = self._pacer or Pacer(passed[0], self._ledger.ranking())
+            await self._pacer.follow(measurer, self._task.problem, passed)
 
     async def _retime_drifted(self) -> None:
-        """Gives another chance to each config that may have lost only because the card was slow at the time."""
-        ranking = self._ledger.ranking()
-        drifted = [
-            trial
-            for trial in ranking
-            if (pace := self._paces.get(canonical(trial.config)))
-            and pace > DRIFT * self._best_pace
-            and cost_of(trial) * self._best_pace / pace < DRIFT * cost_of(ranking[0])
-        ]
-        if drifted and self.has_tried and not self._task.is_late:
+        drifted = self._pacer.drifted(self._ledger.ranking()) if self._pacer else []
+        if drifted and not self._task.is_late:
             async with self._task.lane.turn() as measurer:
                 for trial in drifted:
                     await self._screen(measurer, candidate_of(trial))
@@ -265,4 +213,5 @@ class Runner:
 
     def _drops_binary(self, trial: Measurement) -> bool:
         """Whether the other configs that share its binary need no trial."""
-        return trial.status in (Status.DOES_NOT_FIT, Status.SPILLS) and not self._quota.is_exhaustive
+        is_at_fault = trial.status in (Status.DOES_NOT_FIT, Status.SPILLS) or trial.shared_memory is None
+        return is_at_fault and not self._quota.is_exhaustive

@@ -15,13 +15,16 @@ from autotune.tuning.budget import Budget, Quota
 from autotune.tuning.finals import hold_finals
 from autotune.tuning.lane import Lane
 from autotune.tuning.ledger import Ledger, cost_of
-from autotune.tuning.runner import Runner, Task
+from autotune.tuning.runner import Runner
 from autotune.tuning.search import Search, Strategy
+from autotune.tuning.task import Task
 from autotune_db import Measurement, Store, Winner, canonical
 from autotune_kernels.op import Config
 
 MIN_OPEN, MAX_OPEN = 3, 16
 FINALS_SECONDS = 0.7
+FLOPS_PER_BYTE = 100
+"""Roughly where a GPU stops being bound by memory, and starts being bound by arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Sweep:
         self.lost: list[str] = []
         """Why lanes were lost, where others went on."""
         quota = self.quota or self.budget.first_quota(self.gpu.device.is_card)
-        heaviest_first = sorted(self.weights, key=lambda problem: -self.weights[problem])
+        heaviest_first = sorted(self.weights, key=self._likely_time, reverse=True)
         self._waiting = [_Job(problem, canonical(self.op.kind(problem)), quota) for problem in heaviest_first]
         self._open: dict[asyncio.Task[Result], tuple[_Job, Lane]] = {}
         self._runners: dict[_Job, Runner] = {}
@@ -101,6 +104,9 @@ class Sweep:
             await asyncio.gather(*self._open, return_exceptions=True)
             for lane in self.lanes:
                 await lane.binaries.cancel()
+
+    def _likely_time(self, problem: Hashable) -> float:
+        return self.weights[problem] * max(self.op.bytes_moved(problem), self.op.flops(problem) / FLOPS_PER_BYTE, 1)
 
     def _slots(self, lane: Lane) -> int:
         sharers = sum(other.binaries is lane.binaries for other in self.lanes)
@@ -162,7 +168,7 @@ class Sweep:
             return Result(job.problem, "kept", incumbent, trials=len(ledger.trials))
         try:
             await runner.run()
-            if task.is_late and not runner.has_tried:
+            if task.is_late and not (runner.has_tried and ledger.ranking()):
                 return Result(job.problem, "unreached")
             await hold_finals(task, runner.default)
         except ProblemSkippedError as error:
@@ -179,7 +185,7 @@ class Sweep:
             trials=len(ledger.trials),
             faults=tuple({trial.status: trial for trial in reversed(faults)}.values()),
             fault_counts=Counter(trial.status for trial in faults),
-            incumbent=incumbent and ledger.trials.get(canonical(incumbent.config)),
+            incumbent=ledger.trials.get(canonical(incumbent.config)) if incumbent else None,
         )
 
     def _hints(self, job: _Job) -> list[Config]:

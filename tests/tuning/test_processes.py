@@ -1,5 +1,6 @@
 """Real worker processes and real files."""
 
+import functools
 import json
 import os
 import signal
@@ -13,9 +14,11 @@ import pytest
 import toy_workers
 from toy_backend import run_sweep
 from toy_op import BEST, DEADLY, Problem
-from toy_workers import process_rig
+from toy_workers import CARD, process_rig
 
 from autotune.cli import main
+from autotune.devices import Gpu
+from autotune.tuning import rig as rig_module
 from autotune.tuning.backend import BackendLostError
 from autotune.tuning.health import Watch
 
@@ -162,3 +165,19 @@ def test_the_table_and_the_summary(monkeypatch, capsys):
     assert "3.0 GiB of GPU memory" in out
     assert "2 configs failed (crashed)" in errors
     assert "toy_op.py" in errors
+
+
+def test_cards_of_one_model_share_their_binaries_and_other_models_are_tuned_apart(monkeypatch, store, capsys):
+    cards = [Gpu.card(name, CARD.target, index) for index, name in enumerate(("Toy A", "Toy B", "Toy A"))]
+    monkeypatch.setattr("autotune.devices.local_gpus", lambda: cards)
+    monkeypatch.setattr(
+        rig_module, "CardMeasurer", functools.partial(rig_module.CardMeasurer, factory="toy_workers:Bench")
+    )
+    monkeypatch.setattr(
+        rig_module, "CompilePool", functools.partial(rig_module.CompilePool, factory="toy_workers:Compiler")
+    )
+    monkeypatch.setattr(rig_module, "compile_width", lambda *_: 2)
+    with rig_module.local_rigs("toy_op:SOUND", cards) as rigs:
+        assert [(len(each.lanes), each.compile_width) for each in rigs] == [(2, 1), (1, 1)]
+    assert main(["sweep", "--gpu", "all", "--op", "toy_op:SOUND", "--trials", "4"]) == 0
+    assert sorted(winner.device.name for winner in store.winners()) == ["Toy A"] * 5 + ["Toy B"] * 5

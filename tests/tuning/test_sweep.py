@@ -154,7 +154,7 @@ class Slow(Simulated):
 def slow(monkeypatch):
     backend, start = Slow(), time.monotonic()
     fake = type("time", (), {"monotonic": staticmethod(lambda: start + backend.now)})
-    for module in ("sweep", "runner"):
+    for module in ("sweep", "task"):
         monkeypatch.setattr(f"autotune.tuning.{module}.time", fake)
     return backend
 
