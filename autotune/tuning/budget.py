@@ -14,7 +14,7 @@ class Quota:
     trials: float
     """Distinct configs in all, those of earlier sweeps included."""
     shared_binaries: int = 0
-    """It may compile until its space has so many binaries, whichever problem asked. Beside a tuned size, half as many."""
+    """It may compile until its space has so many binaries, from any problem. Beside a tuned size, half as many."""
     own_binaries: float = math.inf
     """It may compile so many in any case."""
     retune: bool = False
