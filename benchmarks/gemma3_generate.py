@@ -22,7 +22,6 @@ from autotune.transformers import QuantizedCache
 
 BASELINE = "sdpa"
 CONTENDERS = (BASELINE, "q8_0", "q4_0")
-CACHE_ARGUMENT = "cache" if "cache" in transformers.Gemma3TextModel.forward.__annotations__ else "past_key_values"
 GEMMA3_12B = {
     "vocab_size": 262208,
     "hidden_size": 3840,
@@ -76,7 +75,7 @@ def run(model: Any, contender: str, prompt_tokens: int, chunk: int | None, new_t
         do_sample=False,
         prefill_chunk_size=chunk,
         streamer=stopwatch,
-        **{CACHE_ARGUMENT: cache},
+        past_key_values=cache,
     )
     start, first, last = stopwatch.times[0], stopwatch.times[1], stopwatch.times[-1]
     cache_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)

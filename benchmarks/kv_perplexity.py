@@ -41,8 +41,9 @@ def main() -> None:
     step = len(tokens) // options.passages
     if step < options.context:
         parser.error(f"the text has {len(tokens)} tokens, too few for {options.passages} of {options.context}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16, attn_implementation="autotune")
+    # Most CPUs multiply 16-bit matrices several times slower than 32-bit ones.
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, attn_implementation="autotune")
     model.to(device)
 
     sums = {name: torch.zeros(3, dtype=torch.float64) for name in FORMATS}
@@ -57,12 +58,11 @@ def main() -> None:
             agreement = (logs.argmax(-1) == exact.argmax(-1)).float().mean()
             sums[name] += torch.stack([loss, divergence, agreement]).cpu()
 
+    sixteen_bit = memory["none"] * 2 / dtype.itemsize
     print("| `kv_quant` | memory | perplexity | KL divergence | same top token |\n|---|---|---|---|---|")
     for name in FORMATS:
         loss, divergence, agreement = sums[name] / options.passages
-        print(
-            f"| {name} | {memory[name] / memory['none']:.1%} | {loss.exp():.2f} | {divergence:.4f} | {agreement:.1%} |"
-        )
+        print(f"| {name} | {memory[name] / sixteen_bit:.1%} | {loss.exp():.2f} | {divergence:.4f} | {agreement:.1%} |")
 
 
 if __name__ == "__main__":

@@ -59,14 +59,18 @@ def attention_forward(
 
 
 def _causal_attention(q: Tensor, key: Tensor | Step, value: Any, mask: CausalMask, terms: dict[str, Any]) -> Tensor:
-    tensors: tuple[Any, ...]
+    k = v = starts = None
     if isinstance(key, Step):
-        tensors, starts, key_count = (key.keys, key.values, key.new_keys, key.new_values), key.starts, key.end
+        k_cache, v_cache, key_count = key.keys, key.values, key.end
+        k, v, starts = key.new_keys, key.new_values, key.starts
     else:
-        tensors, starts, key_count = (key.transpose(1, 2), value.transpose(1, 2)), None, key.shape[2]
+        k_cache, v_cache, key_count = key.transpose(1, 2), value.transpose(1, 2), key.shape[2]
     out: Tensor = flash_attn_with_kvcache(
         q,
-        *tensors,
+        k_cache,
+        v_cache,
+        k,
+        v,
         cache_seqlens=starts,
         cache_leftpad=mask.leftpad(key_count),
         causal=True,

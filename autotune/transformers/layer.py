@@ -187,6 +187,7 @@ class QuantizedLayer(CacheLayerMixin):
     def crop(self, tokens_to_remove: int) -> None:
         """Takes minus the number of tokens to forget or, as early transformers 5 does, the number to keep."""
         self._flush()
+        tokens_to_remove = int(tokens_to_remove)  # assisted generation passes a tensor
         count = min(-tokens_to_remove, self.seen) if tokens_to_remove <= 0 else max(self.seen - tokens_to_remove, 0)
         if max(self.stored - count, 0) < self._visible(self.seen - count):
             raise UnsupportedError(f"cannot go back {count} tokens: a sliding layer has dropped the window before them")

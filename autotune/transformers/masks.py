@@ -71,6 +71,17 @@ class CausalMask(Tensor):
         padding = None if self.padding is None else self.padding.to(like.device)
         return self.describing(self.shape, self.dtype, like.device, self.window, self.end, padding)
 
+    def __getitem__(self, index: Any) -> Tensor:
+        """Models cut the mask to the keys that it has anyway, or to the last queries."""
+        is_box = isinstance(index, tuple) and len(index) == self.ndim and all(type(part) is slice for part in index)
+        if is_box and self.built is None:
+            batch, heads, rows, keys = (range(size)[part] for size, part in zip(self.shape, index, strict=True))
+            shape = (self.shape[0], 1, len(rows), self.shape[3])
+            last_rows = range(self.shape[2] - len(rows), self.shape[2])
+            if (batch, heads, rows, keys) == (range(shape[0]), range(1), last_rows, range(shape[3])):
+                return self.describing(shape, self.dtype, self.device, self.window, self.end, self.padding)
+        return super().__getitem__(index)
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -129,6 +140,7 @@ def make_mask(
 
     # An overlay often changes nothing: Gemma 3 adds the one for images to a prompt that has none.
     visible = sdpa_mask(allow_is_causal_skip=False, **options)
+    assert visible is not None
     for candidate in [None] * (kv_offset == 0) + [window] * bool(window):
         if torch.equal(visible, (described := describe(candidate)).visible()):
             return described

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.kv import quantized
 from autotune_kernels.kv.append import plan_append
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_kernels.kv.formats import IQ4_NL_VALUES, KV_FORMATS
@@ -62,6 +63,13 @@ def test_quantize_kv_takes_any_rank(shape, dtype, device):
     cache = quantize_kv(values.to(device), "q8_0")
     assert (cache.shape, cache.format, cache.device.type) == (shape, "q8_0", device)
     torch.testing.assert_close(cache.dequantize(dtype).cpu(), values, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(64,), (0, 64), (5, 3, 64), (2, 2, 5, 3, 64)])
+def test_the_kernel_takes_any_rank(shape, device):
+    values, cache = torch.randn(shape, device=device), QuantizedKV.zeros(shape, "q8_0", device)
+    quantized._quantize_with_kernel(values, cache)
+    assert torch.equal(cache.to_ggml().cpu(), quantize_kv(values.cpu(), "q8_0").to_ggml())
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
@@ -147,6 +155,11 @@ def test_compiles_as_one_graph(name, device):
     expected_cache, expected = round_trip(values)
     assert torch.equal(cache.codes, expected_cache.codes)
     assert torch.equal(result, expected)
+
+
+def test_opcheck(device):
+    results = torch.library.opcheck(torch.ops.autotune.quantize_kv, (awkward_values().to(device), "q8_0"))
+    assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def test_crop_goes_back_only_as_far_as_it_can(device):
         cache.crop(-5)
     cache.activate_past_recording()
     feed(cache, range(200, 300), device)
-    cache.crop(-90)
+    cache.crop(torch.tensor(-90))
+    assert type(cache.get_seq_length()) is int
     assert held(cache) == list(range(171, 210))
 
 

@@ -32,9 +32,8 @@ CONFIGS = {
     # Every expert takes every token, or rounding would change the routing.
     "gpt_oss": lambda: transformers.GptOssConfig(**SLIDING, num_local_experts=2, num_experts_per_tok=2),
 }
-CACHE_ARGUMENT = "cache" if "cache" in transformers.LlamaModel.forward.__annotations__ else "past_key_values"
 
-pytestmark = pytest.mark.filterwarnings("error:.*attention mask itself")
+pytestmark = pytest.mark.filterwarnings("error:.*attention mask itself", "ignore:`past_key_values` is deprecated")
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +82,7 @@ class RoundTripCache(DynamicCache):
 
 
 def generate(model, inputs, cache=None, new_tokens=4, **options):
-    options |= {CACHE_ARGUMENT: cache} if cache is not None else {}
+    options |= {"past_key_values": cache} if cache is not None else {}
     return model.generate(
         **inputs,
         max_new_tokens=new_tokens,

@@ -11,6 +11,8 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.kv.quantized import QuantizedKV
 
+_Index = tuple[Tensor | slice, ...]
+
 INT8_MAX = 127
 _CHUNK_ELEMENTS = 2**24
 """About the most that one chunk's keys, or its scores, may hold."""
@@ -68,7 +70,7 @@ def attend(
         sequences = chosen.sequences[some]
         heads = slice(kv_heads.start * problem.group_size, kv_heads.stop * problem.group_size)
         is_key = (slots >= starts[sequences]) & (slots < ends[sequences])  # [n, keys]
-        index = (*_key_index(call, sequences, slots, is_key), kv_heads)
+        index: _Index = (*_key_index(call, sequences, slots, is_key), kv_heads)
         k, v = (_gather(cache, index, is_key, dtype) for cache in (call.k, call.v))  # [n, kv_heads, keys, dim]
         for rows in _slices(row_count, row_step):
             chunk = Rows(sequences, chosen.rows[some, rows])
@@ -124,9 +126,7 @@ def _key_index(call: AttentionCall, sequences: Tensor, slots: Tensor, is_key: Te
     return tuple(torch.where(is_key, part.long(), 0) for part in index)
 
 
-def _gather(
-    cache: Tensor | QuantizedKV, index: tuple[Tensor | slice, ...], is_key: Tensor, dtype: torch.dtype
-) -> Tensor:
+def _gather(cache: Tensor | QuantizedKV, index: _Index, is_key: Tensor, dtype: torch.dtype) -> Tensor:
     rows = cache[index]
     values = rows.flatten(3).to(dtype) if isinstance(rows, Tensor) else rows.dequantize(dtype)
     # An unused slot may hold NaN, which a probability of zero would not cancel.
@@ -142,7 +142,8 @@ def _grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
 
 
 def _scores(call: AttentionCall, chunk: Rows, heads: slice, k: Tensor) -> Tensor:
-    q = call.q[(*query_index(call, chunk), heads)].flatten(3).to(k.dtype).transpose(1, 2)
+    index: _Index = (*query_index(call, chunk), heads)
+    q = call.q[index].flatten(3).to(k.dtype).transpose(1, 2)
     scores = _grouped_matmul(q * call.softmax_scale, k.mT)  # [n, heads, r, keys]
     return torch.tanh(scores / call.softcap) * call.softcap if call.softcap else scores
 

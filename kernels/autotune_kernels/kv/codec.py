@@ -42,7 +42,7 @@ def decode(codes: Tensor, scales: Tensor, kv_format: KVFormat) -> Tensor:
     """The fp32 values."""
     if not kv_format.has_blocks:
         return codes.view(FP8_DTYPES[kv_format.name]).float() * scales
-    blocks = unpack_codes(codes, kv_format).unflatten(-1, (-1, BLOCK_SIZE))
+    blocks = torch.unflatten(unpack_codes(codes, kv_format), -1, (-1, BLOCK_SIZE))
     scales = scales.float().unsqueeze(-1)
     if kv_format.name == "q8_0":
         values = blocks.view(torch.int8) * scales
@@ -52,7 +52,7 @@ def decode(codes: Tensor, scales: Tensor, kv_format: KVFormat) -> Tensor:
         step, lowest = scales.chunk(2, dim=-2)
         values = blocks * step + lowest
     else:
-        values = (blocks.view(torch.int8) - 2 ** (kv_format.code_bits - 1)) * scales
+        values = (blocks.view(torch.int8) - (1 << (kv_format.code_bits - 1))) * scales
     return values.flatten(-2)
 
 
@@ -75,12 +75,12 @@ def unpack_codes(rows: Tensor, kv_format: KVFormat) -> Tensor:
 def pack_bits(fields: Tensor, bits: int) -> Tensor:
     """Packs neighbouring fields into bytes, lowest bits first."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
-    return (fields.unflatten(-1, (-1, 8 // bits)) << shifts).sum(-1, dtype=torch.uint8)
+    return (torch.unflatten(fields, -1, (-1, 8 // bits)) << shifts).sum(-1, dtype=torch.uint8)
 
 
 def unpack_bits(packed: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return ((packed.unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)
+    return ((packed.unsqueeze(-1) >> shifts) & ((1 << bits) - 1)).flatten(-2)
 
 
 def _reciprocal(scales: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def _reciprocal(scales: Tensor) -> Tensor:
 
 def _round_half_away(values: Tensor) -> Tensor:
     whole = values.trunc()
-    return whole + (2 * (values - whole)).trunc()
+    return whole + ((values - whole) * 2).trunc()
 
 
 def _signed_peak(blocks: Tensor) -> Tensor:

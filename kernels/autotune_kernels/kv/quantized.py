@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv import codec, ggml
 from autotune_kernels.kv.formats import BLOCK_SIZE, KV_FORMATS, UNQUANTIZED, KVFormat, kv_format_named
 
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton makes another binary, without pipelined loads, for a stride that 16 does not divide.
 _TOKEN_ALIGNMENT = 16
 
@@ -136,7 +138,7 @@ def format_of(cache: Tensor | QuantizedKV) -> str:
 
 def _quantize(values: Tensor, format: str) -> tuple[Tensor, Tensor]:
     cache = _allocate(values.shape, format, values.device, torch.empty)
-    if values.is_cuda:
+    if values.is_cuda and _HAS_TRITON:
         _quantize_with_kernel(values, cache)
     else:
         write_rows(cache, ..., values)
