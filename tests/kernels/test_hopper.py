@@ -1,0 +1,155 @@
+"""The Hopper variant, which the interpreter cannot run. Each case is one binary, run at several sizes."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+import autotune
+from autotune.devices import local_gpu
+from autotune_db import Store
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.space import HOPPER
+from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.targets import KNOWN_TARGETS
+from tests.kernels.oracle import assert_attention, int32, randn
+from tests.store.factories import attention_winner
+
+SIZES = [(1, 17, 17), (2, 129, 129), (3, 40, 700), (2, 300, 70), (19, 515, 515)]
+"""(batch, q_len, seqlen): under a tile, just over one, a chunk, rows that see nothing, and more jobs than programs."""
+
+RAGGED = {"varlen": True, "min_seqlen": 1}
+CASES = {
+    "causal": ({"head_dim": 128}, {"persistent": True}),
+    "full": ({"head_dim": 64, "causal": False, "dtype": "fp16"}, {"block_m": 192}),
+    "wide": ({"head_dim": 256}, {"persistent": False}),
+    "packed": ({"head_dim": 128, **RAGGED}, {"persistent": True}),
+    "packed, full": ({"head_dim": 40, "causal": False, **RAGGED}, {"block_m": 192, "persistent": True}),
+    "ragged cache": ({"head_dim": 96, "min_seqlen": 1}, {"persistent": False}),
+    "window": ({"head_dim": 64, "window": [15, 0], **RAGGED}, {"persistent": True}),
+    "two-sided window": ({"head_dim": 192, "v_head_dim": 128, "window": [140, 9], "causal": False}, {}),
+    "staged pages": ({"head_dim": 128, "page_size": 16, **RAGGED}, {}),
+    "staged codes": ({"head_dim": 256, "kv_quant": "q8_0/q4_0", "window": [200, 0], "min_seqlen": 1}, {}),
+    "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 2}),
+    "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {}),
+}
+
+
+def problem_of(fields, batch=1, q_len=129, seqlen=129):
+    return AttentionProblem.from_fields(
+        {"heads": 4, "kv_heads": 2, "batch": batch, "q_len": q_len, "seqlen": seqlen} | fields
+    )
+
+
+def configs_of(case, target):
+    """In an order that differs from case to case, so that the other choices are all met."""
+    fields, wanted = CASES[case]
+    space = ATTENTION.space(problem_of(fields, 1, 4096, 4096), target)
+    configs = [
+        config | wanted
+        for config in space
+        if config["variant"] == HOPPER and config["block_m"] == wanted.get("block_m", 128)
+    ]
+    return random.Random(case).sample(configs, len(configs))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_case_can_be_planned(case):
+    target = KNOWN_TARGETS["sm90"]
+    config = configs_of(case, target)[0]
+    assert all(ATTENTION.is_legal(problem_of(CASES[case][0], *sizes), config, target) for sizes in SIZES)
+
+
+@pytest.fixture
+def card():
+    if local_gpu(0).target.capability != 90:
+        pytest.skip("needs an sm90 GPU")
+    return local_gpu(0)
+
+
+def first_that_fits(case, problem, call, target):
+    for config in configs_of(case, target):
+        try:
+            load_plan(ATTENTION.plan(problem, config, call, target), target)
+        except DoesNotFitError:
+            continue
+        return config
+    pytest.fail("no config fits")
+
+
+def assert_solves(problem, config, call, target):
+    check = ATTENTION.checker(problem, call)
+    for _ in range(3):  # a missing barrier shows only now and then
+        for output in ATTENTION.outputs(call):
+            output.fill_(torch.nan)
+        run_plan(ATTENTION.plan(problem, config, call, target))
+        assert check().passed, f"{problem.describe()}, {config}: {check()}"
+
+
+def inputs_of(case, problem):
+    call = ATTENTION.make_inputs(problem, "cuda", 0)
+    changes = {"num_splits": 3} if case == "splits" else {}
+    if "min_seqlen" not in CASES[case][0]:
+        changes["seqused_k"] = None  # which keeps every size on one binary
+    if problem.sinks or problem.varlen:
+        changes["lse"] = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device="cuda")
+    return dataclasses.replace(call, **changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("case", CASES)
+def test_against_the_reference(card, case):
+    config = None
+    for sizes in SIZES:
+        problem = problem_of(CASES[case][0], *sizes)
+        call = inputs_of(case, problem)
+        config = config or first_that_fits(case, problem, call, card.target)
+        assert_solves(problem, config, call, card.target)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+def test_sequences_without_queries_or_keys(card):
+    problem = problem_of(CASES["packed"][0] | {"min_seqlen": None}, 4, 200, 200)
+    call = inputs_of("packed", problem)
+    call = dataclasses.replace(
+        call,
+        q=call.q[:331],
+        out=call.out[:331],
+        lse=call.lse[:, :331].contiguous(),
+        cu_seqlens_q=int32([0, 130, 130, 131, 331], "cuda"),
+        cu_seqlens_k=int32([0, 0, 7, 207, 210], "cuda"),
+    )
+    call.k[210:] = call.v[210:] = torch.nan
+    assert_solves(problem, first_that_fits("packed", problem, call, card.target), call, card.target)
+    assert (call.out[:130] == 0).all()
+
+
+@pytest.mark.gpu
+def test_the_dispatcher_launches_it_and_steps_aside_for_what_tma_cannot_read(card):
+    problem = problem_of(CASES["causal"][0])
+    config = first_that_fits("causal", problem, inputs_of("causal", problem), card.target)
+    winner = attention_winner(card.device, problem=problem.all_fields() | {"kv_quant": None})
+    Store(writable=True).set_winner(dataclasses.replace(winner, config=config))
+    autotune.reload()
+    measured = autotune.stats()["measured"]
+
+    q, (k, v) = (
+        randn(1, 129, 4, 128, device="cuda", dtype=torch.bfloat16),
+        randn(2, 1, 129, 2, 128, device="cuda", dtype=torch.bfloat16),
+    )
+    shifted = q.new_empty(q.numel() + 1)[1:].view_as(q).copy_(q)
+    with pytest.warns(RuntimeWarning, match="aligned to 16 bytes"):
+        assert_attention(autotune.flash_attn_func(shifted, k, v, causal=True), q, k, v, causal=True)
+    for _ in range(2):
+        assert_attention(autotune.flash_attn_func(q, k, v, causal=True), q, k, v, causal=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = autotune.flash_attn_func(q, k, v, causal=True)
+    q.copy_(torch.randn_like(q))
+    graph.replay()
+    assert_attention(out, q, k, v, causal=True)
+    assert autotune.stats()["measured"] == measured + 3
