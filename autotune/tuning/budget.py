@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune_kernels.errors import InvalidInputError
 
@@ -14,7 +14,7 @@ class Quota:
     trials: float
     """Distinct configs in all, those of earlier sweeps included."""
     shared_binaries: int = 0
-    """It may compile until its space has so many binaries, from any problem. Beside a tuned size, half as many."""
+    """It may compile until its space has so many binaries, from any problem."""
     own_binaries: float = math.inf
     """It may compile so many in any case."""
     retune: bool = False
@@ -25,6 +25,13 @@ class Quota:
     @property
     def is_exhaustive(self) -> bool:
         return self.trials == math.inf
+
+    def fitted(self, space_size: int, has_neighbour: bool) -> "Quota":
+        """Less is spent where less is needed: on a small space, and beside a size that is tuned already."""
+        if not self.shared_binaries:  # the trials were asked for by number
+            return self
+        trials = min(self.trials, max(space_size // 2, self.shared_binaries))
+        return replace(self, trials=trials, shared_binaries=self.shared_binaries // (2 if has_neighbour else 1))
 
 
 MEASURED = Quota(trials=40, shared_binaries=16, own_binaries=4)
@@ -52,7 +59,7 @@ class Budget:
         if self.trials and not self.seconds:
             return Quota(self.trials, retune=self.retune)
         quota = COVER if self.seconds else MEASURED if is_timed else COMPILE_ONLY
-        return Quota(min(quota.trials, self.trials or math.inf), quota.shared_binaries, quota.own_binaries, self.retune)
+        return replace(quota, trials=min(quota.trials, self.trials or math.inf), retune=self.retune)
 
     def further_quota(self, tried: int) -> Quota | None:
         """A time budget goes back to problems for as long as it lasts."""

@@ -66,6 +66,8 @@ class CompilePool:
 
     def close(self) -> None:
         for worker in self._workers:
+            worker.kill()
+        for worker in self._workers:
             worker.close()
 
 

@@ -56,12 +56,16 @@ class Worker:
         self._is_ready = False
         self.calls = 0
 
+    def kill(self) -> None:
+        """Ends the process and all that it started, without waiting for them."""
+        if not self._connection.closed:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
-        """Ends the process and all that it started."""
         if self._connection.closed:
             return
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self.kill()
         self._connection.close()
         self._output.close()
         self._process.communicate()

@@ -26,17 +26,17 @@ class Runner:
         self, task: Task, quota: Quota, hints: Sequence[Config] = (), strategy: Strategy = Search, seed: int = 0
     ) -> None:
         """`hints` have won elsewhere, and may not be legal here."""
-        self._task, self._quota, self._hints, self._strategy, self._seed = task, quota, hints, strategy, seed
+        self._task, self._hints, self._strategy, self._seed = task, hints, strategy, seed
         self._ledger = ledger = task.ledger
         if quota.retune or not ledger.ranking():  # where all failed, the fault may have been the machine's
             ledger.trials.clear()
         if quota.is_exhaustive:
             ledger.trials = {name: trial for name, trial in ledger.trials.items() if trial.status != Status.SPILLS}
         self._neighbours = ledger.neighbours()
-        if any(choice.source == "nearest" and not choice.stale for choice in self._neighbours):
-            self._quota = dataclasses.replace(quota, shared_binaries=math.ceil(quota.shared_binaries / 2))
         self._defaults = list(task.op.default_configs(task.problem, task.gpu.target))
         self._space = [] if quota.recheck else list(task.op.space(task.problem, task.gpu.target))
+        has_neighbour = any(choice.source == "nearest" and not choice.stale for choice in self._neighbours)
+        self._quota = quota.fitted(len(self._space), has_neighbour)
         self._own_binaries = 0
         self._spill_limit = math.inf
         self._pacer: Pacer | None = None

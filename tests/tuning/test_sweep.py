@@ -218,3 +218,13 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(InvalidInputError, match="such as 90s"):
         parse_duration(text)
+
+
+def test_the_default_budget_tries_half_of_a_small_space(store):
+    assert run_sweep(store, [PROBLEM], op=ToyOp(tiles=(32, 64, 256)))[PROBLEM].trials == 24
+
+
+def test_an_op_with_no_config_for_a_problem_fails_it(store, monkeypatch):
+    monkeypatch.setattr(ToyOp, "default_configs", lambda *_: [])
+    result = run_sweep(store, [PROBLEM], op=ToyOp(tiles=()))[PROBLEM]
+    assert (result.state, result.reason) == ("failed", "the op has no config for it")
