@@ -80,18 +80,18 @@ def prepare(
 
 def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[lookup.Choice], Loaded]) -> Loaded:
     """A stored config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
-    obstacle: AutotuneError | None = None
+    obstacle = ""  # not the error itself, whose traceback would keep the call's tensors alive
     for choice in lookup.choices(op, problem, gpu):
         if failed_compiles and _compile_key(op, problem, choice.config, gpu) in failed_compiles:
             continue
         try:
             return load(choice)
         except DoesNotFitError as error:
-            obstacle = error
+            obstacle = f": {error}"
             if choice.source != "default":
                 _warn_of_skipped(op, problem, choice, error)
         except UnsupportedError as error:  # of these tensors only, such as ones that TMA cannot read
-            obstacle = error
+            obstacle = f": {error}"
             _warn_of_skipped(op, problem, choice, error)
         except Exception as error:
             if choice.source == "default":
@@ -99,10 +99,7 @@ def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[looku
             if not isinstance(error, AutotuneError):  # or Triton would compile it again for each new length
                 failed_compiles.add(_compile_key(op, problem, choice.config, gpu))
             _warn_of_skipped(op, problem, choice, error)
-    raise UnsupportedError(
-        f"no config for {op.describe(problem)} fits {gpu.device.name or gpu.target.arch}"
-        + (f": {obstacle}" if obstacle else "")
-    )
+    raise UnsupportedError(f"no config for {op.describe(problem)} fits {gpu.device.name or gpu.target.arch}{obstacle}")
 
 
 def prepare_launches(

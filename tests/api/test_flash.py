@@ -193,3 +193,10 @@ assert not {"optuna", "typer"} & sys.modules.keys()
 print(all(hasattr(autotune, name) for name in ("warmup", "stats", "int8_attention")), hasattr(autotune, "nothing"))
 """
     assert run_compiling("-c", script) == "True False\n"
+
+
+def test_warmup_without_a_gpu_says_so_and_still_checks_its_workload():
+    with pytest.warns(RuntimeWarning, match="nothing to compile"):
+        autotune.warmup("gemma3-12b", "cpu")
+    with pytest.raises(autotune.InvalidInputError, match=r"missing\.toml"):
+        autotune.warmup(["default", "missing.toml"], "cpu")

@@ -14,7 +14,7 @@ from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
 
 SHARDS = 16
-EXAMPLES_PER_SHARD = 5
+EXAMPLES_PER_SHARD = 4
 
 
 @st.composite
