@@ -13,7 +13,7 @@ from autotune.lookup.answers import describe_config, fields_of
 from autotune.tuning.backend import Status
 from autotune.tuning.rig import Rig
 from autotune.tuning.sweep import FLOPS_PER_BYTE, Result, Sweep
-from autotune_kernels.op import Json
+from autotune_kernels.op import Config, Json
 
 REFRESH_S = 0.25
 
@@ -61,8 +61,18 @@ def print_results(sweep: Sweep) -> None:
             cells = [f"{winner.latency_us:,.1f}", _rate(sweep, result, winner.latency_us), gain]
         else:
             cells = [f"{need or 0:,}" for need in (winner.shared_memory, winner.registers, winner.spill_bytes)]
-        rows.append((problem, describe_config(winner.config), *cells, str(winner.trials)))
+        rows.append((problem, brief_config(winner.config), *cells, str(winner.trials)))
     print_table(("problem", "config", *figures), rows, numeric=figures, title=printable(sweep.gpu.device.label))
+
+
+def brief_config(config: Config) -> str:
+    """Text stands for itself, a flag that is on for its name, and one that is off is left out."""
+    words = (
+        value if isinstance(value, str) else name if value is True else f"{name}={value}"
+        for name, value in sorted(config.items(), key=lambda item: (not isinstance(item[1], str), item[0]))
+        if value is not False
+    )
+    return " ".join(words)
 
 
 def _rate(sweep: Sweep, result: Result, latency_us: float) -> str:

@@ -11,7 +11,7 @@ from autotune.cli import sweep_display as display
 from autotune.cli.options import DbOption, OpOption
 from autotune.cli.output import JsonFlag, print_json, print_line, print_table
 from autotune.devices import select_gpu
-from autotune.lookup.answers import describe_config, fields_of
+from autotune.lookup.answers import fields_of
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.tuning.budget import RECHECK
 from autotune.tuning.rig import Rig
@@ -94,7 +94,11 @@ def _print_changes(op: AnyOp, changes: Sequence[_Change]) -> None:
             f"{verdict.state}: {verdict.detail}" if verdict.detail else verdict.state,
             latency(before),
             latency(after),
-            "-" if after is None else "the same" if after.config == before.config else describe_config(after.config),
+            "-"
+            if after is None
+            else "the same"
+            if after.config == before.config
+            else display.brief_config(after.config),
         )
         for problem, verdict, before, after in changes
     )

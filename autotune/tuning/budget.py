@@ -34,7 +34,7 @@ class Quota:
         return replace(self, trials=trials, shared_binaries=self.shared_binaries // (2 if has_neighbour else 1))
 
 
-MEASURED = Quota(trials=40, shared_binaries=16, own_binaries=4)
+MEASURED = Quota(trials=40, shared_binaries=20, own_binaries=5)
 COMPILE_ONLY = Quota(trials=40, shared_binaries=8, own_binaries=1)
 COVER = Quota(trials=4, shared_binaries=2, own_binaries=0)
 RECHECK = Quota(trials=5, retune=True, recheck=True)

@@ -25,6 +25,7 @@ def test_the_compile_only_sweep_stores_what_fits_and_says_first_and_last_that_no
     first, *table, last = capsys.readouterr().out.splitlines()
     assert "nothing is timed" in first
     assert "nothing was timed" in last
+    assert sum("  tiled block_m=" in row and "False" not in row for row in table) == 2
     assert "µs" not in "".join(table)
     rows = printed_json(capsys, "query", "--gpu", ABSENT, "--explain", *DECODE)
     assert [(row["source"], row["latency_us"]) for row in rows] == [("compiled", None)] * 2
