@@ -18,7 +18,7 @@ LOSS_SCALE = 0.25
 LOSS_PER_STEP = 0.04
 NOISE = 0.02
 STEPS_TO_FORGET = 5.0
-OPTIMISM = 1.0
+OPTIMISM = 2.0  # standard deviations
 
 
 @dataclass(frozen=True)

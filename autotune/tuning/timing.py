@@ -19,6 +19,7 @@ BURST_US = 25_000.0
 GRAPH_US = 1_000.0  # a shorter graph would time its own launch
 MAX_ROTATION = 128
 SETTLED_ERROR = 0.0075
+SIGNIFICANCE = 3.5  # standard errors: the best of several equals is often two or three ahead
 CLEAR_LOSS = 1.3
 
 
@@ -42,7 +43,7 @@ class Timing:
 
     def clearly_beats(self, other: "Timing", margin: float = 0.0) -> bool:
         """Whether this is faster by more than both `margin` and the noise."""
-        return other.latency_us / self.latency_us - 1 > max(margin, 3 * math.hypot(self.error, other.error))
+        return other.latency_us / self.latency_us - 1 > max(margin, SIGNIFICANCE * math.hypot(self.error, other.error))
 
 
 class Clock(Protocol):
@@ -121,7 +122,7 @@ def rotation_size(touched_bytes: int, held_bytes: int, l2_bytes: int, spare_byte
 
 
 def time_together(
-    contenders: Sequence[Sequence[Call]], clock: Clock | None = None, *, rounds: int = 3, max_rounds: int = 15
+    contenders: Sequence[Sequence[Call]], clock: Clock | None = None, *, rounds: int = 3, max_rounds: int = 30
 ) -> list[Timing]:
     """Times each contender, given as one call for each set of inputs. The calls must be fit for a CUDA graph.
 

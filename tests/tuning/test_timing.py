@@ -31,7 +31,7 @@ def test_noise_buys_more_rounds_only_while_it_hides_the_fastest():
         clock = SimulatedClock(lambda now_us: noise.gauss(1, deviation))
         return time_together([[lambda: 100.0], [lambda: slower_us]], clock)[0].bursts
 
-    assert (bursts(0.001, 101), bursts(0.05, 200), bursts(0.05, 101)) == (3, 3, 15)
+    assert (bursts(0.001, 101), bursts(0.05, 200), bursts(0.05, 101)) == (3, 3, 30)
 
 
 def test_a_clear_loser_is_timed_for_less():
