@@ -69,7 +69,7 @@ class Recording:
 
     @classmethod
     def load(cls, path: Path) -> "Recording":
-        heading, *lines = map(json.loads, path.read_text().splitlines())
+        heading, *lines = [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
         device = Device(**heading["device"])
         recording = cls(heading["op"], Gpu(device, cast(Target, target_of(device))), heading["triton"])
         for line in lines:
