@@ -24,7 +24,7 @@ def strided(
     batch, token, head, channel = strides
     alignment = math.gcd(_VECTOR_BYTES // itemsize, batch, token, head, channel if interleaved else 0)
     wide = max(token * _LONGEST_TILE, channel * max(reach, _LONGEST_TILE)) >= 2**31
-    return Strided(data, *strides, _CONSTANTS[alignment], _CONSTANTS[wide], _CONSTANTS[interleaved])
+    return Strided(data, batch, token, head, channel, _CONSTANTS[alignment], _CONSTANTS[wide], _CONSTANTS[interleaved])
 
 
 def _strides(tensor: torch.Tensor) -> tuple[int, ...]:

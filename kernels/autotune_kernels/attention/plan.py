@@ -26,8 +26,8 @@ from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.targets import Target
 
-_L2_BYTES_PER_MULTIPROCESSOR = 96 * 1024
-"""What K and V may fill. Cards from the RTX 3060 to the H100 have between 0.8 and 6 times as much."""
+_L2_BYTES_PER_MULTIPROCESSOR = 64 * 1024
+"""What K and V may fill. An RTX 3060 has 82 KiB, and an H100 388."""
 _LAPS_TO_BALANCE = 6
 """Persistent programs end together only if each takes this many jobs from a run that is sorted by size."""
 
@@ -38,8 +38,8 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
     options = {"launch_pdl": True} if spec.dependent_launch else {}
     rows = problem.heads * (call.q.shape[0] if call.cu_seqlens_q is not None else problem.batch * problem.q_len)
     # A config that may split always gets the binary that can, so that one binary serves every length.
-    partial_rows = rows * tiling.splits if tiling.splits > 1 else 0 if config["splits_per_sm"] else None
-    outputs = operands.outputs(problem, call, partial_rows)
+    partial_rows = rows * tiling.splits if tiling.splits > 1 else 0
+    outputs = operands.outputs(problem, call, partial_rows if spec.may_split else None)
 
     k, v = operands.cache(call.k, problem.interleaved), operands.cache(call.v, problem.interleaved)
     common = {
@@ -65,7 +65,6 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         "softmax_scale": float(call.softmax_scale),
         "window_right": problem.reach[1],
         "row_tiles": tiling.row_tiles,
-        "heads_together": _kv_heads_together(problem, config, tiling, target) * heads_each,
         "BLOCK_M": config["block_m"],
         "BLOCK_N": config["block_n"],
     }
@@ -82,7 +81,13 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         programs = kv_heads * tiling.jobs_per_kv_head
         if config.get("persistent"):
             programs = min(programs, max(target.multiprocessors // tiling.splits, 1))
-        share = {**attend.arguments, "first_head": first * heads_each, "head_count": kv_heads * heads_each}
+        sections = _sections(problem, config, tiling, target, kv_heads)
+        share = {
+            "first_head": first * heads_each,
+            "sections": sections,
+            "section_heads": kv_heads // sections * heads_each,
+        }
+        share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
@@ -114,8 +119,7 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
             raise UnsupportedError(f"the hopper variant needs {name} in contiguous rows that are aligned to 16 bytes")
     constants = {
         "STAGES": config["stages"],
-        "TAKE_TURNS": config["take_turns"],
-        "Q_IN_REGISTERS": config["q_in_registers"],
+        "Q_HELD": min(padded_width(problem.head_dim, 16), 128) if config["hold_queries"] else 0,
         "K": _cache_spec(UNQUANTIZED, problem.head_dim, 16, False),
         "V": _cache_spec(UNQUANTIZED, problem.v_head_dim, 16, False),
     }
@@ -133,6 +137,8 @@ def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCa
         right_bounded=right != UNBOUNDED,
         top_left=call.top_left,
         staged=config["staged"],
+        integer_values=config.get("integer_values", False),
+        may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
         dependent_launch=target.capability >= 90 and not INTERPRETED,
     )
 
@@ -143,12 +149,15 @@ def _cache_spec(kv_quant: str, dim: int, narrowest: int, may_split: bool) -> Cac
     return CacheSpec(kv_quant, dim, width, tail_width, KV_FORMATS[kv_quant].planes)
 
 
-def _kv_heads_together(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target) -> int:
+def _sections(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target, kv_heads: int) -> int:
+    """Into how many equal sections a launch divides its KV heads."""
+    if tiling.row_tiles == 1:
+        return 1
     head_bytes = 2 * problem.keys_read * (problem.head_dim + problem.v_head_dim)
-    together = _L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes
+    least_heads = max(_L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes, 1)
     if config.get("persistent") and problem.causal:
-        together = max(together, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.jobs_per_kv_head))
-    return max(min(together, tiling.kv_heads_per_launch), 1)
+        least_heads = max(least_heads, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.jobs_per_kv_head))
+    return next(count for count in range(max(kv_heads // least_heads, 1), 0, -1) if kv_heads % count == 0)
 
 
 def _staging_arguments(problem: AttentionProblem, call: AttentionCall, tiling: Tiling) -> dict[str, Any]:

@@ -16,19 +16,24 @@ def await_earlier_kernels(DEPENDENT_LAUNCH: tl.constexpr) -> None:
 
 
 @triton.jit
-def locate_tile(
-    index: tl.tensor, row_tiles: tl.tensor, head_count: tl.tensor, heads_together: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The head and row tile of the index-th piece of work.
+def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Quotient and remainder of numbers that are not negative, which takes fewer instructions."""
+    quotient = (dividend.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+    return quotient, dividend - quotient * divisor
 
-    Heads are taken a few at a time, so that their K and V stay in L2. Under a causal mask the last rows take longest.
-    They go first in the final few heads, and before that the order alternates, so neighbouring jobs are of like size.
+
+@triton.jit
+def locate_tile(
+    index: tl.tensor, row_tiles: tl.tensor, sections: tl.tensor, section_heads: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The head and row tile of the index-th job.
+
+    Heads are taken a section at a time, so that their K and V stay in L2. Under a causal mask the last rows take
+    longest. They go first in the final section, and before it the order alternates, so neighbouring jobs are alike.
     """
-    first_head = index // (row_tiles * heads_together) * heads_together
-    within = index - first_head * row_tiles
-    width = tl.minimum(heads_together, head_count - first_head)
-    longest_first = (head_count - 1 - first_head) // heads_together % 2 == 0
-    return first_head + within % width, tl.where(longest_first, row_tiles - 1 - within // width, within // width)
+    section, within = divide(index, row_tiles * section_heads)
+    rank, head = divide(within, section_heads)
+    return section * section_heads + head, tl.where((sections - section) & 1 == 1, row_tiles - 1 - rank, rank)
 
 
 @triton.jit

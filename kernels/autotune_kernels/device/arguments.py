@@ -96,4 +96,7 @@ class AttentionSpec:
     top_left: bool
     staged: bool
     """Whether K and V are read from the scratch that `stage_kv` has filled."""
+    integer_values: bool
+    """Whether int8 values meet int8 weights. Otherwise both are made bf16, and only Q·K is in integers."""
+    may_split: bool
     dependent_launch: bool

@@ -1,8 +1,8 @@
 """Turns quantized codes into fp16, two at a time and with no conversion instruction.
 
 Codes are read as 16-bit words, the one size that tensor cores can fetch from shared memory either way round. The j-th
-codes of all the words make *plane* j. A code put into the mantissa of a suitable fp16 constant is that constant plus the
-code, so a plane costs one bitwise instruction and one subtraction for each pair of values.
+codes of all the words make *plane* j. A code put into the mantissa of a suitable fp16 constant is that constant plus
+the code, so a plane costs one bitwise instruction and one subtraction for each pair of values.
 """
 
 import triton
@@ -39,8 +39,10 @@ def bit_field(words: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, FLIP: t
     if INTERPRETED:
         field = ((((words.to(tl.int32) << LEFT) >> RIGHT) & MASK) ^ FLIP).to(tl.int16)
     else:
+        MASKS: tl.constexpr = MASK * 0x10001
+        FLIPS: tl.constexpr = FLIP * 0x10001
         field = tl.inline_asm_elementwise(
-            f"shl.b32 $0, $1, {LEFT}; shr.u32 $0, $0, {RIGHT}; lop3.b32 $0, $0, {MASK * 0x10001}, {FLIP * 0x10001}, 0x6a;",
+            f"shl.b32 $0, $1, {LEFT}; shr.u32 $0, $0, {RIGHT}; lop3.b32 $0, $0, {MASKS}, {FLIPS}, 0x6a;",
             "=r,r",
             [words],
             dtype=tl.int16,
@@ -97,7 +99,7 @@ def code_plane(words: tl.tensor, fifth_bits: tl.tensor, PLANE: tl.constexpr, CAC
 def split_planes(tile: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
     """[rows, channels] as planes: plane j has channels j, j + PLANES, and so on."""
     if PLANES == 1:
-        planes = (tile,)
+        planes: tl.tuple = (tile,)
     elif PLANES == 2:
         even, odd = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
         planes = (even, odd)

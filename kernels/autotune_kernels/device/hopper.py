@@ -1,14 +1,13 @@
-"""Prefill for Hopper, in Gluon: one warp loads tiles, and two or three warpgroups each take 64 query rows.
+"""Prefill for Hopper, in Gluon: a warp each loads Q, K and V, and two or three warpgroups each take 64 query rows.
 
 A warpgroup starts this tile's Q·K and the previous tile's P·V together, and does its softmax while P·V still runs.
-With TAKE_TURNS the warpgroups also start their matmuls in turn, so that one's softmax falls under another's matmuls.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from autotune_kernels.device.addressing import await_earlier_kernels
 from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Sequence, Strided
@@ -17,7 +16,6 @@ from autotune_kernels.device.hopper_pipeline import (
     Job,
     Sizes,
     await_tile,
-    barriers,
     first_key_of,
     job_count,
     load_tiles,
@@ -38,6 +36,7 @@ class State(NamedTuple):
     total: Any
     weights: Any
     """Those of the tile whose V has yet to be multiplied."""
+    shrink: Any
     row_max: Any
     row_sum: Any
     turn: Any
@@ -65,7 +64,7 @@ def weigh(
     terms: ScoreTerms,
     ON_EDGE: gl.constexpr,
     SPEC: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+) -> gl.tuple:
     job, sequence, sizes, tokens, scale = context
     BLOCK_N: gl.constexpr = scores.shape[1]
     columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))
@@ -95,32 +94,55 @@ def as_operand(pairs: gl.tensor, total: gl.tensor, dtype: gl.constexpr) -> gl.te
 
 
 @gluon.jit
+def hold_queries(tile: gl.shared_memory_descriptor, BLOCK_N: gl.constexpr, HELD: gl.constexpr) -> gl.tuple:
+    """Q in runs of channels. The first HELD go to registers, which spares the bandwidth of shared memory."""
+    WIDTH: gl.constexpr = tile.shape[1]
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, product_layout(BLOCK_N), 2)
+    if HELD == 0:
+        runs: gl.tuple = (tile,)
+    elif HELD == WIDTH:
+        runs = (tile.load(LAYOUT),)
+    else:
+        runs = (tile.slice(0, HELD, dim=1).load(LAYOUT),)
+        for start in gl.static_range(HELD, WIDTH, HELD):
+            runs += (tile.slice(start, HELD, dim=1),)
+    return runs
+
+
+@gluon.jit
+def start_scores(queries: gl.tuple, keys: gl.shared_memory_descriptor) -> gl.tensor:
+    BLOCK_N: gl.constexpr = keys.shape[0]
+    RUN: gl.constexpr = keys.shape[1] // len(queries)
+    scores = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, product_layout(BLOCK_N))
+    for run in gl.static_range(len(queries)):
+        channels = keys if len(queries) == 1 else keys.slice(run * RUN, RUN, dim=1)
+        scores = warpgroup_mma(queries[run], channels.permute((1, 0)), scores, use_acc=run > 0, is_async=True)
+    return scores
+
+
+@gluon.jit
+def rescale(total: gl.tensor, shrink: gl.tensor) -> gl.tensor:
+    return total * gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
+
+
+@gluon.jit
 def attend_tile(
     state: State,
-    queries: gl.tensor,
+    queries: gl.tuple,
     tile: gl.tensor,
     rings: gl.tuple,
-    turns: gl.shared_memory_descriptor,
     context: gl.tuple,
     terms: ScoreTerms,
     ON_EDGE: gl.constexpr,
-    GROUP: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
-    total, weights, row_max, row_sum, turn = state
+    total, weights, shrink, row_max, row_sum, turn = state
     _, k_ring, v_ring = rings
-    BLOCK_N: gl.constexpr = k_ring.buffers.shape[2]
     weights = as_operand(weights, total, v_ring.buffers.dtype)
     keys = await_tile(k_ring, turn + 1)
     values = await_tile(v_ring, turn)
-    if TAKE_TURNS:
-        mbarrier.wait(turns.index(GROUP), (turn & 1) ^ (GROUP == 0))
-    unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, product_layout(BLOCK_N))
-    pending_scores = warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
-    pending_total = warpgroup_mma(weights, values, total, is_async=True)
-    if TAKE_TURNS:
-        mbarrier.arrive(turns.index((GROUP + 1) % turns.shape[0]))
+    pending_scores = start_scores(queries, keys)
+    pending_total = warpgroup_mma(weights, values, rescale(total, shrink), is_async=True)
     scores = warpgroup_mma_wait(1, deps=[pending_scores])
     release_tile(k_ring, turn + 1)
 
@@ -128,8 +150,7 @@ def attend_tile(
     gl.inline_asm_elementwise(FINISH_FIRST, "=r,r", [row_sum], gl.float32, is_pure=False, pack=1)
     total, weights = warpgroup_mma_wait(0, deps=[pending_total, weights])
     release_tile(v_ring, turn)
-    total *= gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
-    return State(total, pack_pairs(new_weights, weights.dtype), row_max, row_sum, turn + 1)
+    return State(total, pack_pairs(new_weights, weights.dtype), shrink, row_max, row_sum, turn + 1)
 
 
 @gluon.jit
@@ -150,7 +171,7 @@ def store_results(
     row_max, row_sum = gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
     first, end = sequence.q_start + job.first_token + GROUP * GROUP_ROWS, sequence.q_start + sequence.q_len
     tokens = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
-    if outputs.partials is not None and gl.num_programs(1) > 1:
+    if SPEC.may_split and gl.num_programs(1) > 1:
         rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + job.head
         channels = gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
         store_partial(outputs, total, row_max, row_sum, rows, tokens < end, channels, DIM)
@@ -168,7 +189,6 @@ def store_results(
 @gluon.jit
 def do_math(
     rings: gl.tuple,
-    turns: gl.shared_memory_descriptor,
     outputs: Outputs,
     lengths: Lengths,
     terms: ScoreTerms,
@@ -176,16 +196,15 @@ def do_math(
     scale: gl.tensor,
     GROUP: gl.constexpr,
     V_DIM: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
-    Q_IN_REGISTERS: gl.constexpr,
+    Q_HELD: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
     q_ring, k_ring, v_ring = rings
     GROUPS: gl.constexpr = q_ring.buffers.shape[0]
-    BLOCK_N: gl.constexpr = k_ring.buffers.shape[2]
-    V_WIDTH: gl.constexpr = v_ring.buffers.shape[3]
-    SCORE_LAYOUT: gl.constexpr = product_layout(BLOCK_N)
-    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, SCORE_LAYOUT)
+    BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
+    V_WIDTH: gl.constexpr = v_ring.buffers.shape[4]
+    ALL_HELD: gl.constexpr = q_ring.buffers.shape[4] == Q_HELD
+    ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
     turn = 0
     q_turn = turn + GROUP
     for lap in range(job_count(sizes)):
@@ -193,35 +212,26 @@ def do_math(
         if job.first_token < sequence.q_len:
             tokens = job.first_token + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
             context = (job, sequence, sizes, tokens, scale)
-            queries = await_tile(q_ring, q_turn)
-            if Q_IN_REGISTERS:
-                queries = queries.load(gl.DotOperandLayout(0, SCORE_LAYOUT, 2))
-
-            unused = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, SCORE_LAYOUT)
-            scores = warpgroup_mma(queries, await_tile(k_ring, turn).permute((1, 0)), unused, use_acc=False)
+            queries = hold_queries(await_tile(q_ring, q_turn), BLOCK_N, Q_HELD)
+            scores = warpgroup_mma_wait(0, deps=[start_scores(queries, await_tile(k_ring, turn))])
             release_tile(k_ring, turn)
-            if Q_IN_REGISTERS:
+            if ALL_HELD:
                 release_tile(q_ring, q_turn)
             row_max = gl.full([GROUP_ROWS], LOWEST, gl.float32, ROW_LAYOUT)
-            weights, _, row_max, row_sum = weigh(scores, row_max, row_max * 0, 0, context, terms, True, SPEC)
+            weights, shrink, row_max, row_sum = weigh(scores, row_max, row_max * 0, 0, context, terms, True, SPEC)
             total = gl.zeros([GROUP_ROWS, V_WIDTH], gl.float32, product_layout(V_WIDTH))
-            state = State(total, pack_pairs(weights, v_ring.buffers.dtype), row_max, row_sum, turn)
+            state = State(total, pack_pairs(weights, v_ring.buffers.dtype), shrink, row_max, row_sum, turn)
 
             for tile in range(1, job.edge_tiles):
-                state = attend_tile(state, queries, tile, rings, turns, context, terms, True, GROUP, TAKE_TURNS, SPEC)
+                state = attend_tile(state, queries, tile, rings, context, terms, True, SPEC)
             for tile in range(gl.maximum(job.edge_tiles, 1), job.tiles):
-                state = attend_tile(state, queries, tile, rings, turns, context, terms, False, GROUP, TAKE_TURNS, SPEC)
-            if not Q_IN_REGISTERS:
+                state = attend_tile(state, queries, tile, rings, context, terms, False, SPEC)
+            if not ALL_HELD:
                 release_tile(q_ring, q_turn)
 
             last_weights = as_operand(state.weights, total, v_ring.buffers.dtype)
             values = await_tile(v_ring, state.turn)
-            if TAKE_TURNS:
-                mbarrier.wait(turns.index(GROUP), (state.turn & 1) ^ (GROUP == 0))
-            pending_total = warpgroup_mma(last_weights, values, state.total, is_async=True)
-            if TAKE_TURNS:
-                mbarrier.arrive(turns.index((GROUP + 1) % GROUPS))
-            total, last_weights = warpgroup_mma_wait(0, deps=[pending_total, last_weights])
+            total = warpgroup_mma(last_weights, values, rescale(state.total, state.shrink))
             release_tile(v_ring, state.turn)
             store_results(outputs, total, state.row_max, state.row_sum, job, sequence, sizes, GROUP, V_DIM, SPEC)
             turn = state.turn + 1
@@ -244,19 +254,18 @@ def hopper_attention(
     window_right: gl.tensor,
     kv_heads: gl.tensor,
     first_head: gl.tensor,
-    head_count: gl.tensor,
+    sections: gl.tensor,
     row_tiles: gl.tensor,
-    heads_together: gl.tensor,
+    section_heads: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
-    Q_IN_REGISTERS: gl.constexpr,
+    Q_HELD: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Query heads are numbered through the whole batch. A launch takes `head_count` of them from `first_head` on."""
+    """Query heads are numbered through the whole batch. A launch takes its sections of them from `first_head` on."""
     GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
     K_DIM: gl.constexpr = K.dim
     V_DIM: gl.constexpr = V.dim
@@ -266,46 +275,34 @@ def hopper_attention(
         make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
     )
-    turns = barriers(GROUPS, 1)
     sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, kv_heads, first_head, head_count, row_tiles, heads_together
+        q_len, seqlen, appended, window_left, window_right, kv_heads, first_head, sections, row_tiles, section_heads
     )
     scale = softmax_scale * LOG2_E
     await_earlier_kernels(SPEC.dependent_launch)
-    # Constants turn into run-time values in a tuple that is given a name, so the arguments are written out.
+    # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (
-                    do_math,
-                    (rings, turns, outputs, lengths, terms, sizes, scale, 0, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
-                ),
-                (
-                    do_math,
-                    (rings, turns, outputs, lengths, terms, sizes, scale, 1, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
-                ),
-                (load_tiles, (q, k, v, rings, lengths, sizes, K_DIM, V_DIM, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, V_DIM, Q_HELD, SPEC)),
+                (load_tiles, (q, rings[0], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (k, rings[1], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (v, rings[2], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
             ],
-            [4, 1],
-            [232, 40],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
             [
-                (
-                    do_math,
-                    (rings, turns, outputs, lengths, terms, sizes, scale, 0, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
-                ),
-                (
-                    do_math,
-                    (rings, turns, outputs, lengths, terms, sizes, scale, 1, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
-                ),
-                (
-                    do_math,
-                    (rings, turns, outputs, lengths, terms, sizes, scale, 2, V_DIM, TAKE_TURNS, Q_IN_REGISTERS, SPEC),
-                ),
-                (load_tiles, (q, k, v, rings, lengths, sizes, K_DIM, V_DIM, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 2, V_DIM, Q_HELD, SPEC)),
+                (load_tiles, (q, rings[0], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (k, rings[1], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (v, rings[2], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
             ],
-            [4, 4, 1],
-            [160, 160, 32],
+            [4, 4, 1, 1, 1],
+            [160, 160, 32, 32, 32],
         )

@@ -1,4 +1,4 @@
-"""What the Hopper kernel's warps share: the order of the work, and the buffers that the loader warp fills by TMA."""
+"""What the Hopper kernel's warps share: the order of the work, and the buffers that the loader warps fill by TMA."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from autotune_kernels.device.addressing import locate_sequence, locate_tile, row_offsets
+from autotune_kernels.device.addressing import divide, locate_sequence, locate_tile, row_offsets
 from autotune_kernels.device.arguments import Lengths, Sequence, Strided
 from autotune_kernels.device.masking import key_tiles
 from autotune_kernels.device.staging import staged_sequence
@@ -14,10 +14,11 @@ from autotune_kernels.device.staging import staged_sequence
 GROUP_ROWS = gl.constexpr(64)
 TMA_STEP = gl.constexpr(8)
 """TMA addresses 16 bytes, or this many elements, at a time."""
+FAR = gl.constexpr(2**30)
 
 
 class Ring(NamedTuple):
-    """Buffers used in turn. The loader waits until one is `free`; its readers wait until it is `full`."""
+    """Buffers used in turn. Their loader waits until one is `free`; its readers wait until it is `full`."""
 
     buffers: Any
     full: Any
@@ -32,9 +33,9 @@ class Sizes(NamedTuple):
     window_right: Any
     kv_heads: Any
     first_head: Any
-    head_count: Any
+    sections: Any
     row_tiles: Any
-    heads_together: Any
+    section_heads: Any
 
 
 class Job(NamedTuple):
@@ -61,8 +62,8 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 def make_ring(
     dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr
 ) -> Ring:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16, rank=3)
-    buffers = gl.allocate_shared_memory(dtype, [COUNT, 1, ROWS, WIDTH], LAYOUT)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16, rank=4)
+    buffers = gl.allocate_shared_memory(dtype, [COUNT, 1, 1, ROWS, WIDTH], LAYOUT)
     return Ring(buffers, barriers(COUNT, 1), barriers(COUNT, READERS))
 
 
@@ -78,7 +79,7 @@ def place_in(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 def await_tile(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
     index, phase = place_in(ring, turn)
     mbarrier.wait(ring.full.index(index), phase)
-    return ring.buffers.index(index).reshape([ring.buffers.shape[2], ring.buffers.shape[3]])
+    return ring.buffers.index(index).reshape([ring.buffers.shape[3], ring.buffers.shape[4]])
 
 
 @gluon.jit
@@ -90,16 +91,16 @@ def release_tile(ring: Ring, turn: gl.tensor) -> None:
 def describe_rows(tensor: Strided, ring: Ring, DIM: gl.constexpr) -> tma.tensor_descriptor:
     """One descriptor through which `fetch_rows` reads any run of rows, with zeros after its last.
 
-    TMA checks only a tensor's own bounds, and a sequence may end anywhere. So the descriptor has just one tile's rows,
-    and an outer dimension that slides them through memory until they end where the run does.
+    TMA checks only a tensor's own bounds, and a sequence may end anywhere. So the descriptor has FAR rows, a run is
+    placed at their end, and a second dimension slides that end to where the run ends. A first one steps FAR rows back,
+    by wrapping around 64 bits: the base itself must stay a mapped address.
     """
-    ROWS: gl.constexpr = ring.buffers.shape[2]
     stride = gl.cast(tensor.token_stride, gl.int64)
     return tma.make_tensor_descriptor(
-        tensor.data + -ROWS * stride,
-        [2**31 - 1, ROWS, DIM],
-        [TMA_STEP, stride, 1],
-        [1, ROWS, ring.buffers.shape[3]],
+        tensor.data,
+        [FAR + 1, 2**31 - 1, FAR, DIM],
+        [-stride + 2**64 // FAR, TMA_STEP, stride, 1],
+        [1, 1, ring.buffers.shape[3], ring.buffers.shape[4]],
         ring.buffers.layout,
     )
 
@@ -115,14 +116,15 @@ def fetch_rows(
     end: gl.tensor,
 ) -> None:
     """Fills the ring's next buffer with tokens [first, end) of the head that starts `token_zero` steps in."""
-    ROWS: gl.constexpr = ring.buffers.shape[2]
+    ROWS: gl.constexpr = ring.buffers.shape[3]
     count = gl.minimum(gl.maximum(end - first, 0), ROWS)
-    slide = token_zero + (first + count) * gl.cast(tensor.token_stride // TMA_STEP, gl.int32)
+    steps_a_token = gl.cast(tensor.token_stride // TMA_STEP, gl.int32)
+    slide = gl.where(count > 0, token_zero + (first + count) * steps_a_token, 0)
     index, phase = place_in(ring, turn)
     full = ring.full.index(index)
     mbarrier.wait(ring.free.index(index), phase ^ 1)
     mbarrier.expect(full, descriptor.block_type.nbytes)
-    tma.async_copy_global_to_shared(descriptor, [slide, ROWS - count, 0], full, ring.buffers.index(index))
+    tma.async_copy_global_to_shared(descriptor, [FAR, slide, FAR - count, 0], full, ring.buffers.index(index))
 
 
 @gluon.jit
@@ -134,7 +136,7 @@ def job_index(lap: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def job_count(sizes: Sizes) -> gl.tensor:
-    jobs = sizes.head_count * sizes.row_tiles
+    jobs = sizes.sections * sizes.section_heads * sizes.row_tiles
     laps = jobs // gl.num_programs(0)
     return laps + (job_index(laps) < jobs).to(gl.int32)
 
@@ -143,9 +145,8 @@ def job_count(sizes: Sizes) -> gl.tensor:
 def locate_job(
     lap: gl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[Job, Sequence]:
-    slot, row_tile = locate_tile(job_index(lap), sizes.row_tiles, sizes.head_count, sizes.heads_together)
-    heads = sizes.kv_heads * SPEC.group_size
-    batch, head = (sizes.first_head + slot) // heads, (sizes.first_head + slot) % heads
+    slot, row_tile = locate_tile(job_index(lap), sizes.row_tiles, sizes.sections, sizes.section_heads)
+    batch, head = divide(sizes.first_head + slot, sizes.kv_heads * SPEC.group_size)
     sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
     if SPEC.staged:
         sequence = staged_sequence(sequence, slot // SPEC.group_size, sizes.window_left, SPEC)
@@ -158,7 +159,8 @@ def locate_job(
     # Rows that see nothing still take one tile, all masked, so that the pipeline has no special case.
     tiles = gl.maximum((end - begin + BLOCK_N - 1) // BLOCK_N, 1)
     edge_tiles = tiles - (clear_end - clear_begin) // BLOCK_N
-    return Job(head, first_token, begin, end, tiles, edge_tiles, (clear_end - begin) // BLOCK_N % tiles), sequence
+    rotation = gl.minimum((clear_end - begin) // BLOCK_N, tiles)
+    return Job(head, first_token, begin, end, tiles, edge_tiles, rotation), sequence
 
 
 @gluon.jit
@@ -174,38 +176,29 @@ def steps_to(tensor: Strided, batch: gl.tensor, token: gl.tensor, head: gl.tenso
 
 @gluon.jit
 def load_tiles(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    rings: gl.tuple,
+    tensor: Strided,
+    ring: Ring,
     lengths: Lengths,
     sizes: Sizes,
-    K_DIM: gl.constexpr,
-    V_DIM: gl.constexpr,
+    IS_QUERIES: gl.constexpr,
+    DIM: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """The loader warp. It runs ahead of the math, into the next job too, as far as the rings allow."""
-    q_ring, k_ring, v_ring = rings
-    GROUPS: gl.constexpr = q_ring.buffers.shape[0]
-    BLOCK_N: gl.constexpr = k_ring.buffers.shape[2]
-    q_rows = describe_rows(q, q_ring, K_DIM)
-    k_rows = describe_rows(k, k_ring, K_DIM)
-    v_rows = describe_rows(v, v_ring, V_DIM)
-    q_turn = 0
+    """The warp that loads Q, K or V. It runs ahead of the math, into the next job too, as far as its ring allows."""
+    descriptor = describe_rows(tensor, ring, DIM)
     turn = 0
     for lap in range(job_count(sizes)):
-        job, sequence = locate_job(lap, lengths, sizes, GROUPS * GROUP_ROWS, BLOCK_N, SPEC)
+        job, sequence = locate_job(lap, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
         if job.first_token < sequence.q_len:
-            q_zero = steps_to(q, sequence.q_batch, sequence.q_start, job.head)
-            k_zero = steps_to(k, sequence.k_batch, sequence.k_start, job.head // SPEC.group_size)
-            v_zero = steps_to(v, sequence.k_batch, sequence.k_start, job.head // SPEC.group_size)
-            for tile in range(job.tiles):
-                first_key = first_key_of(job, tile, BLOCK_N)
-                fetch_rows(k_rows, k, k_ring, turn, k_zero, first_key, job.end)
-                if tile == 0:  # after K, whose buffer is free sooner
-                    for group in gl.static_range(GROUPS):
-                        first_token = job.first_token + group * GROUP_ROWS
-                        fetch_rows(q_rows, q, q_ring, q_turn + group, q_zero, first_token, sequence.q_len)
-                fetch_rows(v_rows, v, v_ring, turn, v_zero, first_key, job.end)
-                turn += 1
-            q_turn += GROUPS
+            if IS_QUERIES:
+                token_zero = steps_to(tensor, sequence.q_batch, sequence.q_start, job.head)
+                for first in range(job.first_token, job.first_token + BLOCK_M, GROUP_ROWS):
+                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first, sequence.q_len)
+                    turn += 1
+            else:
+                token_zero = steps_to(tensor, sequence.k_batch, sequence.k_start, job.head // SPEC.group_size)
+                for tile in range(job.tiles):
+                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first_key_of(job, tile, BLOCK_N), job.end)
+                    turn += 1

@@ -71,7 +71,7 @@ def load_kv(
     PLANES: tl.constexpr = CACHE.planes
     if PLANES == 1:
         rows = key_rows(cache.rows, cache.rows.data, batch, token, head, BLOCK_N)
-        planes = (load_columns(cache.rows, rows, present, FIRST, WIDTH, CACHE.dim),)
+        planes: tl.tuple = (load_columns(cache.rows, rows, present, FIRST, WIDTH, CACHE.dim),)
     else:
         WORDS: tl.constexpr = WIDTH // PLANES
         ROW_WORDS: tl.constexpr = CACHE.dim // PLANES

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from autotune_kernels.device.addressing import row_offsets, tile_pointers
+from autotune_kernels.device.addressing import divide, row_offsets, tile_pointers
 from autotune_kernels.device.arguments import ScoreTerms, Sequence
 from autotune_kernels.device.numerics import LOG2_E, LOWEST, tanh
 
@@ -39,11 +39,11 @@ def key_tiles(
     begin, shared_end = visible_keys(sequence, first_token, window_left, window_right, SPEC)
     shared_begin, end = visible_keys(sequence, last_token, window_left, window_right, SPEC)
 
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    tiles = tl.cdiv(tl.maximum(end - begin, 0), BLOCK_N)
-    share, left_over = tiles // splits, tiles % splits
-    begin += (split * share + tl.minimum(split, left_over)) * BLOCK_N
-    end = tl.minimum(end, begin + (share + (split < left_over).to(tl.int32)) * BLOCK_N)
+    if SPEC.may_split:
+        split = tl.program_id(1)
+        share, left_over = divide(tl.cdiv(tl.maximum(end - begin, 0), BLOCK_N), tl.num_programs(1))
+        begin += (split * share + tl.minimum(split, left_over)) * BLOCK_N
+        end = tl.minimum(end, begin + (share + (split < left_over).to(tl.int32)) * BLOCK_N)
 
     clear_begin = begin + tl.cdiv(tl.maximum(shared_begin - begin, 0), BLOCK_N) * BLOCK_N
     clear_end = clear_begin + tl.maximum(tl.minimum(shared_end, end) - clear_begin, 0) // BLOCK_N * BLOCK_N

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from autotune_kernels.device.addressing import (
     await_earlier_kernels,
+    divide,
     locate_keys,
     locate_sequence,
 )
@@ -69,8 +70,8 @@ def stage_kv(
 ) -> None:
     """Heads are numbered through the whole batch. A launch stages those from `first_head` on, in `tiles` tiles each."""
     await_earlier_kernels(SPEC.dependent_launch)
-    slot, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    batch, head = (first_head + slot) // kv_heads, (first_head + slot) % kv_heads
+    slot, tile = divide(tl.program_id(0), tiles)
+    batch, head = divide(first_head + slot, kv_heads)
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
     begin, _ = visible_keys(sequence, 0, window_left, 0, SPEC)
 

@@ -11,16 +11,17 @@ import triton.language as tl
 
 from autotune_kernels.device.addressing import (
     await_earlier_kernels,
+    divide,
     locate_keys,
     locate_sequence,
     locate_tile,
     row_offsets,
 )
-from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sequence, Strided
+from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
 from autotune_kernels.device.codes import merge_planes, split_planes
 from autotune_kernels.device.kv_loading import load_columns, load_kv, tensor_scale
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
-from autotune_kernels.device.numerics import LOG2_E, LOWEST, matmul, round_to, rows_to_fp16
+from autotune_kernels.device.numerics import INTERPRETED, LOG2_E, LOWEST, matmul, round_to, rows_to_fp16
 from autotune_kernels.device.results import normalize, store_partial, store_rows
 from autotune_kernels.device.softmax import softmax_step
 from autotune_kernels.device.staging import staged_sequence
@@ -39,6 +40,15 @@ class Rows(NamedTuple):
     end: Any
 
 
+class Keys(NamedTuple):
+    """Whose keys a program reads."""
+
+    sequence: Any
+    kv_head: Any
+    table_stride: Any
+    block_table: Any
+
+
 class State(NamedTuple):
     """The softmax so far: each row's weighted sum of values, largest score and sum of weights."""
 
@@ -50,7 +60,7 @@ class State(NamedTuple):
 @triton.jit
 def load_queries(q: Strided, rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
     """The queries in pieces that match K's planes, and the factor that their scores then need."""
-    tiles = (load_columns(q, rows, wanted, 0, K.width, K.dim),)
+    tiles: tl.tuple = (load_columns(q, rows, wanted, 0, K.width, K.dim),)
     if K.tail_width > 0:
         tiles += (load_columns(q, rows, wanted, K.width, K.tail_width, K.dim),)
     factor = tl.full(wanted.shape, 1.0, tl.float32)
@@ -69,23 +79,20 @@ def attend_tile(
     k: Cache,
     v: Cache,
     terms: ScoreTerms,
-    block_table: tl.tensor,
-    table_stride: tl.tensor,
-    sequence: Sequence,
-    kv_head: tl.tensor,
+    keys: Keys,
     first_key: tl.tensor,
     end: tl.tensor,
-    on_edge: tl.tensor,
     BLOCK_N: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> State:
-    """Takes one tile of keys into the state. `end` is None for a tile that is known to be whole."""
+    """Takes one tile of keys into the state. `end` is None for a tile of which every row sees every key."""
     total, row_max, row_sum = state
+    sequence, kv_head = keys.sequence, keys.kv_head
     columns = tl.arange(0, BLOCK_N)
     present = None if end is None else columns < end - first_key
-    batch, token = locate_keys(block_table, table_stride, sequence, first_key, present, BLOCK_N, SPEC)
+    batch, token = locate_keys(keys.block_table, keys.table_stride, sequence, first_key, present, BLOCK_N, SPEC)
 
     pieces = load_kv(k, batch, token, kv_head, present, BLOCK_N, 0, K.width, K)
     if K.tail_width > 0:
@@ -95,25 +102,28 @@ def attend_tile(
         scores = matmul(rows.q[piece], pieces[piece].T, scores)
     scale = rows.scale
     if terms.scale_first:
-        keys = first_key + columns
-        scores = apply_score_terms(scores * scale[:, None], terms, sequence, rows.tokens, rows.heads, keys)
+        scores = apply_score_terms(
+            scores * scale[:, None], terms, sequence, rows.tokens, rows.heads, first_key + columns
+        )
         scale = tl.full(scale.shape, 1.0, tl.float32)
-    if on_edge:
+    if end is not None:
         scores = hide_unseen(scores, columns, rows.begin - first_key, rows.end - first_key, SPEC)
 
     weights, shrink, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum)
     planes = load_kv(v, batch, token, kv_head, present, BLOCK_N, 0, V.width, V)
-    if planes[0].dtype == tl.int8:
+    if SPEC.integer_values:
         weights *= INT8_WEIGHT
+    elif planes[0].dtype == tl.int8:
+        planes = (round_to(planes[0].to(tl.float32), tl.bfloat16) if INTERPRETED else planes[0].to(tl.bfloat16),)
     weights = round_to(weights, planes[0].dtype)
-    new_total = ()
+    new_total: tl.tuple = ()
     for plane in tl.static_range(len(planes)):
         new_total += (matmul(weights, planes[plane], total[plane] * shrink[:, None]),)
     return State(new_total, row_max, row_sum)
 
 
 SIZES = ["q_len", "seqlen", "appended", "window_left", "window_right", "table_stride", "kv_heads"]
-WORK = ["first_head", "head_count", "row_tiles", "heads_together"]
+WORK = ["first_head", "sections", "row_tiles", "section_heads"]
 
 
 @triton.jit(do_not_specialize=SIZES + WORK)
@@ -133,9 +143,9 @@ def tiled_attention(
     table_stride: tl.tensor,
     kv_heads: tl.tensor,
     first_head: tl.tensor,
-    head_count: tl.tensor,
+    sections: tl.tensor,
     row_tiles: tl.tensor,
-    heads_together: tl.tensor,
+    section_heads: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     UNMASKED_LOOP: tl.constexpr,
@@ -143,9 +153,9 @@ def tiled_attention(
     V: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """KV heads are numbered through the whole batch. A launch takes `head_count` of them from `first_head` on."""
-    slot, row_tile = locate_tile(tl.program_id(0), row_tiles, head_count, heads_together)
-    batch, kv_head = (first_head + slot) // kv_heads, (first_head + slot) % kv_heads
+    """KV heads are numbered through the whole batch. A launch takes its sections of them from `first_head` on."""
+    slot, row_tile = locate_tile(tl.program_id(0), row_tiles, sections, section_heads)
+    batch, kv_head = divide(first_head + slot, kv_heads)
     await_earlier_kernels(SPEC.dependent_launch)
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
     first_token = row_tile * BLOCK_M // SPEC.group_size
@@ -153,7 +163,7 @@ def tiled_attention(
         return
     if SPEC.staged:
         sequence = staged_sequence(sequence, slot, window_left, SPEC)
-    table = None if SPEC.staged else lengths.block_table
+    keys = Keys(sequence, kv_head, table_stride, None if SPEC.staged else lengths.block_table)
 
     row_numbers = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
     tokens, heads = row_numbers // SPEC.group_size, kv_head * SPEC.group_size + row_numbers % SPEC.group_size
@@ -174,34 +184,22 @@ def tiled_attention(
         tl.full([BLOCK_M], LOWEST, tl.float32),
         tl.zeros([BLOCK_M], tl.float32),
     )
+    skipped = 0
     if UNMASKED_LOOP:
         for first_key in range(clear_begin, clear_end, BLOCK_N):
-            state = attend_tile(
-                state, rows, k, v, terms, table, table_stride, sequence, kv_head, first_key, None, False,
-                BLOCK_N, K, V, SPEC,
-            )  # fmt: skip
+            state = attend_tile(state, rows, k, v, terms, keys, first_key, None, BLOCK_N, K, V, SPEC)
         skipped = clear_end - clear_begin
-        for step in range(begin, end - skipped, BLOCK_N):
-            first_key = tl.where(step < clear_begin, step, step + skipped)
-            state = attend_tile(
-                state, rows, k, v, terms, table, table_stride, sequence, kv_head, first_key, end, True,
-                BLOCK_N, K, V, SPEC,
-            )  # fmt: skip
-    else:
-        for first_key in range(begin, end, BLOCK_N):
-            on_edge = (first_key < clear_begin) | (first_key >= clear_end)
-            state = attend_tile(
-                state, rows, k, v, terms, table, table_stride, sequence, kv_head, first_key, end, on_edge,
-                BLOCK_N, K, V, SPEC,
-            )  # fmt: skip
+    for step in range(begin, end - skipped, BLOCK_N):
+        first_key = tl.where(step < clear_begin, step, step + skipped)
+        state = attend_tile(state, rows, k, v, terms, keys, first_key, end, BLOCK_N, K, V, SPEC)
 
     total, row_max, row_sum = state
     total = merge_planes(total) * tensor_scale(v, V)
-    if queries[0].dtype == tl.int8:
+    if SPEC.integer_values:
         total *= 1 / INT8_WEIGHT
     channels = tl.arange(0, V_WIDTH)
     tokens += sequence.q_start
-    if outputs.partials is not None and tl.num_programs(1) > 1:
+    if SPEC.may_split and tl.num_programs(1) > 1:
         call_rows = (sequence.q_batch * q_len + tokens) * (kv_heads * SPEC.group_size) + heads
         store_partial(outputs, total, row_max, row_sum, call_rows, wanted, channels, V.dim)
     else:

@@ -1,0 +1,21 @@
+"""Prints, as JSON, what the default config of each problem needs on an architecture. Run by test_compile.py."""
+
+import json
+import sys
+
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.launching import compile_plan
+from autotune_kernels.targets import target_named
+
+
+def first_that_fits(problem, target):
+    call = ATTENTION.make_inputs(problem, "meta", 0)
+    for config in ATTENTION.default_configs(problem, target):
+        needs = compile_plan(ATTENTION.plan(problem, config, call, target), target)
+        if needs.shared_memory <= target.shared_memory:
+            break
+    return {"problem": problem.describe(), "variant": config["variant"], **vars(needs)}
+
+
+target = target_named(sys.argv[1])
+print(json.dumps([first_that_fits(ATTENTION.problem_from_json(fields), target) for fields in json.loads(sys.argv[2])]))

@@ -1,0 +1,76 @@
+"""The defaults compile, and fit, on cards that are not here."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from autotune_kernels.kv.formats import KV_FORMATS
+
+pytestmark = pytest.mark.compiles
+
+SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm89": 101_376, "sm90": 232_448, "sm120": 101_376}
+HOPELESS_SPILL_BYTES = 512
+DECODE = {"phase": "decode", "seqlen": 4096}
+PREFILL = {"seqlen": 4096}
+HEAD_DIMS = (16, 32, 40, 64, 72, 80, 96, 128, 192, 256, 512)
+MLA = {**DECODE, "heads": 128, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512}
+
+
+@pytest.fixture
+def compile_defaults(run_compiling):
+    def run(arch, problems):
+        script = Path(__file__).with_name("compile_defaults.py")
+        results = json.loads(run_compiling(str(script), arch, json.dumps(problems)).stdout)
+        assert len(results) == len(problems)
+        assert [row for row in results if not 0 < row["shared_memory"] <= SHARED_MEMORY[arch]] == []
+        assert [row for row in results if row["spill_bytes"] > HOPELESS_SPILL_BYTES] == []
+        return results
+
+    return run
+
+
+@pytest.mark.parametrize("phase", [DECODE, PREFILL], ids=["decode", "prefill"])
+def test_every_head_size_fits_sm86(compile_defaults, phase):
+    own_value_size = [{**phase, "head_dim": 192, "v_head_dim": 128}, *([MLA] if phase is DECODE else [])]
+    compile_defaults("sm86", [{**phase, "head_dim": head_dim} for head_dim in HEAD_DIMS] + own_value_size)
+
+
+@pytest.mark.parametrize("head_dim", [32, 64, 128, 256, 512])
+def test_every_format_fits_sm86(compile_defaults, head_dim):
+    # A long prefill stages its keys and shares the 16-bit kernel, so each format adds one small binary.
+    formats = [name for name in KV_FORMATS if name != "none"]
+    phases = (DECODE, PREFILL) if head_dim in (128, 256) else (DECODE,)
+    compile_defaults(
+        "sm86", [{**phase, "head_dim": head_dim, "kv_quant": name} for phase in phases for name in formats]
+    )
+
+
+def test_features_fit_sm86(compile_defaults):
+    compile_defaults(
+        "sm86",
+        [
+            {**PREFILL, "head_dim": 256, "q_len": 40, "kv_quant": "q8_0", "window": [1023, 0]},
+            {**PREFILL, "head_dim": 512, "kv_quant": "q4_0/q5_1", "page_size": 16},
+            {**PREFILL, "head_dim": 128, "bias": "mask", "dtype": "fp16"},
+            {**PREFILL, "head_dim": 16, "dtype": "int8", "causal": False},
+            {**PREFILL, "head_dim": 64, "dtype": "int8", "causal": False, "interleaved": True},
+            {**DECODE, "head_dim": 96, "q_len": 4, "kv_quant": "q8_0/q4_0", "page_size": 16, "bias": "alibi"},
+            {**DECODE, "head_dim": 64, "heads": 64, "sinks": True, "softcap": True},
+        ],
+    )
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120"])
+def test_a_spread_fits_the_other_architectures(compile_defaults, arch):
+    results = compile_defaults(
+        arch,
+        [
+            {**PREFILL, "head_dim": 256, "kv_quant": "q8_0"},
+            {**PREFILL, "head_dim": 64, "varlen": True, "dtype": "fp16"},
+            {**PREFILL, "head_dim": 512},
+            {**DECODE, "head_dim": 256, "kv_quant": "q4_0"},
+            {**DECODE, "head_dim": 128, "kv_quant": "fp8_e4m3/iq4_nl", "page_size": 16},
+        ],
+    )
+    assert results[0]["variant"] == ("hopper" if arch == "sm90" else "tiled")

@@ -1,0 +1,68 @@
+"""The config space, the count of work and the source hash. None of it needs Triton."""
+
+import itertools
+
+import pytest
+
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.tiling import STAGING_BYTES, Tiling
+from autotune_kernels.attention.work import pairs_seen
+from autotune_kernels.source_hash import hash_sources
+from autotune_kernels.targets import KNOWN_TARGETS
+
+PROBLEMS = [
+    ATTENTION.problem_from_json(fields)
+    for fields in (
+        {"phase": "decode", "head_dim": 256, "seqlen": 4096, "heads": 16, "kv_quant": "q8_0"},
+        {"phase": "decode", "head_dim": 576, "v_head_dim": 512, "seqlen": 99, "heads": 128, "kv_heads": 1},
+        {"head_dim": 128, "seqlen": 4096, "page_size": 16, "q_len": 512},
+        {"head_dim": 16, "seqlen": 17, "heads": 8},
+        {"head_dim": 32, "seqlen": 384, "dtype": "int8", "batch": 128, "min_seqlen": 1},
+    )
+]
+
+
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+@pytest.mark.parametrize("problem", PROBLEMS, ids=ATTENTION.describe)
+def test_the_space_is_legal_and_its_ragged_twin_needs_no_other_binary(problem, arch):
+    target, twin = KNOWN_TARGETS[arch], ATTENTION.ragged_twin(problem)
+    space, defaults = ATTENTION.space(problem, target), ATTENTION.default_configs(problem, target)
+    assert len(space) > 1
+    assert defaults[0] in space
+    assert twin.seqlen % 2
+    for config in (*space, *defaults):
+        assert ATTENTION.is_legal(problem, config, target)
+        assert ATTENTION.is_legal(twin, config, target)
+        assert ATTENTION.compile_key(twin, config) == ATTENTION.compile_key(problem, config)
+
+
+@pytest.mark.parametrize(
+    "damage", [{"block_n": 48}, {"warps": True}, {"stages": "3"}, {"variant": "other"}, {"extra": 1}, {"staged": True}]
+)
+def test_a_damaged_config_is_not_legal(damage):
+    target = KNOWN_TARGETS["sm86"]
+    assert not ATTENTION.is_legal(PROBLEMS[0], {**ATTENTION.default_configs(PROBLEMS[0], target)[0], **damage}, target)
+
+
+def test_staging_takes_more_launches_and_no_more_memory():
+    problem = ATTENTION.problem_from_json({"head_dim": 256, "seqlen": 131072, "q_len": 512, "kv_quant": "q8_0"})
+    target = KNOWN_TARGETS["sm86"]
+    tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
+    assert tiling.kv_heads_per_launch == 2
+    assert tiling.kv_heads_per_launch * 131072 * 2 * 256 * 2 <= STAGING_BYTES
+
+
+@pytest.mark.parametrize(("q_len", "seqlen"), [(20, 20), (18, 40), (40, 18), (1, 9)])
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 0), (5, 2), (50, 50), (4, -1)])
+def test_pairs_seen_counts_the_mask(q_len, seqlen, window):
+    fields = {"head_dim": 64, "q_len": q_len, "seqlen": seqlen, "window": window, "causal": False}
+    left, right = (side if side >= 0 else 10**6 for side in window)
+    pairs = itertools.product(range(seqlen - q_len, seqlen), range(seqlen))
+    expected = sum(position - left <= key <= position + right for position, key in pairs)
+    assert pairs_seen(ATTENTION.problem_from_json(fields)) == expected
+
+
+def test_the_source_hash_follows_the_code_alone():
+    plain = hash_sources(["def f(x):\n    return f'{x} # kept'\n"])
+    assert hash_sources(['"""Title."""\n\ndef f(x):  # why\n    """Doc."""\n    return f\'{x} # kept\'\n']) == plain
+    assert hash_sources(["def f(x):\n    return f'{x} # other'\n"]) != plain
