@@ -7,8 +7,6 @@ import pytest
 
 from autotune_kernels.kv.formats import KV_FORMATS
 
-pytestmark = pytest.mark.compiles
-
 SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm89": 101_376, "sm90": 232_448, "sm120": 101_376}
 HOPELESS_SPILL_BYTES = 512
 DECODE = {"phase": "decode", "seqlen": 4096}
@@ -21,7 +19,7 @@ MLA = {**DECODE, "heads": 128, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512
 def compile_defaults(run_compiling):
     def run(arch, problems):
         script = Path(__file__).with_name("compile_defaults.py")
-        results = json.loads(run_compiling(str(script), arch, json.dumps(problems)).stdout)
+        results = json.loads(run_compiling(script, arch, json.dumps(problems)))
         assert len(results) == len(problems)
         assert [row for row in results if not 0 < row["shared_memory"] <= SHARED_MEMORY[arch]] == []
         assert [row for row in results if row["spill_bytes"] > HOPELESS_SPILL_BYTES] == []

@@ -10,8 +10,8 @@ from autotune_kernels.device.softmax import softmax_finish
 
 FEW_SPLITS = tl.constexpr(8)
 # The (rows, splits, channels) that a program of `combine_splits` takes at once.
-FEW_SPLITS_TILE = tl.constexpr((16, 4, 64))
-MANY_SPLITS_TILE = tl.constexpr((1, 128, 32))
+FEW_SPLITS_TILE = tl.constexpr((8, 4, 64))
+MANY_SPLITS_TILE = tl.constexpr((1, 64, 32))
 
 
 @triton.jit
