@@ -172,7 +172,8 @@ def _matmul_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
         # Warps share rows only where a row's channels are too many for one.
         suits_warps = 16 <= block_m // warps <= 32 or (is_wide and block_m // warps < 16 and warps > 2)
         suits_registers = min(32, v_width) <= sums_per_thread <= 192
-        if block_m <= rows and suits_warps and suits_registers and _may_fit(problem, config, target):
+        suits_rows = min(rows // 8, 32) <= block_m <= rows or max(k_width, v_width) > 256
+        if suits_rows and suits_warps and suits_registers and _may_fit(problem, config, target):
             yield config
 
 
