@@ -15,8 +15,12 @@ _CONSUMER_DRAM_BYTES = 6
 _L2_BYTES = 32
 _SHARED_BYTES = 128
 _LANES = 128
+_WARPS_TO_FILL = 6
+_SHARE_WITHOUT_WARPGROUPS = 0.6
+_TILE_LATENCY = 300
 _LOAD_LATENCY = 1200
-_START_UP = 4000
+_START_UP = 2500
+_HOPPER_START_UP = 6000
 _COMBINE = 3000
 
 
@@ -32,8 +36,11 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     tiles = ceil_div(ceil_div(round(keys), block_n), tiling.splits)
     shared, alone = _tile_cycles(problem, config, target, resources, warps, rereads=tiling.jobs_per_kv_head)
     waves = programs / (resident * target.multiprocessors)
-    # The last wave leaves multiprocessors idle.
-    cycles = (max(waves, 1) + 0.5 * (waves > 1)) * (_START_UP + tiles * max(resident * shared, alone))
+    # A last, partial wave leaves multiprocessors idle.
+    waves = waves + 0.5 if waves > 1 else 1
+    cycles = waves * (_START_UP + tiles * _overlapped(resident * shared, alone, 0.3))
+    if config["variant"] == HOPPER:
+        cycles += _HOPPER_START_UP * (1 if config["persistent"] else waves)
 
     moved = 0.0
     if tiling.splits > 1:
@@ -55,27 +62,44 @@ def _tile_cycles(
     problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int, rereads: int
 ) -> tuple[float, float]:
     """What one tile of keys costs a busy multiprocessor, and how long it takes a program that runs alone."""
+    compute = _compute_cycles(problem, config, target, resources, warps)
+    k_width, v_width = tile_widths(problem)
+    row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
+    loaded = config["block_n"] * (2 * (k_width + v_width) if config["staged"] else row_bytes)
+    memory = max(loaded / _L2_BYTES, loaded / rereads / _DRAM_BYTES.get(target.capability, _CONSUMER_DRAM_BYTES))
+    running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
+    waiting = _LOAD_LATENCY / max(config["stages"] - 1, 1)
+    return _overlapped(compute, memory, 0.1), _overlapped(running, waiting, 0.3)
+
+
+def _overlapped(first: float, second: float, showing: float) -> float:
+    """Two costs that run side by side. A share of the smaller still shows."""
+    return max(first, second) + showing * min(first, second)
+
+
+def _compute_cycles(
+    problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int
+) -> float:
     block_m, block_n = max(config["block_m"], 16), config["block_n"]
     k_width, v_width = tile_widths(problem)
     values = block_n * (k_width + v_width)
-    dequantizes = problem.is_quantized and not config["staged"]
+
+    # How Triton lays the warps out: down the rows, or else across the columns, where each may repeat another's work.
     warpgroups = target.capability == 90 and block_m >= 64 and warps >= 4
+    by_rows = warpgroups or block_m >= v_width
+    repeats = max(16 * warps / block_m if by_rows else 8 * warps / block_n, 1)
+    kv_readers = ceil_div(block_m, 64) if warpgroups else warps if by_rows else 1
+    q_readers = 1 if by_rows else warps
 
-    rate = _MATMUL_FLOPS.get(target.capability, _CONSUMER_MATMUL_FLOPS) * (
-        1 if warpgroups or target.capability < 90 else 0.6
-    )
-    matmul = 2 * max(block_m, 16 * warps if warpgroups else 0) * values / rate
-    readers = max(block_m // (64 if warpgroups else max(block_m // warps, 16)), 1)
-    per_score = 6 if config.get("unmasked_loop", True) else 8
-    instructions = per_score * block_m * block_n + block_m * v_width + (0.3 + 2 * dequantizes * readers) * values
-    issue = (instructions + 32 * warps * (100 + 4 * resources.spill_bytes)) / _LANES
-    compute = max(matmul, 2 * values * (readers + 1) / _SHARED_BYTES)
-    compute = max(compute, issue) if config["variant"] == HOPPER else max(compute, issue) + 0.5 * min(compute, issue)
+    rate = _MATMUL_FLOPS.get(target.capability, _CONSUMER_MATMUL_FLOPS)
+    matmul = 2 * block_m * block_n * (repeats * k_width + v_width) / rate
+    if target.capability >= 90 and not warpgroups:
+        matmul /= _SHARE_WITHOUT_WARPGROUPS
+    shared = 2 * (values * (kv_readers + 1) + q_readers * block_m * (k_width + block_n)) / _SHARED_BYTES
 
-    row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
-    loaded = block_n * row_bytes if dequantizes else 2 * values
-    memory = max(loaded / _L2_BYTES, loaded / rereads / _DRAM_BYTES.get(target.capability, _CONSUMER_DRAM_BYTES))
-    running = compute * max(8 / warps, 1)
-    waiting = _LOAD_LATENCY / max(config["stages"] - 1, 1)
-    # A little of whichever is hidden shows through, which also breaks ties.
-    return max(compute, memory) + 0.05 * min(compute, memory), max(running, waiting) + 0.3 * min(running, waiting)
+    scores = repeats * max(config["block_m"], 8) * block_n
+    per_score = 6 if config.get("unmasked_loop", True) else 7
+    per_value = 0.3 + 2 * (problem.is_quantized and not config["staged"]) * (1 if warpgroups else kv_readers)
+    per_thread = 100 + resources.spill_bytes + (0 if by_rows or warps == 1 else 2 * block_m)
+    issue = (per_score * scores + block_m * v_width + per_value * values + 32 * warps * per_thread) / _LANES
+    return _overlapped(max(matmul, shared), issue, 0.1 if config["variant"] == HOPPER else 0.8)
