@@ -145,6 +145,21 @@ def test_rotary(append, interleaved, q_advances, rotary_dim, name, dtype):
     assert torch.equal(q_out, turned(q, starts[:, None] + torch.arange(4) * q_advances, cos, sin, interleaved))
 
 
+@pytest.mark.filterwarnings("error")  # the interpreter warns where a GPU would divide by zero
+@pytest.mark.parametrize(("q_len", "new_tokens"), [(2, 0), (0, 2)])
+def test_rotary_without_keys_or_without_queries(append, q_len, new_tokens):
+    q, (k, v), pool = randn(1, q_len, 1, 32), randn(2, 1, new_tokens, 1, 32), randn(2, 1, 16, 1, 32)
+    cos, sin = torch.rand(2, 16, 16)
+    q_out, expected, positions = torch.full_like(q, torch.nan), pool.clone(), torch.tensor([[5, 6]])
+    rotary = Rotary(cos=cos, sin=sin, interleaved=True, q=q, q_out=q_out, q_advances=True)
+    append(AppendCall(k_cache=pool[0], v_cache=pool[1], k=k, v=v, cache_seqlens=integers([5]), rotary=rotary))
+    if q_len:
+        torch.testing.assert_close(q_out, turned(q, positions, cos, sin, True))
+    else:
+        expected[:, :, 5:7] = torch.stack([turned(k, positions, cos, sin, True), v])
+    torch.testing.assert_close(pool, expected)
+
+
 def test_compiles_without_spills(run_compiling):
     spills = run_compiling(Path(__file__).with_name("compile_append.py"), "sm86", "sm90").split()
     assert spills == ["0"] * 10

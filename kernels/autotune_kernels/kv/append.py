@@ -20,9 +20,9 @@ def plan_append(call: AppendCall) -> list[Launch]:
     parts = {"k": _transfer(call.k, call.k_cache, rotary)}
     if call.v is not None and call.v_cache is not None:
         parts["v"] = _transfer(call.v, call.v_cache, None)
-    if rotary:
-        parts["q"] = _transfer(rotary.q, rotary.q_out, rotary)
     q_len = rotary.q.shape[1] if rotary else 0
+    if rotary and q_len:
+        parts["q"] = _transfer(rotary.q, rotary.q_out, rotary)
     units = max(
         batch * (q_len if name == "q" else new_tokens) * spec.heads * spec.blocks for name, (_, spec) in parts.items()
     )
@@ -38,9 +38,10 @@ def plan_append(call: AppendCall) -> list[Launch]:
         "block_table": table,
         "slot_mapping": call.slot_mapping,
         "batch": batch,
-        "new_tokens": new_tokens,
+        # The kernel divides by this. With only queries to rotate, a cache of no rows keeps K and V idle.
+        "new_tokens": max(new_tokens, 1),
         "q_len": q_len,
-        "cache_batch": call.k_cache.shape[0],
+        "cache_batch": call.k_cache.shape[0] if new_tokens else 0,
         "cache_tokens": call.k_cache.shape[1],
         "table_stride": 0 if table is None else table.stride(0),
         "table_width": 0 if table is None else table.shape[1],
@@ -48,7 +49,7 @@ def plan_append(call: AppendCall) -> list[Launch]:
         "q_advances": rotary.q_advances if rotary else False,
         "tile_blocks": _TILE_BLOCKS,
     }
-    return [Launch(append_kernel, (-(-units // _TILE_BLOCKS), 3 if rotary else len(parts)), arguments, _OPTIONS)]
+    return [Launch(append_kernel, (-(-units // _TILE_BLOCKS), 3 if q_len else len(parts)), arguments, _OPTIONS)]
 
 
 def _transfer(source: Tensor, cache: Tensor | QuantizedKV, rotary: Rotary | None) -> tuple[Transfer, TransferSpec]:
