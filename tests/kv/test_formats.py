@@ -140,8 +140,15 @@ def test_zeros_and_views(name):
 
 def test_a_heads_rows_are_adjacent_and_strides_stay_aligned():
     cache = QuantizedKV.zeros((2, 5, 3, 64), "q8_0")
-    assert cache.codes.stride() == (3 * 16 * 64, 64, 16 * 64, 1)
-    assert cache.scales.stride() == (3 * 16 * 2, 2, 16 * 2, 1)
+    assert cache.codes.stride() == (3 * 5 * 64, 64, 5 * 64, 1)
+    assert cache.scales.stride() == (3 * 8 * 2, 2, 8 * 2, 1)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 8])
+def test_a_cache_in_sdpas_layout_is_smaller_than_its_values(kv_heads):
+    values = torch.zeros(1, kv_heads, 64, 128, dtype=torch.float16)
+    cache = quantize_kv(values, "q8_0")
+    assert sum(part.untyped_storage().nbytes() for part in (cache.codes, cache.scales)) <= 0.625 * values.nbytes
 
 
 @pytest.mark.parametrize("name", ["q5_1", "iq4_nl", "fp8_e4m3"])

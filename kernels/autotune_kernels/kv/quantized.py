@@ -15,8 +15,8 @@ from autotune_kernels.kv import codec, ggml
 from autotune_kernels.kv.formats import BLOCK_SIZE, KV_FORMATS, UNQUANTIZED, KVFormat, kv_format_named
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-# Triton makes another binary, without pipelined loads, for a stride that 16 does not divide.
-_TOKEN_ALIGNMENT = 16
+# Triton makes another binary, without pipelined loads, for a stride that 16 does not divide. Ours count 16-bit words.
+_HEAD_ALIGNMENT_BYTES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +177,9 @@ def _allocate(
             return fill((*leading, width), dtype=dtype, device=device)
         # Head-major, because decode streams the rows of one head.
         batch, tokens, heads = leading
-        padded_tokens = (tokens + _TOKEN_ALIGNMENT - 1) // _TOKEN_ALIGNMENT * _TOKEN_ALIGNMENT
+        # No more padding than the strides need: in SDPA's layout, this dimension holds a few heads.
+        step = next(step for step in (1, 2, 4, 8, 16) if step * width * dtype.itemsize % _HEAD_ALIGNMENT_BYTES == 0)
+        padded_tokens = (tokens + step - 1) // step * step
         return fill((batch, heads, padded_tokens, width), dtype=dtype, device=device).transpose(1, 2)[:, :tokens]
 
     codes = rows(kv_format.code_bytes(head_dim), torch.uint8)
