@@ -15,6 +15,8 @@ from autotune_kernels.kv.quantized import QuantizedKV, map_rows
 
 Cache = Tensor | QuantizedKV
 
+DEVICE_TYPES = ("cuda", "cpu")
+
 
 class Result(NamedTuple):
     """A tensor to allocate for each call."""
@@ -51,6 +53,7 @@ class Arguments:
 
     INDEX_TENSORS: ClassVar[tuple[str, ...]] = ()
     """Small inputs that kernels want contiguous in their last dimension, and that are copied if they are not."""
+    FALLS_BACK_TO_PYTORCH: ClassVar[bool] = False
 
     views: list[tuple[Tensor, Tensor]] = field(init=False, default_factory=list)
 

@@ -53,6 +53,8 @@ class FlashArguments(Arguments):
         k_shape, v_shape = keys.shape, values.shape
         if k_shape[-1] != head_dim or head_dim == 0:
             raise InvalidInputError(f"q has head_dim {head_dim} and {k_name} {k_shape[-1]}: they must be one size")
+        if v_shape[-1] == 0:
+            raise InvalidInputError(f"{v_name} has a head_dim of 0")
         if k_shape[:-1] != v_shape[:-1]:
             raise InvalidInputError(
                 f"{k_name} {tuple(k_shape)} and {v_name} {tuple(v_shape)} may differ only in their last dimension"

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from autotune import recording
-from autotune.api.arguments import Arguments, Work
+from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
 from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
 from autotune.dispatch.preparing import HAS_TRITON, Views
 from autotune_kernels import torch_internals
@@ -74,6 +74,7 @@ class Function:
                     continue
                 addresses.append(address := tensor.data_ptr())
                 parts += (
+                    type(tensor),
                     tensor.shape,
                     tensor.stride(),
                     tensor.dtype,
@@ -85,7 +86,7 @@ class Function:
             warm: _WarmCall | None = warm_calls.entries.get(signature)
         except (AttributeError, TypeError, RuntimeError):  # the checks will name the argument
             signature = warm = None
-        return self._run_cold(tensors, settings, signature) if warm is None else warm.run(addresses)
+        return self._run_cold(tensors, settings, signature, may_trace) if warm is None else warm.run(addresses)
 
     def _trace(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
@@ -98,9 +99,13 @@ class Function:
     def _run_op(self, *values: Any) -> None:
         self.run(values[: len(self._tensor_names)], values[len(self._tensor_names) :], may_trace=False)
 
-    def _run_cold(self, tensors: Tensors, settings: tuple[Any, ...], signature: Hashable) -> Results:
+    def _run_cold(self, tensors: Tensors, settings: tuple[Any, ...], signature: Hashable, may_trace: bool) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
         device = self._check_tensors(named)
+        if may_trace and any(map(_has_no_memory, tensors)):
+            return self._trace(tensors, settings)  # through the op, where each such class unwraps itself
+        if any(isinstance(setting, Tensor) for setting in settings):
+            signature = None  # a tensor hashes by identity, and its value may change
         if copies := _contiguous_copies(named, self._arguments.INDEX_TENSORS):
             return self.run(tuple({**named, **copies}.values()), settings, may_trace=False)
         given = _made_distinct(named)
@@ -140,7 +145,7 @@ class Function:
             elif tensor.device != device:
                 raise InvalidInputError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
         assert device is not None
-        if device.type not in ("cuda", "cpu"):
+        if device.type not in DEVICE_TYPES and not self._arguments.FALLS_BACK_TO_PYTORCH:
             raise UnsupportedError(f"{first_name} is on {device}, and autotune runs on NVIDIA GPUs")
         return device
 
@@ -212,6 +217,11 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         call.lse.fill_(math.inf)
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
+
+
+def _has_no_memory(tensor: Tensor | None) -> bool:
+    """True of fake tensors and of wrappers, such as a pending collective's result, whose address is null."""
+    return tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _contiguous_copies(named: dict[str, Tensor | None], names: Sequence[str]) -> Results:

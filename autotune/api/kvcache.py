@@ -79,8 +79,11 @@ class _CacheArguments(FlashArguments):
         if cos.shape[0] < self._seqlen():
             raise InvalidInputError(f"rotary_cos has {cos.shape[0]} positions, and the cache up to {self._seqlen()}")
 
+    def _capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
     def _seqlen(self) -> int:
-        capacity = self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+        capacity = self._capacity()
         return capacity if self.max_seqlen is None else min(capacity, checks.count("max_seqlen", self.max_seqlen))
 
     def results(self) -> dict[str, Result]:
@@ -107,7 +110,7 @@ class _CacheArguments(FlashArguments):
         return work
 
     def _append(self) -> AppendCall | None:
-        if self.new_k is None or self.new_v is None or self.k.numel() == 0:
+        if self.new_k is None or self.new_v is None or self.k.numel() == 0 or self._capacity() == 0:
             return None
         rotary = None
         if self.rotary_cos is not None and self.rotary_sin is not None and self.rotated_q is not None:
@@ -166,17 +169,17 @@ def flash_attn_with_kvcache(
     """Attention of q [batch, q_len, heads, dim] over a cache [batch, capacity, kv_heads, dim], as in flash-attn 2.
 
     k and v are first written into the cache at `cache_seqlens`, which is left as it is. With `block_table`, the cache
-    is [pages, page_size, kv_heads, dim]. `max_seqlen` promises that no sequence, its new tokens counted, is longer; the
+    is [pages, page_size, kv_heads, dim]. `max_seqlen` promises a bound on `cache_seqlens` plus the new tokens; the
     config is chosen for it instead of the capacity. Returns the output, and with `return_softmax_lse` the log-sum-exp
     [batch, heads, q_len] too.
     """
     k_cache, k_scales, k_format = split_cache(k_cache)
     v_cache, v_scales, v_format = split_cache(v_cache)
     left, right = checks.window(window_size)
-    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = _same_for_all(checks.count("cache_seqlens", cache_seqlens), q)
     if max_seqlen is not None:
         max_seqlen = checks.whole("max_seqlen", max_seqlen)
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = _same_for_all(checks.count("cache_seqlens", cache_seqlens), q, k, max_seqlen)
     shared = (q, k_cache, k_scales, v_cache, v_scales, alibi_slopes, sinks, out, None)
     shared_settings = (k_format, v_format, softmax_scale, causal, left, right, softcap, return_softmax_lse)
     results = (_READING if k is None else _APPENDING).run(
@@ -187,7 +190,10 @@ def flash_attn_with_kvcache(
     return (out, results["lse"]) if return_softmax_lse else out
 
 
-def _same_for_all(length: int, q: Tensor) -> Tensor:
+def _same_for_all(length: int, q: Tensor, k: Tensor | None, max_seqlen: int | None) -> Tensor:
+    end = length + (k.shape[1] if isinstance(k, Tensor) and k.ndim == 4 else 0)
+    if max_seqlen is not None and end > max_seqlen:
+        raise InvalidInputError(f"max_seqlen is {max_seqlen}, but cache_seqlens and the new tokens come to {end}")
     if not isinstance(q, Tensor):
         raise InvalidInputError(f"q must be a tensor, not {type(q).__name__}")
     return torch.full(q.shape[:1], min(length, MAX_SIZE), dtype=torch.int32, device=q.device)

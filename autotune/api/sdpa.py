@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autotune.api import checks
-from autotune.api.arguments import Arguments, Cache, Result, Work, join_cache, split_cache
+from autotune.api.arguments import DEVICE_TYPES, Arguments, Cache, Result, Work, join_cache, split_cache
 from autotune.api.function import Function
 from autotune.dispatch import runs_kernels, warn_once
 from autotune_kernels.attention.call import AttentionCall
@@ -20,6 +20,8 @@ _PYTORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 
 @dataclass
 class _SdpaArguments(Arguments):
+    FALLS_BACK_TO_PYTORCH = True
+
     query: Tensor
     key: Tensor
     key_scales: Tensor | None
@@ -98,6 +100,8 @@ class _SdpaArguments(Arguments):
         """What keeps this call from our kernels, if anything."""
         if self.query.dtype not in checks.DTYPE_NAMES:
             return f"dtype {self.query.dtype}"
+        if out.device.type not in DEVICE_TYPES:
+            return f"tensors on {out.device.type}"
         if out.ndim > 4:
             return "more than one batch dimension"
         if not 0 < self.query.shape[-1] <= MAX_HEAD_DIM or out.shape[-1] > MAX_V_HEAD_DIM:

@@ -83,6 +83,8 @@ MISTAKES = {
         ({"rotary_cos": half(16, 8)}, "both rotary_cos and rotary_sin"),
         ({"rotary_cos": half(16, 32), "rotary_sin": half(16, 32)}, "rotates 64 channels"),
         ({"rotary_cos": half(4, 8), "rotary_sin": half(4, 8)}, "has 4 positions"),
+        ({"cache_seqlens": 6, "max_seqlen": 8}, "max_seqlen is 8, but .* come to 9"),
+        ({"v_cache": half(2, 16, 2, 0), "v": half(2, 3, 2, 0)}, "v_cache has a head_dim of 0"),
         ({"num_splits": -1}, "num_splits cannot be negative"),
         ({"window_size": (-3, 0)}, "window must be"),
     ],

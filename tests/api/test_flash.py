@@ -168,6 +168,15 @@ def test_an_append_without_queries_and_queries_without_an_append(device):
     assert_attention(out, q, k[:, :5], v[:, :5])
 
 
+@pytest.mark.filterwarnings("ignore:autotune runs its slow")
+def test_a_block_table_without_pages_takes_no_append(device, monkeypatch):
+    monkeypatch.setattr("autotune.dispatch.preparing.HAS_TRITON", False)
+    q, pool = randn(1, 1, 1, 32, device=device), torch.zeros(1, 16, 1, 32, dtype=torch.float16, device=device)
+    out = autotune.flash_attn_with_kvcache(q, pool, pool, q, q, cache_seqlens=0, block_table=int32([[]], device))
+    assert not out.any()
+    assert not pool.any()
+
+
 def test_cpu_tensors_get_the_reference_and_one_warning(monkeypatch):
     monkeypatch.setattr("autotune.dispatch.preparing.HAS_TRITON", False)
     (q, new_k, new_v), (k, v) = randn(3, 1, 1, 1, 32, device="cpu"), randn(2, 1, 16, 1, 32, device="cpu")

@@ -102,3 +102,12 @@ def test_autocast_brings_fp32_to_our_kernels():
 def test_no_keys(device):
     q, k = randn(1, 2, 3, 32, device=device), randn(1, 2, 0, 32, device=device)
     assert torch.equal(autotune.scaled_dot_product_attention(q, k, k), torch.zeros_like(q))
+
+
+def test_another_kind_of_device_goes_to_pytorch():
+    q = randn(1, 2, 3, 32, device="meta")
+    with pytest.warns(RuntimeWarning, match="tensors on meta"):
+        out = autotune.scaled_dot_product_attention(q, q, q[..., :16])
+    assert (out.shape, out.device) == ((1, 2, 3, 16), q.device)
+    with pytest.raises(autotune.UnsupportedError, match="q is on meta"):
+        autotune.flash_attn_func(q, q, q)

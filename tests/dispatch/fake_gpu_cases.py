@@ -115,6 +115,37 @@ def test_a_warm_call_still_refuses_gradients():
         decode(q)
 
 
+class Wrapper(torch.Tensor):
+    """Like a pending collective's result, it has no address of its own."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return func(*(each.inner if isinstance(each, cls) else each for each in args), **kwargs or {})
+
+
+def test_a_wrapper_of_a_tensor_is_unwrapped_even_after_a_warm_call(gpu):
+    q = half(1, 1, 2, 32)
+    decode(q)
+    with gpu.watching() as launched:
+        decode(Wrapper(q))
+    assert launched[0].parameters[0] == q.data_ptr()
+
+
+def test_a_setting_given_as_a_tensor_is_read_on_every_call(gpu):
+    q, k, splits = half(1, 1, 2, 32), half(1, 4096, 1, 32), torch.tensor(2)
+    with gpu.watching() as launched:
+        for count in (2, 3):
+            autotune.flash_attn_with_kvcache(q, k, k, cache_seqlens=1, num_splits=splits.fill_(count))
+    assert [launch.grid_and_block[1] for launch in launched[::2]] == [2, 3]
+
+
 def test_nothing_keeps_a_calls_tensors_alive():
     gc.disable()
     try:
