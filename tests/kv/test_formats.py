@@ -184,6 +184,7 @@ def test_opcheck(device):
         (lambda: QuantizedKV.from_fp8(torch.zeros(2, 64)), "float8_e4m3fn"),
         (lambda: QuantizedKV.from_fp8(torch.zeros(2, 64).to(torch.float8_e5m2).T), "contiguous rows"),
         (lambda: QuantizedKV.from_fp8(torch.zeros(2, 64).to(torch.float8_e5m2), 0.0), "positive"),
+        (lambda: QuantizedKV.from_fp8(torch.zeros(2, 64).to(torch.float8_e5m2), None), "not None"),
         (lambda: QuantizedKV.from_fp8(torch.zeros(2, 64).to(torch.float8_e5m2), torch.ones(2)), "one scale"),
     ],
 )

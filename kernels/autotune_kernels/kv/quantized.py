@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,8 +46,8 @@ class QuantizedKV:
         if pool.stride(-1) != 1 or any(stride % 2 for stride in pool.stride()[:-1]):
             raise InvalidInputError(f"an fp8 pool needs contiguous rows at even offsets, not strides {pool.stride()}")
         if not isinstance(scale, Tensor):
-            if not 0 < scale < float("inf"):
-                raise InvalidInputError(f"an fp8 scale must be positive and finite, not {scale}")
+            if not (isinstance(scale, numbers.Real) and 0 < float(scale) < float("inf")):
+                raise InvalidInputError(f"an fp8 scale must be positive and finite, not {scale!r}")
             scale = torch.full((), scale, dtype=torch.float32, device=pool.device)
         if scale.numel() != 1:
             raise InvalidInputError(f"an fp8 cache has one scale, not a tensor of shape {tuple(scale.shape)}")
