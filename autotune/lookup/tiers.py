@@ -41,6 +41,9 @@ class Shelf:
             self._problems[key] = [problem for problem in problems if problem is not None and op.kind(problem) == kind]
         return self._problems[key]
 
+    def is_known_to_lack(self, op: AnyOp, canonical_kind: str) -> bool:
+        return self._problems.get((op.name, canonical_kind)) == []
+
 
 def usable(op: AnyOp, winners: Iterable[Winner]) -> Iterator[Tuned]:
     """Skips the winners whose problems this release of the op does not understand."""
@@ -61,8 +64,10 @@ class Request:
     """One problem on one GPU."""
 
     def __init__(self, op: AnyOp, problem: Any, gpu: Gpu, shelves: Sequence[Shelf]) -> None:
-        self._op, self._problem, self._gpu, self._shelves = op, problem, gpu, shelves
+        self._op, self._problem, self._gpu = op, problem, gpu
         self._kind = op.kind(problem)
+        canonical_kind = canonical(self._kind)
+        self._shelves = [shelf for shelf in shelves if not shelf.is_known_to_lack(op, canonical_kind)]
         self._neighbours: dict[Shelf, list[tuple[float, Any]]] = {}
 
     def choices(self) -> Iterator[Choice]:

@@ -237,3 +237,12 @@ def test_threads_look_up_during_reloads():
 def test_best_config_names_a_bad_field():
     with pytest.raises(autotune.InvalidInputError, match="sequence_length"):
         autotune.best_config(gpu="sm86", head_dim=64, sequence_length=5)
+
+
+def test_a_kind_with_nothing_stored_is_searched_for_once(monkeypatch):
+    keep(attention_winner(RTX_3060))
+    assert first(head_dim=32).source == "default"
+    with monkeypatch.context() as patch:
+        patch.setattr("autotune_db.Snapshot.winners", None)
+        assert first(head_dim=32, seqlen=77).source == "default"
+    assert first().source == "measured"
