@@ -17,6 +17,7 @@ Axes: TypeAlias = dict[str, tuple[Json, ...]]
 
 # Where two axes set one field, the later wins.
 AXIS_NAMES = ("kv_quant", *FIELD_NAMES)
+LENGTHS = ("seqlen", "q_len", "min_seqlen")
 
 _OPTIONAL = ("window", "page_size", "min_seqlen")
 _ABSENT = ("none", "null", "off", "false")
@@ -27,6 +28,7 @@ _SIZE = re.compile(r"([0-9]{1,12})(?:\.0{1,2})?\s*([km]?)")
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 _WINDOW = re.compile(r"[\[(]?\s*(-?\w+)\s*[,/:]\s*(-?\w+)\s*[\])]?")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[(]*[\])])")
+_THOUSANDS = re.compile(r"(?<![0-9])(?=([0-9]{1,3}),([0-9]{3})(?![0-9]))")
 
 
 def parse_axes(given: Mapping[str, Any]) -> Axes:
@@ -91,6 +93,8 @@ def _parse_axis(name: str, values: Any) -> tuple[Json, ...]:
     if name == "window" and (values == [] or _WINDOW.fullmatch(str(values))):
         values = [values]  # a bare pair is one window, not two
     elif isinstance(values, str):
+        if name in LENGTHS:
+            _refuse_thousands(name, values)
         values = [value for value in _COMMA_OUTSIDE_BRACKETS.split(values) if value.strip()]
     elif not isinstance(values, list | tuple):
         values = [values]
@@ -98,6 +102,16 @@ def _parse_axis(name: str, values: Any) -> tuple[Json, ...]:
         raise InvalidInputError(f"{name} has no values: give at least one")
     parsed = (parse_value(name, value) for value in values)
     return tuple({tuple(fields.items()): fields for fields in parsed}.values())
+
+
+def _refuse_thousands(name: str, text: str) -> None:
+    """32,768 and 100,000 are hardly lists, though 256,512 is one."""
+    for thousands, rest in _THOUSANDS.findall(text):
+        if rest.startswith("0") or int(thousands + rest).bit_count() == 1:
+            raise InvalidInputError(
+                f"{name} {thousands},{rest} is ambiguous, since a comma divides a list: "
+                f"write {thousands}{rest} for one length, or put the larger first for two"
+            )
 
 
 def _parse_window(text: str) -> tuple[int, int]:

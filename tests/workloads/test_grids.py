@@ -11,6 +11,8 @@ from autotune_sweeps import load_workload, parse_axes
     ("given", "values"),
     [
         ({"seqlen": "512, 4k,4096,1M"}, [{"seqlen": 512}, {"seqlen": 4096}, {"seqlen": 2**20}]),
+        ({"seqlen": "64,256,512"}, [{"seqlen": 64}, {"seqlen": 256}, {"seqlen": 512}]),
+        ({"batch": "8,192"}, [{"batch": 8}, {"batch": 192}]),
         ({"heads": "16/8,32"}, [{"heads": 16, "kv_heads": 8}, {"heads": 32}]),
         ({"kv-quant": "Q8_0/q4_0"}, [{"k_quant": "q8_0", "v_quant": "q4_0"}]),
         ({"kv_quant": "f16"}, [{"k_quant": "none", "v_quant": "none"}]),
@@ -31,6 +33,9 @@ def test_axis_spellings(given, values):
     [
         ({"seqlen": "0"}, "seqlen must be a whole number"),
         ({"seqlen": "4.096"}, "not '4.096'"),
+        ({"seqlen": "32,768"}, "write 32768 for one length"),
+        ({"q_len": "512,4,096"}, "write 4096 for one length"),
+        ({"seqlen": "100,000"}, "write 100000 for one length"),
         ({"seqlen": True}, "not True"),
         ({"seqlen": ""}, "no values"),
         ({"head_dims": 64}, "did you mean head_dim"),

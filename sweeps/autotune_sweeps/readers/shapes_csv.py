@@ -9,7 +9,7 @@ from difflib import get_close_matches
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
-from autotune_sweeps.axes import AXIS_NAMES, parse_calls, parse_value
+from autotune_sweeps.axes import AXIS_NAMES, LENGTHS, parse_calls, parse_value
 from autotune_sweeps.grid import Grid, Reading, located
 
 _DELIMITERS = ",;\t| "
@@ -118,7 +118,7 @@ def _fields(columns: list[str | None], cells: list[str]) -> Json:
 
 def _ungrouped(name: str, cell: str) -> str:
     """Reads 4,096 as a number, but not 256,512, which may be a list."""
-    if name not in ("seqlen", "q_len", "min_seqlen", "calls") or not _GROUPED_DIGITS.fullmatch(cell):
+    if name not in (*LENGTHS, "calls") or not _GROUPED_DIGITS.fullmatch(cell):
         return cell
     number = int(re.sub(r"\D", "", cell))
     is_number = name == "calls" or number < 10_000 or number % 1000 == 0 or number % 1024 == 0
