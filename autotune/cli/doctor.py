@@ -13,15 +13,17 @@ from pathlib import Path
 from typing import Literal
 
 import typer
+from packaging.version import Version
 from rich.text import Text
 
 from autotune.cli import output
 from autotune.cli.options import DbOption
 from autotune.devices import OLDEST_CAPABILITY, local_gpus
+from autotune.lookup import triton_version
 from autotune_db import Store, StoreError
 from autotune_kernels.errors import AutotuneError
 
-_DISTRIBUTIONS = {"autotune": "triton-attention-autotune", "torch": "torch", "Triton": "triton"}
+_OLDEST = {"torch": "2.11", "Triton": "3.6"}
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _COMPILE_TIMEOUT_S = 60
 
@@ -84,16 +86,24 @@ def _torch_cuda() -> Finding:
 
 def _versions() -> Iterator[Finding]:
     yield Finding("Python", "ok", platform.python_version())
-    for name, distribution in _DISTRIBUTIONS.items():
-        try:
-            yield Finding(name, "ok", importlib.metadata.version(distribution))
-        except importlib.metadata.PackageNotFoundError:
-            if name == "autotune":
-                yield Finding(name, "ok", "run from its source, not installed")
-            else:
-                yield Finding(name, "failed", f"not installed: kernels need it (pip install {distribution}, on Linux)")
+    yield Finding("autotune", "ok", _installed("triton-attention-autotune") or "run from its source, not installed")
+    for name, version in (("torch", _installed("torch")), ("Triton", triton_version())):
+        fix = f"pip install '{name.lower()}>={_OLDEST[name]}'"
+        if not version:
+            yield Finding(name, "failed", f"not installed: kernels need it ({fix}, on Linux)")
+        elif Version(version).release < Version(_OLDEST[name]).release:
+            yield Finding(name, "failed", f"{version} is too old: {fix}")
+        else:
+            yield Finding(name, "ok", version)
     if os.environ.get("TRITON_INTERPRET") == "1":
         yield Finding("interpreter", "warning", "TRITON_INTERPRET=1 runs kernels on the CPU, slowly: unset it")
+
+
+def _installed(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
 
 
 def _database(location: str | None) -> Finding:

@@ -42,3 +42,13 @@ def test_an_old_card_and_a_torch_that_cannot_use_it(check_up, monkeypatch):
     _, failures = check_up()
     assert set(failures) == {"GPU 0", "CUDA"}
     assert "needs sm80" in failures["GPU 0"]
+
+
+@pytest.mark.parametrize(
+    ("version", "fault"), [("3.5.1", "too old"), ("", "not installed"), ("3.6.0rc1+git12ab", None), ("3.10.0", None)]
+)
+def test_tritons_version_is_judged(check_up, monkeypatch, version, fault):
+    monkeypatch.setattr("autotune.cli.doctor.triton_version", lambda: version)
+    status, failures = check_up()
+    assert (status, set(failures)) == ((1, {"Triton"}) if fault else (0, set()))
+    assert not fault or fault in failures["Triton"]
