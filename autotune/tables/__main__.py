@@ -7,11 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from autotune.devices import arch_named
 from autotune.lookup.answers import list_winners
 from autotune.ops import ATTENTION_OP, load_op
 from autotune.tables import PRESETS, tables_folder
 from autotune_db import Store
 from autotune_db.files import write_export
+from autotune_kernels.errors import InvalidInputError
 
 MEASURED = ("sm90",)
 COMPILE_ONLY = ("sm80", "sm86", "sm89", "sm120")
@@ -35,17 +37,25 @@ def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> 
     return 0
 
 
+def _arch(name: str) -> str | None:
+    try:
+        return arch_named(name)
+    except InvalidInputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def main(arguments: list[str]) -> int:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     parser = argparse.ArgumentParser("python -m autotune.tables", description=__doc__)
-    parser.add_argument("arches", nargs="*", metavar="ARCH", default=[*MEASURED, *COMPILE_ONLY])
+    parser.add_argument("arches", nargs="*", type=_arch, metavar="ARCH", default=[*MEASURED, *COMPILE_ONLY])
     parser.add_argument("--output", type=Path, default=tables_folder(), metavar="FOLDER", help="where the tables go")
     parser.add_argument("--db", type=Path, metavar="FILE", help="keep the sweeps here, so that a second run resumes")
     options = parser.parse_args(arguments[:split])
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         database = options.db or Path(scratch, "tables.db")
-        return max([rebuild(arch, options.output, database, arguments[split + 1 :]) for arch in options.arches])
+        statuses = [rebuild(arch, options.output, database, arguments[split + 1 :]) for arch in options.arches]
+    return max(status if status >= 0 else 128 - status for status in statuses)  # a signal's is negative
 
 
 if __name__ == "__main__":

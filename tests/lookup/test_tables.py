@@ -34,6 +34,11 @@ def test_a_measured_table_is_never_replaced_by_a_compiled_one(tmp_path):
     assert table.read_text() == "measured"
 
 
+def test_a_killed_sweep_fails_the_rebuild_though_another_succeeds(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.tables.__main__.rebuild", lambda arch, *_: {"sm80": 0, "sm86": -9}[arch])
+    assert rebuild(["SM80", "sm_86", "--output", str(tmp_path)]) == 137
+
+
 def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
     for arch in shipped_arches() or pytest.skip("the package holds no table"):
