@@ -48,7 +48,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _checked(path: str | os.PathLike[str]) -> Path:
     """Fails before the program's work, not after it."""
-    file = Path(path).expanduser().absolute()
+    file = Path(os.path.expanduser(path)).absolute()
     try:
         with file.open("a+b") as stream:
             stream.seek(0)

@@ -1,5 +1,6 @@
 """`autotune db`: info, export, import and prune."""
 
+import os
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -9,7 +10,8 @@ from typing import Annotated
 import typer
 
 from autotune.cli.options import ArchOption, DbOption, OpOption
-from autotune.cli.output import JsonFlag, print_json, print_line, print_note, print_table
+from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note, print_table
+from autotune.cli.stores import existing_store
 from autotune.devices import arch_named
 from autotune.lookup.answers import is_legal
 from autotune.lookup.pruning import outdated
@@ -23,6 +25,7 @@ app = typer.Typer(help="Inspect, export, import or prune the database.", rich_ma
 
 _WinnersOnlyFlag = Annotated[bool, typer.Option("--winners-only", help="Leave out the other configs that were tried.")]
 _STANDARD_STREAM = "-"
+_MISLEADING_SUFFIXES = (".csv", ".gz", ".xz", ".zip", ".zst")
 
 
 @app.command()
@@ -41,8 +44,8 @@ def info(db: DbOption = None, as_json: JsonFlag = False) -> None:
             (h.op, h.device.label, h.toolchain.triton, h.toolchain.source, f"{h.winners:,}", f"{h.measurements:,}")
             for h in holdings
         )
-        counted = ("winners", "measurements")
-        print_table(("op", "device", "Triton", "kernel source", *counted), rows, numeric=counted)
+        figures = ("winners", "measurements")
+        print_table(("op", "device", "Triton", "kernel source", *figures), rows, numeric=figures)
 
 
 @app.command()
@@ -55,7 +58,7 @@ def export(
     db: DbOption = None,
 ) -> None:
     """Write the results as JSON Lines or as a read-only SQLite file, or push them to a service."""
-    store = _existing(db)
+    store = existing_store(db)
     records, unreadable = store.contents(arch=arch_named(gpu), winners_only=winners_only)
     if unreadable:
         print_note(f"{unreadable:,} rows that this release cannot read are left out")
@@ -66,9 +69,13 @@ def export(
 
         _print_merged(f"Pushed to {client.shown(destination)}", client.push(destination, records))
     else:
-        path = Path(destination).expanduser()
+        path = Path(os.path.expanduser(destination))
         if store.path and path.exists() and path.samefile(store.path):
             raise InvalidInputError(f"{destination} is the database itself: name another file")
+        if path.suffix.lower() in _MISLEADING_SUFFIXES:
+            raise InvalidInputError(f"an export is never {path.suffix}: name a .jsonl or .db file, or - for a pipe")
+        if not records and path.is_file():
+            raise InvalidInputError(f"no result matches, so {destination} would be emptied: check --gpu and --db")
         write_export(path, records)
         print_line(f"Wrote {_amount_of(records)} to {destination}")
 
@@ -90,7 +97,7 @@ def import_(
 
         records = client.pull(source, arch=arch, winners_only=winners_only)
     else:
-        records = read_export(Path(source).expanduser())
+        records = read_export(Path(os.path.expanduser(source)))
     wanted = [r for r in records if arch in (None, r.device.arch) and (isinstance(r, Winner) or not winners_only)]
     store = Store(db, writable=True)
     merged = store.merge(wanted)
@@ -111,7 +118,7 @@ def prune(
     db: DbOption = None,
 ) -> None:
     """Drop the results of older Triton versions, and of kernels that have changed since."""
-    old = outdated(_existing(db).contents().records, load_op(op))
+    old = outdated(existing_store(db).contents().records, load_op(op))
     old = [record for record in old if not (keep_winners and isinstance(record, Winner))]
     if old and not dry_run:
         store = Store(db, writable=True)
@@ -120,13 +127,6 @@ def prune(
     print_line(f"{'Would drop' if dry_run else 'Dropped'} {_amount_of(old)}")
     for (name, toolchain), count in sorted(Counter((record.op, record.toolchain) for record in old).items()):
         print_line(f"  {name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
-
-
-def _existing(db: str | None) -> Store:
-    store = Store(db)
-    if not store.exists:
-        raise InvalidInputError(f"nothing is stored at {store.name}: run `autotune sweep` first, or name another --db")
-    return store
 
 
 def _note_unusable(records: list[Measurement]) -> None:
@@ -141,7 +141,7 @@ def _is_service(place: str) -> bool:
 
 
 def _amount(winners: int, measurements: int) -> str:
-    return f"{winners:,} winner{'s' * (winners != 1)} and {measurements:,} measurement{'s' * (measurements != 1)}"
+    return f"{counted(winners, 'winner')} and {counted(measurements, 'measurement')}"
 
 
 def _amount_of(records: list[Measurement]) -> str:

@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from autotune.ops import ATTENTION_OP
+from autotune_kernels.errors import InvalidInputError
+
 DbOption = Annotated[
     str | None,
     typer.Option(
@@ -24,3 +27,11 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=LIST", help="With --op: a field's values, such as m=1,8,64."),
 ]
+
+
+def check_problem_flags(op: str, *, has_axes: bool, has_settings: bool = False) -> None:
+    """Workloads and axes name attention's problems, and --set those of any other op."""
+    if has_settings and op == ATTENTION_OP:
+        raise InvalidInputError("--set goes with --op: attention has flags of its own, such as --seqlen")
+    if has_axes and op != ATTENTION_OP:
+        raise InvalidInputError("workloads and axis flags are attention's: `sweep` and `query` take --set with --op")

@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from autotune_kernels.op import Config
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 console = Console(markup=False, emoji=False, highlight=False)
@@ -77,3 +79,17 @@ def print_error(message: str) -> None:
 def printable(text: str) -> str:
     """One line, with nothing that a terminal would act on."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def brief_config(config: Config) -> str:
+    """For a table. Text stands for itself, a flag that is on for its name, and one that is off is left out."""
+    words = (
+        value if isinstance(value, str) else name if value is True else f"{name}={value}"
+        for name, value in sorted(config.items(), key=lambda item: (not isinstance(item[1], str), item[0]))
+        if value is not False
+    )
+    return " ".join(words)

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli.axes import with_axes
-from autotune.cli.options import DbOption, OpOption, SetOption
-from autotune.cli.output import JsonFlag, print_csv, print_json, print_line, print_note, print_table
+from autotune.cli.options import DbOption, OpOption, SetOption, check_problem_flags
+from autotune.cli.output import JsonFlag, brief_config, print_csv, print_json, print_line, print_note, print_table
+from autotune.cli.stores import store_or_note
 from autotune.devices import arch_named, select_gpus
 from autotune.lookup import Choice, choices_in, first_choice
-from autotune.lookup.answers import Answer, describe_config, fields_of, list_winners
+from autotune.lookup.answers import Answer, fields_of, list_winners
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.ops.problems import parse_settings
 from autotune.tables import shipped_arches, shipped_winners
@@ -45,11 +46,8 @@ def query(
     """
     if as_csv and as_json:
         raise InvalidInputError("--csv and --json do not go together: give one")
-    if settings and op == ATTENTION_OP:
-        raise InvalidInputError("--set goes with --op: attention has flags of its own, such as --seqlen")
-    if axes and op != ATTENTION_OP:
-        raise InvalidInputError("the axis flags are attention's: name an op's problems with --set, such as --set m=8")
-    loaded, store, axes = load_op(op), Store(db), axes or parse_settings(settings or ())
+    check_problem_flags(op, has_axes=bool(axes), has_settings=bool(settings))
+    loaded, store, axes = load_op(op), store_or_note(db), axes or parse_settings(settings or ())
     problems = [] if shipped else _attention_problems(axes) if op == ATTENTION_OP else _own_problems(loaded, axes)
     fallbacks: list[Iterator[Choice]] = []
     if problems:
@@ -68,8 +66,8 @@ def query(
     elif as_csv:
         _print_csv(answers, explain)
     elif not answers:
-        where = "the shipped tables" if shipped else store.name
-        print_note(f"no winner in {where} matches: run `autotune sweep`, or give --phase, --head-dim and --seqlen")
+        others = "run `autotune sweep`, list the tables with --shipped, or give --phase, --head-dim and --seqlen"
+        print_note("no shipped winner matches" if shipped else f"no winner in {store.name} matches: {others}")
     else:
         _print_table(answers)
         if explain:
@@ -112,7 +110,7 @@ def _print_table(answers: Sequence[Answer]) -> None:
         is_timed = choice.latency_us is not None
         return (
             answer.op.describe(answer.problem),
-            describe_config(choice.config),
+            brief_config(choice.config),
             choice.source + " (stale)" * choice.stale,
             f"{choice.latency_us:,.1f}" if is_timed else "-",
             f"{winner.gain:.2f}x" if is_timed and winner and winner.gain else "-",
@@ -144,9 +142,9 @@ def _explain(store: Store, answer: Answer, fallbacks: Iterator[Choice]) -> None:
         print_line(f"  evidence: {', '.join(_evidence(winner))}")
         for other in store.runners_up(winner, _FALLBACKS_SHOWN):
             latency = f" ({other.latency_us:,.1f} µs)" if other.latency_us else ""
-            print_line(f"  runner-up: {describe_config(other.config)}{latency}")
+            print_line(f"  runner-up: {brief_config(other.config)}{latency}")
     for choice in itertools.islice(fallbacks, _FALLBACKS_SHOWN):
-        print_line(f"  if that does not fit: {describe_config(choice.config)} ({choice.source})")
+        print_line(f"  if that does not fit: {brief_config(choice.config)} ({choice.source})")
 
 
 def _evidence(winner: Winner) -> Iterator[str]:

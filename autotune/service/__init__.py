@@ -1,4 +1,4 @@
-"""The HTTP service and its client. Only `server` and `app` need the `serve` extra."""
+"""The HTTP service and its client. Only `app` and `models` need the `serve` extra."""
 
 import os
 

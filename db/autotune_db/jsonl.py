@@ -29,7 +29,7 @@ def load(content: bytes, name: str) -> list[Measurement]:
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
-        raise StoreError(f"{name} is not an autotune export: it is not text") from None
+        raise StoreError(f"{name} is not an autotune export: it is not text. If it is compressed, unpack it") from None
     lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     _check_header(next(lines, (1, ""))[1], name)
     records = []

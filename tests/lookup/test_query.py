@@ -7,6 +7,7 @@ import pytest
 
 import autotune
 from autotune import devices
+from autotune.cli import main
 from autotune.lookup import toolchain_of
 from autotune.lookup.answers import target_of
 from autotune.ops import load_op
@@ -66,6 +67,13 @@ def test_less_lists_the_winners_that_match(cli, winners, flags, expected):
     assert listed == [(winners[n].device.label, winners[n].problem["seqlen"], winners[n].config) for n in expected]
 
 
+def test_a_mistyped_database_does_not_pass_for_an_empty_one(capsys, tmp_path):
+    assert main(["query", "--gpu", "sm86", *DECODE_FLAGS, "--json", "--db", str(tmp_path / "typo.db")]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)[0]["source"] == "default"
+    assert "typo.db: check --db" in printed.err
+
+
 def test_explain(cli, winners):
     output = cli("query", "--gpu", "sm90", *DECODE_FLAGS, "--explain")
     for expected in ("1.50x", "32,768", "took 10.0 µs on NVIDIA H100", "96 registers", "(11.0 µs)", "(default)"):
@@ -118,6 +126,7 @@ def test_the_shipped_tables_are_listed_apart(cli, monkeypatch, tmp_path):
         (("--gpu", "smx"), "sm86"),
         (("--csv", "--json"), "give one"),
         (("--set", "m=1"), "--op"),
+        (("--op", "any:op", "--seqlen", "1k"), "--set"),
     ],
 )
 def test_bad_flags(cli, winners, flags, cause):

@@ -62,10 +62,28 @@ def test_an_export_never_replaces_a_working_database(cli, isolated_database, tmp
     assert (len(held()), held(tmp_path / "other.db")) == (len(RECORDS), [winner(9)])
 
 
-def test_a_mistyped_database_does_not_empty_an_export(cli, tmp_path):
-    write_export(tmp_path / "results.jsonl", RECORDS)
-    assert "nothing is stored" in cli("db", "export", tmp_path / "results.jsonl", "--db", tmp_path / "typo", status=2)
-    assert len(read_export(tmp_path / "results.jsonl")) == len(RECORDS)
+def test_a_mistyped_database_or_gpu_does_not_empty_an_export(cli, tmp_path):
+    Store(writable=True).add(RECORDS)
+    write_export(export := tmp_path / "results.jsonl", RECORDS)
+    assert "nothing is stored" in cli("db", "export", export, "--db", tmp_path / "typo", status=2)
+    assert "would be emptied" in cli("db", "export", export, "--gpu", "sm68", status=2)
+    assert len(read_export(export)) == len(RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "cause"),
+    [
+        ("export", "results.jsonl.gz", "never .gz"),
+        ("export", "results.csv", "never .csv"),
+        ("export", "~no-such-user/results.jsonl", "no folder"),
+        ("import", "~no-such-user/results.jsonl", "No such file"),
+    ],
+)
+def test_bad_file_names(cli, monkeypatch, tmp_path, command, name, cause):
+    Store(writable=True).add(RECORDS)
+    monkeypatch.chdir(tmp_path)
+    assert cause in cli("db", command, name, status=2)
+    assert not (tmp_path / name).exists()
 
 
 @pytest.mark.parametrize(
