@@ -1,7 +1,7 @@
 """The order in which stored winners and an op's defaults are offered for a problem."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -32,6 +32,8 @@ class Shelf:
 
     snapshot: Snapshot
     is_shipped: bool
+    decoded: dict[Hashable, list[Winner]] = field(default_factory=dict)
+    """Winners that a request has found. Searches that found none are not kept, so it cannot outgrow the snapshot."""
     _problems: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
 
     def problems(self, op: AnyOp, kind: Json) -> list[Any]:
@@ -94,7 +96,7 @@ class Request:
         stale = []
         for shelf in self._shelves:
             groups = (group for find in finders for group in find(shelf))
-            for tuned in (tuned for group in groups for tuned in self._tuned(shelf, group, on)):
+            for tuned in (tuned for group in groups for tuned in self._tuned(shelf, group, source, on)):
                 if not self._may_launch(source, tuned):
                     continue
                 if staleness(self._op, tuned.winner):
@@ -114,13 +116,17 @@ class Request:
         for _, group in groupby(self._neighbours[shelf], key=itemgetter(0)):
             yield [other for _, other in group]
 
-    def _tuned(self, shelf: Shelf, problems: list[Any], on: _Devices) -> list[Tuned]:
-        found = (
-            Tuned(problem, winner)
-            for problem in problems
-            for winner in shelf.snapshot.winners(self._op.name, self._kind, self._op.problem_to_json(problem), on)
-        )
+    def _tuned(self, shelf: Shelf, problems: list[Any], source: Source, on: _Devices) -> list[Tuned]:
+        found = (Tuned(problem, winner) for problem in problems for winner in self._winners(shelf, problem, source, on))
         return sorted(found, key=lambda tuned: self._preference(tuned.winner))
+
+    def _winners(self, shelf: Shelf, problem: Any, source: Source, on: _Devices) -> list[Winner]:
+        key = (self._op.name, problem, source, self._gpu.device)  # the last two decide `on`
+        if (winners := shelf.decoded.get(key)) is None:
+            winners = list(shelf.snapshot.winners(self._op.name, self._kind, self._op.problem_to_json(problem), on))
+            if winners:
+                shelf.decoded[key] = winners
+        return winners
 
     def _preference(self, winner: Winner) -> tuple[float, float]:
         """The card most like this one in size, and then the latest result."""

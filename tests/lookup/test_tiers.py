@@ -246,3 +246,11 @@ def test_a_kind_with_nothing_stored_is_searched_for_once(monkeypatch):
         patch.setattr("autotune_db.Snapshot.winners", None)
         assert first(head_dim=32, seqlen=77).source == "default"
     assert first().source == "measured"
+
+
+def test_a_neighbour_is_decoded_once_and_for_its_own_card_alone(monkeypatch):
+    keep(attention_winner(RTX_3060))
+    assert first(seqlen=3000).source == "nearest"
+    assert first(RTX_3060_LAPTOP, seqlen=3000).source == "borrowed"
+    monkeypatch.setattr(codec, "from_row", None)
+    assert first(seqlen=3001).source == "nearest"
