@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from autotune_kernels.attention.problem import AttentionProblem
@@ -68,13 +68,20 @@ def _forget_parents_calls() -> None:
 
 
 def _record_until_exit(path: str) -> None:
-    recording = record(path)
+    from multiprocessing.util import Finalize, register_after_fork
+
+    def close_at_exit(stack: ExitStack) -> None:
+        Finalize(None, stack.close, exitpriority=0)  # a process that multiprocessing has forked skips `atexit`
+
+    stack = ExitStack()
     try:
-        recording.__enter__()
+        stack.enter_context(record(path))
     except InvalidInputError as error:
         warnings.warn(f"AUTOTUNE_RECORD is ignored: {error}", stacklevel=2)
-    else:
-        atexit.register(recording.__exit__, None, None, None)
+        return
+    atexit.register(stack.close)
+    close_at_exit(stack)
+    register_after_fork(stack, close_at_exit)
 
 
 if hasattr(os, "register_at_fork"):

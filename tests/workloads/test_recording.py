@@ -68,6 +68,26 @@ for _ in range(3):
     assert {problem.describe(): calls for problem, calls in weights.items()} == {"prefill fp16 b1 h2/2 d16 s32": 3}
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("parent_calls", [0, 1])
+def test_the_variable_counts_each_call_of_each_worker_process_once(tmp_path, method, parent_calls):
+    (program := tmp_path / "program.py").write_text(f"""
+import multiprocessing
+
+def call():
+    from autotune import recording
+    recording.note(recording.AttentionProblem.from_fields({decode(128).to_json()}))
+
+if __name__ == "__main__":
+    for _ in range({parent_calls}):
+        call()
+    for _ in range(2):
+        multiprocessing.get_context("{method}").Process(target=call).start()
+""")
+    subprocess.run([sys.executable, program], env=os.environ | {"AUTOTUNE_RECORD": str(tmp_path / "calls")}, check=True)
+    assert load_workload([tmp_path / "calls"]).weights == {decode(128): 2 + parent_calls}
+
+
 def test_what_a_dry_run_prints_is_a_workload(save):
     problems = load_workload(["benchmark"]).problems
     assert load_workload([save([problem.all_fields() for problem in problems])]).problems == problems
