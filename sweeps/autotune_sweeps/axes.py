@@ -33,7 +33,12 @@ _THOUSANDS = re.compile(r"(?<![0-9])(?=([0-9]{1,3}),([0-9]{3})(?![0-9]))")
 
 def parse_axes(given: Mapping[str, Any]) -> Axes:
     """Each value is one value, a list, or text with commas. None is "not given"."""
-    named = {axis_named(name): values for name, values in given.items() if values is not None}
+    named: dict[str, Any] = {}
+    for spelling, values in given.items():
+        if values is not None:
+            if (name := axis_named(spelling)) in named:
+                raise InvalidInputError(f"{name} is given twice, the second time as {spelling!r}: remove one")
+            named[name] = values
     return {name: _parse_axis(name, named[name]) for name in AXIS_NAMES if name in named}
 
 

@@ -46,14 +46,16 @@ def load_workload(
         raise InvalidInputError(f"{size:,} problems are past the limit of {MAX_PROBLEMS:,}: give the axes fewer values")
 
     calls: dict[AttentionProblem, float] = {}
+    notes = dict.fromkeys(f"{name}: {note}" for name, reading in readings.items() for note in reading.notes)
     for name, grid, overrides in parts:
         with located(name), located(grid.where):
             for row, override in itertools.product(grid.rows(), overrides.rows()):
-                problem = _shortened(_sharded(AttentionProblem.from_fields(_overridden(row, override)), tp), context)
+                fields = _overridden(row, override)
+                problem = _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
+                notes |= dict.fromkeys(_window_notes(fields))
                 calls[problem] = calls.get(problem, 0) + (grid.calls or 0)
     typical = statistics.median([count for count in calls.values() if count] or [1.0])
-    notes = tuple(f"{name}: {note}" for name, reading in readings.items() for note in reading.notes)
-    return Workload({problem: count or typical for problem, count in calls.items()}, notes)
+    return Workload({problem: count or typical for problem, count in calls.items()}, tuple(notes))
 
 
 def _with_overrides(grids: list[Grid], overrides: Axes) -> Iterator[tuple[Grid, Grid]]:
@@ -91,6 +93,16 @@ def _overridden(row: Json, override: Json) -> Json:
         if "q_len" in row or row.get("phase") == "prefill":
             row.pop("phase", None)
     return row | override
+
+
+def _window_notes(fields: Json) -> Iterator[str]:
+    """`255,1023` is one window, though it looks like a list of two."""
+    left, right = fields.get("window") or (0, 0)
+    if right > 0 and fields.get("causal") is not False:
+        yield (
+            f"window {left}/{right} is taken as {left}/0, since causal is true. "
+            f"For two windows, write {left}/0,{right}/0"
+        )
 
 
 def _sharded(problem: AttentionProblem, tp: int) -> AttentionProblem:

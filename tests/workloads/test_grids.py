@@ -38,6 +38,7 @@ def test_axis_spellings(given, values):
         ({"seqlen": "100,000"}, "write 100000 for one length"),
         ({"seqlen": True}, "not True"),
         ({"seqlen": ""}, "no values"),
+        ({"head_dim": 64, "Head-Dim": 128}, "head_dim is given twice"),
         ({"head_dims": 64}, "did you mean head_dim"),
         ({"kv_quant": "q3_k"}, "unknown KV format 'q3_k'"),
         ({"window": "1024"}, "1023/0"),
@@ -92,6 +93,12 @@ def test_a_workloads_lengths_follow_an_override(described):
     assert described("default", q_len=4, kv_quant="none", head_dim=64, heads="8/8") == [
         "decode bf16 b1 h8/8 d64 s4096 q4"
     ]
+
+
+@pytest.mark.parametrize(("causal", "notes"), [(None, 1), ("true", 1), ("false", 0)])
+def test_a_pair_that_looks_like_two_windows_gets_a_note(causal, notes):
+    workload = load_workload(["gemma3-12b"], parse_axes({"window": "255,1023", "causal": causal}))
+    assert ["255/0,1023/0" in note for note in workload.notes] == [True] * notes
 
 
 def test_one_format_overrides_half_of_a_pair(described):
