@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import geometric_mean
 
@@ -11,7 +12,7 @@ from markupsafe import Markup
 
 from autotune.devices import Gpu
 from autotune.lookup import SOURCES
-from autotune.lookup.answers import Answer, Filters, describe_config, list_winners, target_of
+from autotune.lookup.answers import Answer, Filters, describe_config, fields_of, list_winners, matches, target_of
 from autotune.lookup.catalog import shelves_in
 from autotune.lookup.tiers import Request
 from autotune.ops import AnyOp
@@ -20,6 +21,7 @@ from autotune.report.peers import Comparison
 from autotune.tables import PRESETS
 from autotune_db import Device, Measurement, Store
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps import load_workload
 
 # A page must open in a browser whatever the database holds. It says so where it leaves something out.
@@ -59,7 +61,7 @@ def render_page(
     by_device: dict[Device, list[Answer]] = defaultdict(list)
     for answer in answers:
         by_device[answer.device].append(answer)
-    curves = _curves(answers)
+    curves, unsolved = _curves(answers), _unsolved(store, op, arch, filters)
     return _templates.get_template("page.html.jinja").render(
         op=op,
         winner_count=len(answers),
@@ -74,6 +76,8 @@ def render_page(
         gain_charts=list(_gains_over_default(by_device)),
         peer_charts=list(_gains_over_peers(comparisons)),
         searches=[(answer, _tried(store, answer)) for answer in answers[:MAX_WINNERS]],
+        unsolved_count=len(unsolved),
+        unsolved=list(unsolved.items())[:MAX_WINNERS],
     )
 
 
@@ -144,3 +148,14 @@ def _tried(store: Store, answer: Answer) -> list[Measurement]:
     return sorted(
         store.measurements(op=winner.op, kind=winner.kind, problem=winner.problem, device=winner.device), key=rank
     )
+
+
+def _unsolved(store: Store, op: AnyOp, arch: str | None, filters: Filters) -> dict[str, list[Measurement]]:
+    """What was tried for each problem that has no winner: every config failed, or its sweep was stopped."""
+    tried: dict[str, list[Measurement]] = defaultdict(list)
+    for trial in store.without_winner(op=op.name, arch=arch):
+        with suppress(InvalidInputError):  # a problem of another release
+            problem = op.problem_from_json(trial.problem)
+            if matches(fields_of(op, problem), filters):
+                tried[f"{op.describe(problem)} on {trial.device.label}"].append(trial)
+    return tried

@@ -7,7 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict, Unpack
 
-from sqlalchemy import ColumnElement, Connection, Table, Text, bindparam, delete, func, insert, literal_column, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Table,
+    Text,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    literal_column,
+    select,
+)
 
 from autotune_db import codec, schema
 from autotune_db.codec import Record
@@ -102,6 +114,12 @@ class Store:
         """Under every toolchain, the latest first."""
         return self._read(Winner, where)
 
+    def without_winner(self, **where: Unpack[Filter]) -> list[Measurement]:
+        """What was tried for the problems that have no winner on their device, the latest first."""
+        tried, won = schema.measurements, schema.winners
+        same = (won.c[name] == tried.c[name] for name in schema.COLUMNS[: schema.COLUMNS.index("triton")])
+        return self._read(Measurement, where, ~exists().where(*same))
+
     def runners_up(self, winner: Winner, count: int) -> list[Measurement]:
         """The best other configs that were tried with the winner, best first."""
         tried = self.measurements(op=winner.op, kind=winner.kind, problem=winner.problem, device=winner.device)
@@ -163,11 +181,11 @@ class Store:
     def compact(self) -> None:
         self._database.compact()
 
-    def _read(self, record_type: type[Record], where: Filter) -> list[Record]:
+    def _read(self, record_type: type[Record], where: Filter, *also: ColumnElement[bool]) -> list[Record]:
         if not self.exists:
             return []
         with self._database.transaction() as connection:
-            rows = _select(connection, _TABLES[record_type], where)
+            rows = _select(connection, _TABLES[record_type], where, *also)
         records = (codec.from_row(record_type, row) for row in rows)
         return sorted(filter(None, records), key=lambda record: record.date, reverse=True)
 
@@ -180,8 +198,8 @@ class Store:
         return Merged(Changes(**counts[schema.winners]), Changes(**counts[schema.measurements]))
 
 
-def _select(connection: Connection, table: Table, where: Filter) -> Sequence[Sequence[str]]:
-    return connection.execute(select(table).where(*_conditions(table, where))).all()
+def _select(connection: Connection, table: Table, where: Filter, *also: ColumnElement[bool]) -> Sequence[Sequence[str]]:
+    return connection.execute(select(table).where(*_conditions(table, where), *also)).all()
 
 
 def _conditions(table: Table, where: Filter) -> Iterator[ColumnElement[bool]]:

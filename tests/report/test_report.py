@@ -96,6 +96,15 @@ def test_a_large_database_gives_a_bounded_page_that_says_so(report, monkeypatch)
     assert [text for text in page.texts if text.endswith("0x")] == ["1.50x", "1.10x"]
 
 
+def test_a_problem_whose_every_config_failed_shows_why(report):
+    failure = {"record_type": Measurement, "status": "wrong", "message": "<b>error 9</b>", "latency_us": None}
+    Store(writable=True).add([attention_winner(H100, nth=n, **failure) for n in range(2)])
+    page = report()
+    assert "(2 tried, 2 failed)" in page
+    assert page.texts.count("wrong: <b>error 9</b>") == 2
+    assert "With no winner" not in report("--seqlen", "1k")
+
+
 def test_an_empty_database(report, isolated_database):
     assert "No stored winner" in report()
     assert not isolated_database.exists()

@@ -130,6 +130,13 @@ def test_remove_spares_what_was_replaced_meanwhile(store):
     assert store.contents().records == [retuned]
 
 
+def test_without_winner(store):
+    unwon = [measurement(2), measurement(device=SM86)]
+    store.add([winner(toolchain=Toolchain("3.0.0", "old")), measurement(), *unwon])
+    assert sorted(store.without_winner(op="toy"), key=repr) == sorted(unwon, key=repr)
+    assert store.without_winner(arch="sm86") == unwon[1:]
+
+
 def test_holdings(store):
     store.add([winner(1), winner(2), measurement(), measurement(device=SM86)])
     toolchain = Toolchain("3.6.0", "abc")
