@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autotune.cli.axes import with_workload
-from autotune.cli.options import DbOption, OpOption, SetOption
-from autotune.cli.output import JsonFlag, print_json, print_line, print_note
+from autotune.cli.options import DbOption, OpOption, SetOption, check_problem_flags
+from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note
 from autotune.ops import ATTENTION_OP, load_op
 from autotune.ops.problems import problems_of
 from autotune.tuning.budget import Budget, parse_duration
@@ -55,10 +55,7 @@ def sweep(
     """Search for the best config of each problem, and store it. The same command resumes an interrupted sweep."""
     started = time.monotonic()
     budget = Budget(trials, None if duration is None else parse_duration(duration), exhaustive, retune)
-    if op == ATTENTION_OP and settings:
-        raise InvalidInputError("--set goes with --op: attention has flags of its own, such as --seqlen")
-    if op != ATTENTION_OP and workload != load_workload():
-        raise InvalidInputError("workloads and axis flags are attention's: name an op's problems with --set m=1,8")
+    check_problem_flags(op, has_axes=op != ATTENTION_OP and workload != load_workload(), has_settings=bool(settings))
     if dry_run:
         return _list_problems(workload, op, settings, as_json)
 
@@ -110,7 +107,7 @@ def _list_problems(workload: Workload, op: str, settings: list[str] | None, as_j
         return print_json([fields for _, fields in listed])
     for description, _ in listed:
         print_line(description)
-    print_line(f"{len(listed):,} problem{'s' * (len(listed) != 1)}", style="bold")
+    print_line(counted(len(listed), "problem"), style="bold")
 
 
 def open_rigs(op: str, gpu: str | None, ray: str | None = None) -> AbstractContextManager[list["Rig"]]:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from autotune.cli.output import error_console, print_line, print_note, print_table, printable
+from autotune.cli.output import brief_config, counted, error_console, print_line, print_note, print_table, printable
 from autotune.lookup.answers import describe_config, fields_of
 from autotune.tuning.backend import Status
 from autotune.tuning.rig import Rig
 from autotune.tuning.sweep import FLOPS_PER_BYTE, Result, Sweep
-from autotune_kernels.op import Config, Json
+from autotune_kernels.op import Json
 
 REFRESH_S = 0.25
 
@@ -65,16 +65,6 @@ def print_results(sweep: Sweep) -> None:
     print_table(("problem", "config", *figures), rows, numeric=figures, title=printable(sweep.gpu.device.label))
 
 
-def brief_config(config: Config) -> str:
-    """Text stands for itself, a flag that is on for its name, and one that is off is left out."""
-    words = (
-        value if isinstance(value, str) else name if value is True else f"{name}={value}"
-        for name, value in sorted(config.items(), key=lambda item: (not isinstance(item[1], str), item[0]))
-        if value is not False
-    )
-    return " ".join(words)
-
-
 def _rate(sweep: Sweep, result: Result, latency_us: float) -> str:
     flops, moved = sweep.op.flops(result.problem), sweep.op.bytes_moved(result.problem)
     if flops > FLOPS_PER_BYTE * moved:
@@ -90,7 +80,7 @@ def print_troubles(sweep: Sweep, rig: Rig) -> None:
         result, fault = next((each, fault) for each in results for fault in each.faults if fault.status == status)
         what = "gave wrong results" if status == Status.WRONG else f"failed ({status.replace('_', ' ')})"
         where = f"{sweep.op.describe(result.problem)} with {describe_config(fault.config)}"
-        _print_long_note(f"{_count(count, 'config')} {what}. The first was on {where}: {fault.message}")
+        _print_long_note(f"{counted(count, 'config')} {what}. The first was on {where}: {fault.message}")
     shown = set()
     for result in results:
         if result.reason:
@@ -111,25 +101,15 @@ def _print_long_note(text: str) -> None:
 
 
 def print_summary(sweep: Sweep, rig: Rig) -> None:
-    facts = summary_json(sweep, rig)
     states = Counter(result.state for result in sweep.results.values())
     words = {"tuned": "tuned" if sweep.gpu.device.is_card else "chosen", "kept": "done already"}
     outcome = ", ".join(f"{count} {words.get(state, state)}" for state, count in states.items())
-    line = f"{_count(len(sweep.results), 'problem')} in {facts['seconds']:.0f} s: {outcome}."
-    line += f" Compiled {_count(rig.compiled, 'config')} on {_count(rig.compile_width, 'core')}."
-    if facts["peak_gpu_bytes"]:
-        line += f" Measured for {facts['measuring_seconds']:.0f} s,"
-        line += f" in at most {facts['peak_gpu_bytes'] / 2**30:.1f} GiB of GPU memory."
+    line = f"{counted(len(sweep.results), 'problem')} in {time.monotonic() - sweep.started:.0f} s: {outcome}."
+    line += f" Compiled {counted(rig.compiled, 'config')} on {counted(rig.compile_width, 'core')}."
+    if peak_bytes := max((card.peak_bytes for card in rig.cards), default=0):
+        line += f" Measured for {sum(lane.busy_seconds for lane in rig.lanes):.0f} s,"
+        line += f" in at most {peak_bytes / 2**30:.1f} GiB of GPU memory."
     print_line(f"{line} Results are in {sweep.store.name}")
-
-
-def summary_json(sweep: Sweep, rig: Rig) -> Json:
-    return {
-        "device": sweep.gpu.device.label,
-        "seconds": round(time.monotonic() - sweep.started, 1),
-        "measuring_seconds": round(sum(lane.busy_seconds for lane in rig.lanes), 1) * sweep.gpu.device.is_card,
-        "peak_gpu_bytes": max((card.peak_bytes for card in rig.cards), default=0) or None,
-    }
 
 
 def result_json(sweep: Sweep, result: Result) -> Json:
@@ -144,7 +124,3 @@ def result_json(sweep: Sweep, result: Result) -> Json:
         "trials": result.trials,
         "reason": result.reason,
     }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

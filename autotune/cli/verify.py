@@ -9,7 +9,7 @@ import typer
 from autotune.cli import sweep as sweep_command
 from autotune.cli import sweep_display as display
 from autotune.cli.options import DbOption, OpOption
-from autotune.cli.output import JsonFlag, print_json, print_line, print_table
+from autotune.cli.output import JsonFlag, brief_config, counted, print_json, print_line, print_table
 from autotune.devices import select_gpu
 from autotune.lookup.answers import fields_of
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
@@ -18,6 +18,7 @@ from autotune.tuning.rig import Rig
 from autotune.tuning.sweep import Sweep
 from autotune.tuning.verify import Verdict, stale_winners
 from autotune_db import Measurement, Store, Winner
+from autotune_kernels.errors import InvalidInputError
 
 
 class _Change(NamedTuple):
@@ -41,6 +42,10 @@ def verify(
     A winner has slipped if it fails, or is over 5% slower than it was or than a runner-up now is.
     """
     loaded, selected, store = load_op(op), select_gpu(gpu), Store(db)
+    place = f"for {selected.device.label} in {store.name}"
+    has_winners = bool(store.winners(op=loaded.name, device=selected.device))
+    if check and not has_winners:  # or a CI with the wrong database or card would pass for ever
+        raise InvalidInputError(f"there is no winner to check {place}: name another --db or --gpu")
     stale = stale_winners(store, loaded, selected)
     changes: list[_Change] = []
     if stale:
@@ -52,19 +57,13 @@ def verify(
         print_json([_to_json(loaded, change) for change in changes])
     elif changes:
         _print_changes(loaded, changes)
-    slipped = sum(change.verdict.has_slipped for change in changes)
     if not changes:
-        place = f"for {selected.device.label} in {store.name}"
-        count = len(store.winners(op=loaded.name, device=selected.device))
-        print_line(f"{'No winner is stale' if count else 'There is no winner'} {place}")
+        print_line(f"{'No winner is stale' if has_winners else 'There is no winner'} {place}")
     else:
-        ending = (
-            "Nothing was changed." if check else f"{'They were retuned. ' * bool(slipped)}Results are in {store.name}"
-        )
-        print_line(f"{slipped} of {len(changes)} stale winners slipped. {ending}")
+        print_line(_summary(changes, check, store))
         if not selected.device.is_card:
             print_line("Nothing was timed: configs were compiled again, and ranked on the compiler's figures.")
-    if (check and slipped) or any(change.verdict.has_slipped and not change.after for change in changes):
+    if any(check or not change.after for change in changes if change.verdict.has_slipped):
         raise typer.Exit(1)
 
 
@@ -84,6 +83,18 @@ async def _recheck_and_retune(
     return [_Change(problem, verdicts[problem], stale[problem], results[problem].winner) for problem in stale]
 
 
+def _summary(changes: Sequence[_Change], check: bool, store: Store) -> str:
+    slipped = [change for change in changes if change.verdict.has_slipped]
+    line = f"{len(slipped)} of {counted(len(changes), 'stale winner')} slipped"
+    if unchecked := sum(change.verdict.state == "unchecked" for change in changes):
+        line += f", and {unchecked} could not be checked"
+    if check:
+        return f"{line}. Nothing was changed."
+    if slipped:
+        line += f". Retuning found a winner for {sum(change.after is not None for change in slipped)} of {len(slipped)}"
+    return f"{line}. Results are in {store.name}"
+
+
 def _print_changes(op: AnyOp, changes: Sequence[_Change]) -> None:
     def latency(record: Measurement | None) -> str:
         return f"{record.latency_us:,.1f}" if record and record.latency_us else "-"
@@ -94,11 +105,7 @@ def _print_changes(op: AnyOp, changes: Sequence[_Change]) -> None:
             f"{verdict.state}: {verdict.detail}" if verdict.detail else verdict.state,
             latency(before),
             latency(after),
-            "-"
-            if after is None
-            else "the same"
-            if after.config == before.config
-            else display.brief_config(after.config),
+            "-" if after is None else "the same" if after.config == before.config else brief_config(after.config),
         )
         for problem, verdict, before, after in changes
     )

@@ -9,7 +9,7 @@ from toy_workers import CARD
 
 from autotune.cli import main
 from autotune.lookup import choices_in
-from autotune.tuning.backend import Outcome, Status
+from autotune.tuning.backend import Outcome, ProblemSkippedError, Status
 from autotune.tuning.rig import Rig
 
 PROBLEMS = [Problem(6400, 0), Problem(6400, 1)]
@@ -87,6 +87,24 @@ def test_a_winner_that_is_no_longer_legal_is_replaced(verify, monkeypatch):
     status, rows = verify(Simulated(), "--json")
     assert (status, rows[0]["reason"]) == (0, "its config is no longer legal")
     assert rows[0]["after"]["config"]["tile"] != 64
+
+
+def test_the_summary_claims_no_retuning_that_failed_and_no_check_that_was_skipped(verify):
+    class Broken(Simulated):
+        async def vet(self, problem, candidate):
+            if problem.family != SLIPPED.family:
+                raise ProblemSkippedError("too large")
+            return Outcome(Status.WRONG, "error 9")
+
+    status, out = verify(Broken())
+    assert status == 1
+    assert "1 of 2 stale winners slipped, and 1 could not be checked. Retuning found a winner for 0 of 1" in out
+
+
+def test_check_does_not_pass_with_nothing_to_check(isolated_database, capsys):
+    assert main(["verify", "--check", "--gpu", "sm80"]) == 2
+    assert "no winner to check" in capsys.readouterr().err
+    assert not isolated_database.exists()
 
 
 def test_an_empty_database_is_not_created(isolated_database, capsys):
