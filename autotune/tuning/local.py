@@ -1,9 +1,11 @@
 """The back ends on this machine: a pool of compile workers, a measuring worker, and the compiler's figures alone."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,19 +21,30 @@ COMPILE_TIMEOUT_S = 120.0
 RUN_TIMEOUT_S = 60.0
 MAX_COMPILE_WORKERS = 32
 COMPILE_WORKER_BYTES = 2**30
+OWN_BYTES = 2**31  # the search and a measuring worker
 # Triton frees neither binaries nor all of its compiler's memory, so workers are renewed.
 COMPILES_PER_WORKER = 200
 CALLS_PER_MEASURER = 10_000
 HOPELESS_FAILURES = 4
 
+_CONTAINER_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TRITON_INTERPRET": None}
 
 
 def compile_width(reserved_cores: int, cores: int | None = None) -> int:
     """As many workers as the cores and the memory allow."""
     cores = cores or len(os.sched_getaffinity(0))
-    by_memory = int(psutil.virtual_memory().available) // COMPILE_WORKER_BYTES
+    by_memory = _spare_bytes() // COMPILE_WORKER_BYTES
     return max(1, min(cores - reserved_cores if cores > 4 else cores, by_memory, MAX_COMPILE_WORKERS))
+
+
+def _spare_bytes() -> int:
+    """In a container psutil sees the host's memory, and going past the container's own limit ends the sweep."""
+    spare = int(psutil.virtual_memory().available)
+    for path in _CONTAINER_MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            spare = min(spare, int(Path(path).read_text()) - OWN_BYTES)
+    return spare
 
 
 class CompilePool:

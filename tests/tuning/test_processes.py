@@ -126,6 +126,14 @@ def test_a_stopped_sweep_keeps_what_finished_leaves_no_process_and_resumes(store
     assert len(store.measurements()) == 5 * 12
 
 
+@pytest.mark.parametrize(("limit", "width"), [("max", 15), (str(8 * 2**30), 6), ("1000", 1)])
+def test_a_containers_memory_limit_bounds_the_compile_workers(tmp_path, monkeypatch, limit, width):
+    (path := tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr("autotune.tuning.local._CONTAINER_MEMORY_LIMITS", (tmp_path / "absent", path))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**40))
+    assert rig_module.compile_width(1, cores=16) == width
+
+
 def fake_nvml(busy_percent=0, reasons=0x4, processes=(0, 1)):
     counts = iter(processes)
     return SimpleNamespace(
