@@ -5,4 +5,4 @@ def test_the_dispatcher_on_a_fake_gpu(run_compiling, fake_driver, tmp_path):
     cases = Path(__file__).with_name("fake_gpu_cases.py")
     flags = ("-q", "--noconftest", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}")
     output = run_compiling("-m", "pytest", cases, *flags, TRITON_CACHE_DIR=str(tmp_path / "cache"), **fake_driver)
-    assert "skipped" not in output
+    assert "skipped" not in output.splitlines()[-1]

@@ -38,7 +38,7 @@ def test_every_head_size_fits_sm86(compile_defaults, phase):
 def test_every_format_fits_sm86(compile_defaults, head_dim):
     # A long prefill stages its keys and shares the 16-bit kernel, so each format adds one small binary.
     formats = [name for name in KV_FORMATS if name != "none"]
-    phases = (DECODE, PREFILL) if head_dim in (128, 256) else (DECODE,)
+    phases = (DECODE, PREFILL)
     compile_defaults(
         "sm86", [{**phase, "head_dim": head_dim, "kv_quant": name} for phase in phases for name in formats]
     )

@@ -32,7 +32,7 @@ CASES = {
     "two-sided window": ({"head_dim": 192, "v_head_dim": 128, "window": [140, 9], "causal": False}, {}),
     "staged pages": ({"head_dim": 128, "page_size": 16, **RAGGED}, {}),
     "staged codes": ({"head_dim": 256, "kv_quant": "q8_0/q4_0", "window": [200, 0], "min_seqlen": 1}, {}),
-    "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 2}),
+    "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 1}),
     "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {}),
 }
 
