@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import gc
 import random
 import time
 
@@ -11,9 +12,11 @@ from toy_workers import CARD
 from autotune.devices import Gpu
 from autotune.lookup import choices_in
 from autotune.tuning.backend import BackendLostError
-from autotune.tuning.budget import MEASURED, parse_duration
+from autotune.tuning.budget import MEASURED, Budget, parse_duration
 from autotune.tuning.lane import Binaries, Lane
 from autotune.tuning.local import Estimator
+from autotune.tuning.sweep import Sweep
+from autotune_db import Measurement
 from autotune_kernels.errors import InvalidInputError
 
 PROBLEM = Problem(6400)
@@ -228,3 +231,22 @@ def test_an_op_with_no_config_for_a_problem_fails_it(store, monkeypatch):
     monkeypatch.setattr(ToyOp, "default_configs", lambda *_: [])
     result = run_sweep(store, [PROBLEM], op=ToyOp(tiles=()))[PROBLEM]
     assert (result.state, result.reason) == ("failed", "the op has no config for it")
+
+
+def test_the_trials_of_finished_problems_are_let_go(store):
+    problems = [Problem(6400, family) for family in range(25)]
+
+    def live_trials():
+        gc.collect()
+        return sum(type(each) is Measurement for each in gc.get_objects())
+
+    before, held = live_trials(), []
+
+    def count_at_the_last(result):
+        held.append(live_trials() - before if len(held) == len(problems) - 1 else None)
+
+    sweep = Sweep(SOUND, CARD, store, [lane_of(Simulated())], dict.fromkeys(problems, 1.0), Budget(exhaustive=True))
+    sweep.on_result = count_at_the_last
+    asyncio.run(sweep.run())
+    assert len(store.measurements()) == 25 * 80
+    assert held[-1] < 500
