@@ -99,7 +99,7 @@ def _compute_cycles(
 
     scores = repeats * max(config["block_m"], 8) * block_n
     per_score = 6 if config.get("unmasked_loop", True) else 7
-    per_value = 0.3 + 2 * (problem.is_quantized and not config["staged"]) * (1 if warpgroups else kv_readers)
+    per_value = 0.3 + 3.5 * (problem.is_quantized and not config["staged"]) * (1 if warpgroups else kv_readers)
     per_thread = 100 + resources.spill_bytes + (0 if by_rows or warps == 1 else 2 * block_m)
     issue = (per_score * scores + block_m * v_width + per_value * values + 32 * warps * per_thread) / _LANES
     return _overlapped(max(matmul, shared), issue, 0.1 if config["variant"] == HOPPER else 0.8)
