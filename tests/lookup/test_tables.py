@@ -41,7 +41,8 @@ def test_a_killed_sweep_fails_the_rebuild_though_another_succeeds(tmp_path, monk
 
 def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    for arch in shipped_arches() or pytest.skip("the package holds no table"):
+    assert set(shipped_arches()) >= {"sm80", "sm86", "sm89", "sm120"}
+    for arch in shipped_arches():
         answers = list_winners(load_op(ATTENTION_OP), shipped_winners(arch), {})
         assert {answer.problem for answer in answers} >= set(load_workload(PRESETS).problems), arch
         assert {answer.device.arch for answer in answers} == {arch}
