@@ -42,8 +42,10 @@ _SETTING_TYPES: dict[Any, str] = {
 class Function:
     """A public function's Arguments class, its op, and the way from one to a launch."""
 
-    def __init__(self, name: str, arguments: type[Arguments], writes: Sequence[str]) -> None:
-        self._arguments = arguments
+    def __init__(
+        self, name: str, arguments: type[Arguments], writes: Sequence[str], traced_after: "Function | None" = None
+    ) -> None:
+        self._arguments, self._traced_after = arguments, traced_after
         types = {field.name: field.type for field in dataclasses.fields(arguments) if field.init}
         self._tensor_names = tuple(name for name in types if types[name] in _TENSOR_TYPES)
         self._setting_names = tuple(name for name in types if types[name] not in _TENSOR_TYPES)
@@ -93,6 +95,8 @@ class Function:
         device = self._check_tensors(named)
         arguments = self._arguments(**named, **dict(zip(self._setting_names, settings, strict=True)))
         results = {name: result.allocate(device) for name, result in arguments.results().items() if name in named}
+        if self._traced_after is not None:
+            self._traced_after._op(*tensors, *settings)
         self._op(*{**named, **results}.values(), *settings)
         return results
 

@@ -1,6 +1,6 @@
 """`flash_attn_with_kvcache`: attention over a cache, after appending to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -136,9 +136,28 @@ class _CacheArguments(FlashArguments):
         )
 
 
-# Two ops, because torch.compile may copy whatever an op is said to write.
+@dataclass
+class _ValueArguments(_CacheArguments):
+    """The same call, of which only V's append is done."""
+
+    def results(self) -> dict[str, Result]:
+        return {}
+
+    def work(self) -> Work:
+        append = self._append()
+        if append is None or append.v.numel() == 0:
+            return Work()
+        return Work(append=replace(append, k_cache=append.v_cache, k=append.v, rotary=None))
+
+
+# Separate ops, because torch.compile may copy whatever an op is said to write. Of two written tensors that share a
+# storage, Inductor always copies the second, and torch 2.11 got wrong results that way. So a traced call appends V
+# first, and `_APPENDING` then stores the same bytes again, which leaves V as it was.
 _READING = Function("attend_to_kvcache", _CacheArguments, writes=("out", "lse"))
-_APPENDING = Function("append_and_attend", _CacheArguments, writes=("k", "k_scales", "v", "v_scales", "out", "lse"))
+_APPENDING_VALUES = Function("append_values", _ValueArguments, writes=("v", "v_scales"))
+_APPENDING = Function(
+    "append_and_attend", _CacheArguments, writes=("k", "k_scales", "out", "lse"), traced_after=_APPENDING_VALUES
+)
 
 
 def flash_attn_with_kvcache(

@@ -45,7 +45,7 @@ def test_every_function_compiles_whole_and_passes_opcheck(device):
     compiled = torch.compile(every_function, fullgraph=True, backend=lambda graph, inputs: Recorder(graph).run)
     outs = compiled(*inputs_of_every_function(device))
     torch.testing.assert_close(outs, every_function(*inputs_of_every_function(device)), atol=0, rtol=0)
-    assert len(ops) == 7
+    assert len(ops) == 8
     for op, args in ops.items():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
