@@ -145,9 +145,9 @@ class _ValueArguments(_CacheArguments):
 
     def work(self) -> Work:
         append = self._append()
-        if append is None or append.v.numel() == 0:
+        if append is None or append.v_cache is None or append.v is None or append.v.numel() == 0:
             return Work()
-        return Work(append=replace(append, k_cache=append.v_cache, k=append.v, rotary=None))
+        return Work(append=replace(append, k_cache=append.v_cache, k=append.v, v_cache=None, v=None, rotary=None))
 
 
 # Separate ops, because torch.compile may copy whatever an op is said to write. Of two written tensors that share a
