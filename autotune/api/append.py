@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autotune.api import checks
-from autotune.api.arguments import Arguments, Cache, Work, join_cache, split_cache
+from autotune.api.arguments import Arguments, Cache, Work, join_cache, split_cache, values_only
 from autotune.api.function import Function
 from autotune_kernels.kv.append_call import AppendCall
 
@@ -53,7 +53,16 @@ class _AppendArguments(Arguments):
         return Work(AppendCall(k_cache=k_cache, v_cache=v_cache, k=self.k, v=self.v, slot_mapping=self.slot_mapping))
 
 
-_FUNCTION = Function("append_kv", _AppendArguments, writes=("k_cache", "k_scales", "v_cache", "v_scales"))
+@dataclass
+class _ValueArguments(_AppendArguments):
+    """The same call, of which only V's append is done."""
+
+    def work(self) -> Work:
+        return values_only(super().work().append)
+
+
+_VALUES = Function("append_pool_values", _ValueArguments, writes=("v_cache", "v_scales"))
+_FUNCTION = Function("append_kv", _AppendArguments, writes=("k_cache", "k_scales"), traced_after=_VALUES)
 
 
 def append_kv(k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_mapping: Tensor) -> None:

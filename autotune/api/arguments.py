@@ -1,7 +1,7 @@
 """What a public function tells the dispatcher about a call that it has not seen before."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -89,3 +89,10 @@ def split_cache(cache: Cache) -> tuple[Tensor, Tensor | None, str]:
 
 def join_cache(codes: Tensor, scales: Tensor | None, kv_format: str) -> Cache:
     return codes if scales is None else QuantizedKV(codes, scales, kv_format)
+
+
+def values_only(append: AppendCall | None) -> Work:
+    """The half of an append that writes V."""
+    if append is None or append.v_cache is None or append.v is None or append.v.numel() == 0:
+        return Work()
+    return Work(append=replace(append, k_cache=append.v_cache, k=append.v, v_cache=None, v=None, rotary=None))

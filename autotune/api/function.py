@@ -45,6 +45,11 @@ class Function:
     def __init__(
         self, name: str, arguments: type[Arguments], writes: Sequence[str], traced_after: "Function | None" = None
     ) -> None:
+        """Under torch.compile, `traced_after` first runs on the same arguments.
+
+        No op may be said to write both K and V: where they are views of one pool, torch 2.11's Inductor loses a write.
+        So one op appends V, and the next, which is said to write K alone, stores the same bytes in V again.
+        """
         self._arguments, self._traced_after = arguments, traced_after
         types = {field.name: field.type for field in dataclasses.fields(arguments) if field.init}
         self._tensor_names = tuple(name for name in types if types[name] in _TENSOR_TYPES)

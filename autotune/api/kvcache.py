@@ -1,13 +1,13 @@
 """`flash_attn_with_kvcache`: attention over a cache, after appending to it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autotune.api import checks
-from autotune.api.arguments import Cache, Result, Work, split_cache
+from autotune.api.arguments import Cache, Result, Work, split_cache, values_only
 from autotune.api.flash import FlashArguments
 from autotune.api.function import Function
 from autotune_kernels.attention.problem import MAX_SIZE
@@ -144,15 +144,10 @@ class _ValueArguments(_CacheArguments):
         return {}
 
     def work(self) -> Work:
-        append = self._append()
-        if append is None or append.v_cache is None or append.v is None or append.v.numel() == 0:
-            return Work()
-        return Work(append=replace(append, k_cache=append.v_cache, k=append.v, v_cache=None, v=None, rotary=None))
+        return values_only(self._append())
 
 
-# Separate ops, because torch.compile may copy whatever an op is said to write. Of two written tensors that share a
-# storage, Inductor always copies the second, and torch 2.11 got wrong results that way. So a traced call appends V
-# first, and `_APPENDING` then stores the same bytes again, which leaves V as it was.
+# Separate ops, because torch.compile may copy whatever an op is said to write.
 _READING = Function("attend_to_kvcache", _CacheArguments, writes=("out", "lse"))
 _APPENDING_VALUES = Function("append_values", _ValueArguments, writes=("v", "v_scales"))
 _APPENDING = Function(

@@ -45,15 +45,13 @@ def test_every_function_compiles_whole_and_passes_opcheck(device):
     compiled = torch.compile(every_function, fullgraph=True, backend=lambda graph, inputs: Recorder(graph).run)
     outs = compiled(*inputs_of_every_function(device))
     torch.testing.assert_close(outs, every_function(*inputs_of_every_function(device)), atol=0, rtol=0)
-    assert len(ops) == 8
+    assert len(ops) == 9
     for op, args in ops.items():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("kv_quant", ["none", "q8_0"])
 def test_two_appending_decode_steps(device, kv_quant):
-    backend = "inductor" if device == "cuda" else "aot_eager"  # on the CPU, Inductor spends half a minute on C++
-
     def two_steps(q, k_cache, v_cache, lengths):
         first = autotune.flash_attn_with_kvcache(q, k_cache, v_cache, q, q, cache_seqlens=lengths)
         return autotune.flash_attn_with_kvcache(first, k_cache, v_cache, first, q, cache_seqlens=lengths + 1)
@@ -66,9 +64,22 @@ def test_two_appending_decode_steps(device, kv_quant):
         caches = [autotune.quantize_kv(values, kv_quant) for values in caches]
         return function(q, *caches, int32([3], device)), [cache.to_ggml() for cache in caches]
 
-    torch.testing.assert_close(
-        run(torch.compile(two_steps, fullgraph=True, backend=backend)), run(two_steps), atol=0, rtol=0
-    )
+    torch.testing.assert_close(run(torch.compile(two_steps, fullgraph=True)), run(two_steps), atol=0, rtol=0)
+
+
+def test_append_kv_to_views_of_one_pool(device):
+    def two_steps(q, k_cache, v_cache, slots):
+        autotune.append_kv(k_cache, v_cache, q[0], -q[0], slots)
+        first = autotune.flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens=slots + 1)
+        autotune.append_kv(k_cache, v_cache, first[0], q[0], slots + 1)
+        return first
+
+    def run(function):
+        torch.manual_seed(0)
+        q, pool = randn(1, 1, 1, 32, device=device), randn(2, 1, 32, 1, 32, device=device)
+        return function(q, *pool, int32([3], device)), pool
+
+    torch.testing.assert_close(run(torch.compile(two_steps, fullgraph=True)), run(two_steps), atol=0, rtol=0)
 
 
 def test_new_lengths_do_not_recompile(device):
