@@ -61,7 +61,7 @@ class _Sequences:
         self.problem, self.device = problem, device
         self.is_meta = torch.device(device).type == "meta"
         self.generator = None if self.is_meta else torch.Generator(device).manual_seed(seed)
-        self.packs_queries = problem.varlen or problem.dtype == "int8"
+        self.packs_queries = problem.varlen
         self.packs_keys = self.packs_queries and not problem.page_size
         self.key_counts = key_counts(problem)
         is_ragged = self.packs_queries and problem.q_len <= problem.seqlen

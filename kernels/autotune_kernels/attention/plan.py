@@ -37,7 +37,6 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
     spec = _attention_spec(problem, config, call, target)
     options = {"launch_pdl": True} if spec.dependent_launch else {}
     rows = problem.heads * (call.q.shape[0] if call.cu_seqlens_q is not None else problem.batch * problem.q_len)
-    # A config that may split always gets the binary that can, so that one binary serves every length.
     partial_rows = rows * tiling.splits if tiling.splits > 1 else 0
     outputs = operands.outputs(problem, call, partial_rows if spec.may_split else None)
 
@@ -138,14 +137,15 @@ def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCa
         top_left=call.top_left,
         staged=config["staged"],
         integer_values=config.get("integer_values", False),
+        # Not `splits > 1`: a config keeps one binary at every length.
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
         dependent_launch=target.capability >= 90 and not INTERPRETED,
     )
 
 
 @functools.cache
-def _cache_spec(kv_quant: str, dim: int, narrowest: int, may_split: bool) -> CacheSpec:
-    width, tail_width = split_widths(dim, narrowest) if may_split else (padded_width(dim, narrowest), 0)
+def _cache_spec(kv_quant: str, dim: int, narrowest: int, allows_tail: bool) -> CacheSpec:
+    width, tail_width = split_widths(dim, narrowest) if allows_tail else (padded_width(dim, narrowest), 0)
     return CacheSpec(kv_quant, dim, width, tail_width, KV_FORMATS[kv_quant].planes)
 
 
