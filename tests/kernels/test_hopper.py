@@ -21,18 +21,21 @@ SIZES = [(1, 17, 17), (2, 129, 129), (3, 40, 700), (2, 300, 70), (19, 515, 515)]
 """(batch, q_len, seqlen): under a tile, just over one, a chunk, rows that see nothing, and more jobs than programs."""
 
 RAGGED = {"varlen": True, "min_seqlen": 1}
+CLAIMS = {"persistent": True, "claims_jobs": True}
 CASES = {
     "causal": ({"head_dim": 128}, {"persistent": True}),
     "full": ({"head_dim": 64, "causal": False, "dtype": "fp16"}, {"block_m": 192}),
     "wide": ({"head_dim": 256}, {"persistent": False}),
-    "packed": ({"head_dim": 128, **RAGGED}, {"persistent": True}),
-    "packed, full": ({"head_dim": 40, "causal": False, **RAGGED}, {"block_m": 192, "persistent": True}),
+    "packed": ({"head_dim": 128, **RAGGED}, CLAIMS),
+    "packed, full": ({"head_dim": 40, "causal": False, **RAGGED}, {"block_m": 192, **CLAIMS}),
+    "packed, in turns": ({"head_dim": 64, **RAGGED}, {"persistent": True}),
     "ragged cache": ({"head_dim": 96, "min_seqlen": 1}, {"persistent": False}),
     "window": ({"head_dim": 64, "window": [15, 0], **RAGGED}, {"persistent": True}),
     "two-sided window": ({"head_dim": 192, "v_head_dim": 128, "window": [140, 9], "causal": False}, {}),
-    "staged pages": ({"head_dim": 128, "page_size": 16, **RAGGED}, {}),
+    "staged pages": ({"head_dim": 128, "page_size": 16, **RAGGED}, CLAIMS),
     "staged codes": ({"head_dim": 256, "kv_quant": "q8_0/q4_0", "window": [200, 0], "min_seqlen": 1}, {}),
     "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 1}),
+    "claimed splits": ({"head_dim": 64, "min_seqlen": 1}, {"splits_per_sm": 1, **CLAIMS}),
     "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {}),
 }
 
@@ -90,7 +93,7 @@ def assert_solves(problem, config, call, target):
 
 def inputs_of(case, problem):
     call = ATTENTION.make_inputs(problem, "cuda", 0)
-    changes = {"num_splits": 3} if case == "splits" else {}
+    changes = {"num_splits": 3} if case.endswith("splits") else {}
     if "min_seqlen" not in CASES[case][0]:
         changes["seqused_k"] = None  # which keeps every size on one binary
     if problem.sinks or problem.varlen:
@@ -126,6 +129,17 @@ def test_sequences_without_queries_or_keys(card):
     call.k[210:] = call.v[210:] = torch.nan
     assert_solves(problem, first_that_fits("packed", problem, call, card.target), call, card.target)
     assert (call.out[:130] == 0).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+def test_claiming_skips_idle_tiles_and_no_others(card):
+    """Long enough for several sections, whose rows run in both directions."""
+    problem = problem_of(CASES["packed"][0] | {"heads": 8, "kv_heads": 8}, 24, 3000, 3000)
+    call = inputs_of("packed", problem)
+    config = first_that_fits("packed", problem, call, card.target)
+    assert ATTENTION.plan(problem, config, call, card.target)[-1].arguments["sections"] > 2
+    assert_solves(problem, config, call, card.target)
 
 
 @pytest.mark.gpu

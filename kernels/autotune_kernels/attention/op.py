@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 _SHARED_SOURCES = ("addressing", "codes", "kv_loading", "masking", "numerics", "results", "softmax", "staging")
-_VARIANT_SOURCES = {TILED: ("tiled",), HOPPER: ("hopper", "hopper_pipeline")}
+_VARIANT_SOURCES = {TILED: ("tiled",), HOPPER: ("hopper", "hopper_jobs", "hopper_loading", "hopper_rings")}
 
 
 class _Attention:

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import torch
+
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
@@ -13,6 +15,7 @@ from autotune_kernels.attention.tiling import (
     ceil_div,
     narrowest_tile,
     padded_width,
+    query_stages,
     split_widths,
     staged_tokens,
 )
@@ -23,7 +26,7 @@ from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
-from autotune_kernels.op import Config, Launch
+from autotune_kernels.op import Config, Launch, Scratch
 from autotune_kernels.targets import Target
 
 _L2_BYTES_PER_MULTIPROCESSOR = 64 * 1024
@@ -67,16 +70,19 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         "BLOCK_M": config["block_m"],
         "BLOCK_N": config["block_n"],
     }
+    claimed = Scratch(tiling.splits, torch.int32) if spec.claims_jobs else None
     if config["variant"] == TILED:
         attend = _tiled(problem, config, {**arguments, **table, "k": k, "v": v})
     else:
-        attend = _hopper(problem, config, {**arguments, "k": k.rows, "v": v.rows})
+        attend = _hopper(problem, config, {**arguments, "k": k.rows, "v": v.rows, "claimed": claimed})
 
     launches = []
     for first in range(0, tiling.kv_heads, tiling.kv_heads_per_launch):
         kv_heads = min(tiling.kv_heads_per_launch, tiling.kv_heads - first)
         if staging:
             launches.append(Launch(stage_kv, (kv_heads * staging["tiles"],), {**staging, "first_head": first}, options))
+        if claimed:
+            launches.append(_reset_claims(claimed, options))
         programs = kv_heads * tiling.jobs_per_kv_head
         if config.get("persistent"):
             programs = min(programs, max(target.multiprocessors // tiling.splits, 1))
@@ -118,6 +124,7 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
             raise UnsupportedError(f"the hopper variant needs {name} in contiguous rows that are aligned to 16 bytes")
     constants = {
         "STAGES": config["stages"],
+        "Q_STAGES": query_stages(problem),
         "Q_HELD": min(padded_width(problem.head_dim, 16), 128) if config["hold_queries"] else 0,
         "K": _cache_spec(UNQUANTIZED, problem.head_dim, 16, False),
         "V": _cache_spec(UNQUANTIZED, problem.v_head_dim, 16, False),
@@ -125,6 +132,13 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
     # Every warpgroup, the loader's too, starts with an equal share of the registers.
     registers = 512 // (config["block_m"] // 64 + 1) // 8 * 8
     return Launch(hopper_attention, (), {**arguments, **constants}, {"num_warps": 4, "maxnreg": registers})
+
+
+def _reset_claims(claimed: Scratch, options: dict[str, bool]) -> Launch:
+    from autotune_kernels.device.hopper_jobs import reset_claims
+
+    arguments = {"claimed": claimed, "DEPENDENT_LAUNCH": bool(options)}
+    return Launch(reset_claims, (claimed.numel,), arguments, {**options, "num_warps": 1})
 
 
 def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> AttentionSpec:
@@ -139,6 +153,7 @@ def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCa
         integer_values=config.get("integer_values", False),
         # Not `splits > 1`: a config keeps one binary at every length.
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
+        claims_jobs=config.get("claims_jobs", False),
         dependent_launch=target.capability >= 90 and not INTERPRETED,
     )
 

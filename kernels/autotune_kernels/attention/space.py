@@ -11,7 +11,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER, TILED, Tiling, next_power_of_two, padded_width, tile_widths
+from autotune_kernels.attention.tiling import (
+    HOPPER,
+    TILED,
+    Tiling,
+    next_power_of_two,
+    padded_width,
+    query_stages,
+    tile_widths,
+)
 from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -34,6 +42,7 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "stages": (2, 3),
         "hold_queries": _BOOL,
         "persistent": _BOOL,
+        "claims_jobs": _BOOL,
         "staged": _BOOL,
         "splits_per_sm": (0, 1),
     },
@@ -53,6 +62,8 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
     if config["staged"] and not (_needs_gathering(problem) and problem.phase == "prefill"):
         return False
     if variant == HOPPER:
+        if config["claims_jobs"] and not config["persistent"]:
+            return False
         is_plain = not is_int8 and problem.bias != "mask" and config["staged"] == _needs_gathering(problem)
         fits = max(problem.head_dim, problem.v_head_dim) <= 256 and problem.head_dim % 8 == problem.v_head_dim % 8 == 0
         return target.capability == 90 and problem.phase == "prefill" and is_plain and fits
@@ -89,13 +100,15 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
             configs.append({**configs[-1], key: configs[-1][key] - 1 if key == "stages" else configs[-1][key] // 2})
     configs.append({**configs[-1], "stages": 1})
     if problem.dtype == "int8":
-        configs = [{**config, "integer_values": True} for config in configs]
+        # Hopper's matmul cannot read int8 values as they lie, and turning them round costs more than it saves.
+        configs = [{**config, "integer_values": target.capability != 90} for config in configs]
     configs = [config for config in configs[:-1] if _may_fit(problem, config, target)] + configs[-1:]
 
     width = max(tile_widths(problem))
     # The Hopper variant starts slowly, so it needs long jobs, and enough of them.
-    if width > 64 and problem.keys_read >= 1024 and problem.q_len >= 128:
-        hopper = _hopper(128, 128 if width <= 128 else 64, 2, False, True, _needs_gathering(problem), 1)
+    if width >= 64 and problem.keys_read >= (1024 if width > 64 else 2048) and problem.q_len >= 128:
+        block_n = 128 if width <= 128 else 64
+        hopper = _hopper(128, block_n, 2, False, True, _has_uneven_jobs(problem), _needs_gathering(problem), 1)
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
     return configs
@@ -112,7 +125,7 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
         return _tiled(block_m, 64 if width <= 128 else 32, 4, 3, False, False, splits_per_sm)
     staged = problem.is_quantized and problem.phase == "prefill" and rows > 256
     if width <= 128:
-        return _tiled(64, 64, 4, 3, False, staged, 2)
+        return _tiled(64, 64, 4, 3, False, staged, 2 if problem.phase == "decode" else 1)
     if width > 256:
         return _tiled(64 if target.shared_memory > 200_000 else 32, 32, 8, 2, False, staged, 1)
     return _tiled(64, 32, 4, 2, False, staged, 1)
@@ -120,6 +133,11 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
 
 def _needs_gathering(problem: AttentionProblem) -> bool:
     return problem.is_quantized or problem.page_size is not None
+
+
+def _has_uneven_jobs(problem: AttentionProblem) -> bool:
+    """Whether lengths may differ, which no order fixed on the host can balance."""
+    return problem.batch > 1 and (problem.varlen or problem.min_seqlen is not None or problem.q_len < problem.seqlen)
 
 
 def _hopper(*values: Any) -> Config:
@@ -151,7 +169,7 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
     k_width, v_width = tile_widths(problem)
     stage_choices = (3, 5, 7) if problem.page_size else (2, 3, 4)
     for block_m, block_n, warps, stages, splits in itertools.product(
-        sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4), stage_choices, _SPLITS_PER_SM[1:]
+        sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, _SPLITS_PER_SM[1:]
     ):
         config = _tiled(block_m, block_n, warps, stages, False, False, splits)
         values_per_thread = block_n * (k_width + v_width) // (32 * warps)
@@ -183,8 +201,10 @@ def _matmul_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
 def _hopper_configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     k_width, v_width = (padded_width(dim, 16) for dim in (problem.head_dim, problem.v_head_dim))
     for values in itertools.product(*_CHOICES[HOPPER].values()):
-        block_m, block_n, stages, holds_queries = values[:4]
+        block_m, block_n, stages, holds_queries, _, claims_jobs = values[:6]
+        if claims_jobs and not _has_uneven_jobs(problem):
+            continue
         tile_registers = v_width // 2 + block_n * 3 // 4 + holds_queries * min(k_width, 128) // 4
-        buffers = 2 * (block_m * k_width + stages * block_n * (k_width + v_width))
+        buffers = 2 * (query_stages(problem) * block_m * k_width + stages * block_n * (k_width + v_width))
         if tile_registers <= (208 if block_m == 128 else 128) and buffers < target.shared_memory - 4096:
             yield _hopper(*values)

@@ -44,6 +44,11 @@ def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
     return sum(k_widths), padded_width(problem.v_head_dim, narrowest_tile(problem, problem.v_quant))
 
 
+def query_stages(problem: AttentionProblem) -> int:
+    """The Hopper variant's buffers for Q. Narrow heads make short jobs, so the next one's Q has to load early."""
+    return 2 if problem.head_dim <= 64 else 1
+
+
 @dataclass(frozen=True)
 class Tiling:
     """KV heads are counted through the whole batch."""

@@ -12,6 +12,12 @@ def await_earlier_kernels(DEPENDENT_LAUNCH: tl.constexpr) -> None:
     """Comes before any memory access. From sm90 on, a kernel may start while the one before it is still running."""
     if DEPENDENT_LAUNCH:
         gdc_wait()
+
+
+@triton.jit
+def admit_next_kernel(DEPENDENT_LAUNCH: tl.constexpr) -> None:
+    """Once every program has come here or ended, the next kernel's programs take what room there is, and wait."""
+    if DEPENDENT_LAUNCH:
         gdc_launch_dependents()
 
 
@@ -23,17 +29,22 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
+def starts_at_last_rows(section: tl.tensor, sections: tl.tensor) -> tl.tensor:
+    """Under a causal mask the last rows take longest.
+
+    They go first in the final section, and before it the order alternates, so neighbouring jobs are alike.
+    """
+    return (sections - section) & 1 == 1
+
+
+@triton.jit
 def locate_tile(
     index: tl.tensor, row_tiles: tl.tensor, sections: tl.tensor, section_heads: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The head and row tile of the index-th job.
-
-    Heads are taken a section at a time, so that their K and V stay in L2. Under a causal mask the last rows take
-    longest. They go first in the final section, and before it the order alternates, so neighbouring jobs are alike.
-    """
+    """The head and row tile of the index-th job. Heads go a section at a time, so that their K and V stay in L2."""
     section, within = divide(index, row_tiles * section_heads)
     rank, head = divide(within, section_heads)
-    return section * section_heads + head, tl.where((sections - section) & 1 == 1, row_tiles - 1 - rank, rank)
+    return section * section_heads + head, tl.where(starts_at_last_rows(section, sections), row_tiles - 1 - rank, rank)
 
 
 @triton.jit

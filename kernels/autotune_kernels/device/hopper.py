@@ -9,20 +9,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from autotune_kernels.device.addressing import await_earlier_kernels
+from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels
 from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Sequence, Strided
-from autotune_kernels.device.hopper_pipeline import (
-    GROUP_ROWS,
+from autotune_kernels.device.hopper_jobs import (
     Job,
     Sizes,
-    await_tile,
+    claim_jobs,
     first_key_of,
     job_count,
-    load_tiles,
     locate_job,
-    make_ring,
-    release_tile,
+    make_tickets,
+    next_job,
 )
+from autotune_kernels.device.hopper_loading import load_tiles
+from autotune_kernels.device.hopper_rings import GROUP_ROWS, await_tile, make_ring, release_tile
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, visible_keys
 from autotune_kernels.device.numerics import LOG2_E, LOWEST
 from autotune_kernels.device.results import normalize, store_partial, store_rows
@@ -30,6 +30,8 @@ from autotune_kernels.device.softmax import softmax_step
 
 # Never sleeps, as a sum of weights is not negative. But ptxas must now finish the softmax before it waits for P·V.
 FINISH_FIRST = gl.constexpr("{ .reg .pred p; setp.lt.f32 p, $1, 0.0; @p nanosleep.u32 0; mov.b32 $0, $1; }")
+
+LOADERS = gl.constexpr(3)
 
 
 class State(NamedTuple):
@@ -137,7 +139,7 @@ def attend_tile(
     SPEC: gl.constexpr,
 ) -> State:
     total, weights, shrink, row_max, row_sum, turn = state
-    _, k_ring, v_ring = rings
+    _, k_ring, v_ring, _ = rings
     weights = as_operand(weights, total, v_ring.buffers.dtype)
     keys = await_tile(k_ring, turn + 1)
     values = await_tile(v_ring, turn)
@@ -195,20 +197,21 @@ def do_math(
     sizes: Sizes,
     scale: gl.tensor,
     GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
     V_DIM: gl.constexpr,
     Q_HELD: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    q_ring, k_ring, v_ring = rings
-    GROUPS: gl.constexpr = q_ring.buffers.shape[0]
+    q_ring, k_ring, v_ring, tickets = rings
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     V_WIDTH: gl.constexpr = v_ring.buffers.shape[4]
     ALL_HELD: gl.constexpr = q_ring.buffers.shape[4] == Q_HELD
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
-    turn = 0
+    turn, lap = 0, 0
     q_turn = turn + GROUP
-    for lap in range(job_count(sizes)):
-        job, sequence = locate_job(lap, lengths, sizes, GROUPS * GROUP_ROWS, BLOCK_N, SPEC)
+    index = next_job(tickets, lap, SPEC)
+    while index < job_count(sizes):
+        job, sequence = locate_job(index, lengths, sizes, GROUPS * GROUP_ROWS, BLOCK_N, SPEC)
         if job.first_token < sequence.q_len:
             tokens = job.first_token + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
             context = (job, sequence, sizes, tokens, scale)
@@ -236,6 +239,8 @@ def do_math(
             store_results(outputs, total, state.row_max, state.row_sum, job, sequence, sizes, GROUP, V_DIM, SPEC)
             turn = state.turn + 1
             q_turn += GROUPS
+        lap += 1
+        index = next_job(tickets, lap, SPEC)
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
@@ -243,6 +248,7 @@ def hopper_attention(
     q: Strided,
     k: Strided,
     v: Strided,
+    claimed: gl.tensor,
     outputs: Outputs,
     lengths: Lengths,
     terms: ScoreTerms,
@@ -260,49 +266,57 @@ def hopper_attention(
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
+    Q_STAGES: gl.constexpr,
     Q_HELD: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Query heads are numbered through the whole batch. A launch takes its sections of them from `first_head` on."""
+    """Query heads are numbered through the whole batch. A launch takes its sections of them from `first_head` on.
+
+    `claimed` counts the jobs that have been taken, for each split. It is None unless programs claim their jobs.
+    """
     GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
     K_DIM: gl.constexpr = K.dim
     V_DIM: gl.constexpr = V.dim
     dtype: gl.constexpr = q.data.dtype.element_ty
     rings = (
-        make_ring(dtype, GROUPS, GROUP_ROWS, K.width, 1),
+        make_ring(dtype, Q_STAGES * GROUPS, GROUP_ROWS, K.width, 1),
         make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
+        make_tickets(GROUPS + LOADERS),
     )
     sizes = Sizes(
         q_len, seqlen, appended, window_left, window_right, kv_heads, first_head, sections, row_tiles, section_heads
     )
     scale = softmax_scale * LOG2_E
     await_earlier_kernels(SPEC.dependent_launch)
+    admit_next_kernel(SPEC.dependent_launch)
     # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, V_DIM, Q_HELD, SPEC)),
-                (load_tiles, (q, rings[0], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (k, rings[1], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (v, rings[2], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (load_tiles, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (claim_jobs, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
             ],
-            [4, 1, 1, 1],
-            [240, 24, 24, 24],
+            [4, 1, 1, 1, 1],
+            [240, 24, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
             [
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 2, V_DIM, Q_HELD, SPEC)),
-                (load_tiles, (q, rings[0], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (k, rings[1], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (v, rings[2], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 2, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (load_tiles, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (load_tiles, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (claim_jobs, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
             ],
-            [4, 4, 1, 1, 1],
-            [160, 160, 32, 32, 32],
+            [4, 4, 1, 1, 1, 1],
+            [160, 160, 32, 32, 32, 32],
         )

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from autotune_kernels.device.addressing import await_earlier_kernels, row_offsets, tile_pointers
+from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels, row_offsets, tile_pointers
 from autotune_kernels.device.arguments import Outputs, Strided
 from autotune_kernels.device.numerics import LOWEST, round_to
 from autotune_kernels.device.softmax import softmax_finish
@@ -124,6 +124,7 @@ def combine_splits(
 ) -> None:
     """Merges the splits' shares. The tile's shape is picked at run time, so that one binary serves every length."""
     await_earlier_kernels(DEPENDENT_LAUNCH)
+    admit_next_kernel(DEPENDENT_LAUNCH)
     if splits <= FEW_SPLITS:
         combine_rows(outputs, row_count, batch_tokens, head_count, splits, FEW_SPLITS_TILE, DIM)
     else:

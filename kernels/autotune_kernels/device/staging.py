@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.device.addressing import (
+    admit_next_kernel,
     await_earlier_kernels,
     divide,
     locate_keys,
@@ -70,6 +71,7 @@ def stage_kv(
 ) -> None:
     """Heads are numbered through the whole batch. A launch stages those from `first_head` on, in `tiles` tiles each."""
     await_earlier_kernels(SPEC.dependent_launch)
+    admit_next_kernel(SPEC.dependent_launch)
     slot, tile = divide(tl.program_id(0), tiles)
     batch, head = divide(first_head + slot, kv_heads)
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)

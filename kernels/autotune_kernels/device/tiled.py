@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.device.addressing import (
+    admit_next_kernel,
     await_earlier_kernels,
     divide,
     locate_keys,
@@ -157,6 +158,9 @@ def tiled_attention(
     slot, row_tile = locate_tile(tl.program_id(0), row_tiles, sections, section_heads)
     batch, kv_head = divide(first_head + slot, kv_heads)
     await_earlier_kernels(SPEC.dependent_launch)
+    # `combine_splits` may come in now. Another kernel's programs would crowd the multiprocessors that have room.
+    if SPEC.may_split and tl.num_programs(1) > 1:
+        admit_next_kernel(SPEC.dependent_launch)
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
     first_token = row_tile * BLOCK_M // SPEC.group_size
     if first_token >= sequence.q_len:
@@ -193,6 +197,7 @@ def tiled_attention(
         first_key = tl.where(step < clear_begin, step, step + skipped)
         state = attend_tile(state, rows, k, v, terms, keys, first_key, end, BLOCK_N, K, V, SPEC)
 
+    admit_next_kernel(SPEC.dependent_launch)
     total, row_max, row_sum = state
     total = merge_planes(total) * tensor_scale(v, V)
     if SPEC.integer_values:

@@ -1,0 +1,62 @@
+"""The buffers in shared memory through which the Hopper kernel's warps hand each other their work."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+GROUP_ROWS = gl.constexpr(64)
+
+
+class Ring(NamedTuple):
+    """Buffers used in turn. Their loader waits until one is `free`; its readers wait until it is `full`."""
+
+    buffers: Any
+    full: Any
+    free: Any
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(made.index(index), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def make_ring(
+    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr
+) -> Ring:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16, rank=4)
+    buffers = gl.allocate_shared_memory(dtype, [COUNT, 1, 1, ROWS, WIDTH], LAYOUT)
+    return Ring(buffers, barriers(COUNT, 1), barriers(COUNT, READERS))
+
+
+@gluon.jit
+def place_in(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The buffer that the turn-th tile goes through, and the phase of its barriers then."""
+    COUNT: gl.constexpr = ring.buffers.shape[0]
+    unsigned = turn.to(gl.uint32)
+    return (unsigned % COUNT).to(gl.int32), (unsigned // COUNT & 1).to(gl.int32)
+
+
+@gluon.jit
+def await_tile(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    index, phase = place_in(ring, turn)
+    mbarrier.wait(ring.full.index(index), phase)
+    return ring.buffers.index(index).reshape([ring.buffers.shape[3], ring.buffers.shape[4]])
+
+
+@gluon.jit
+def release_tile(ring: Ring, turn: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(place_in(ring, turn)[0]))
+
+
+@gluon.jit
+def await_vacancy(ring: Ring, turn: gl.tensor) -> gl.tensor:
+    """Returns the buffer that the turn-th tile is to be written to."""
+    index, phase = place_in(ring, turn)
+    mbarrier.wait(ring.free.index(index), phase ^ 1)
+    return index
