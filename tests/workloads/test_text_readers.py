@@ -94,11 +94,26 @@ def test_csv(described, save, text):
         (CSV.replace("kv_quant", "kv_qant"), "line 1: unknown column 'kv_qant': did you mean kv_quant"),
         (CSV.replace("kv_quant", "bs"), "two columns stand for batch"),
         (CSV.splitlines()[0], "no rows"),
+        ("head_dim;seqlen;calls\n64;128;12.000\n", "line 2: calls 12.000 is ambiguous: write 12000 or"),
     ],
 )
 def test_bad_csv(described, save, text, message):
     with pytest.raises(InvalidInputError, match=message):
         described(save(text))
+
+
+@pytest.mark.parametrize(
+    ("line", "ending"),
+    [
+        ("seqlen = 4k\n", 'write "4k" in quotes'),
+        ("heads = 16/8", 'write "16/8" in quotes'),
+        ('kv_quant = ["none", q8_0]\n', 'write "q8_0" in quotes'),
+        ("seqlen = 1, 2  # both\n", r"column 11\)"),
+    ],
+)
+def test_a_sweep_file_names_the_word_that_needs_quotes(described, save, line, ending):
+    with pytest.raises(InvalidInputError, match=f"not valid TOML.*{ending}$"):
+        described(save(f"[[grid]]\n{line}"))
 
 
 def test_csv_calls_add_up_and_other_columns_are_named(save):

@@ -29,6 +29,7 @@ _COLUMNS = {name.replace("_", ""): name for name in AXIS_NAMES} | {
     other: name for name, others in _OTHER_NAMES.items() for other in others.split()
 }
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,' \u2019]\d{3})+")
+_POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,9 @@ def _fields(columns: list[str | None], cells: list[str]) -> Json:
 
 
 def _ungrouped(name: str, cell: str) -> str:
-    """Reads 4,096 as a number, but not 256,512, which may be a list."""
+    """Reads 4,096 as a number, but not 256,512, which may be a list, nor 12.000, which may be twelve."""
+    if name == "calls" and _POINT_OR_GROUP.fullmatch(cell):
+        raise InvalidInputError(f"calls {cell} is ambiguous: write {cell.replace('.', '')} or {cell}0")
     if name not in (*LENGTHS, "calls") or not _GROUPED_DIGITS.fullmatch(cell):
         return cell
     number = int(re.sub(r"\D", "", cell))

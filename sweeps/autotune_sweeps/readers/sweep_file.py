@@ -17,7 +17,7 @@ def read_sweep_file(text: str) -> Reading:
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InvalidInputError(f"not valid TOML: {error}") from error
+        raise InvalidInputError(f"not valid TOML: {error}{_quoting_hint(text, error)}") from error
     tables = [table for key in list(document) if key.lower() == "grid" for table in _listed(document.pop(key))]
     if not tables or not all(isinstance(table, dict) for table in tables):
         raise InvalidInputError("a sweep file needs at least one table headed [[grid]]")
@@ -29,6 +29,17 @@ def read_sweep_file(text: str) -> Reading:
         inherited = common.without({name for values in own.values() for name in values[0]})
         grids.append(Grid(inherited.axes | own, where))
     return Reading(grids)
+
+
+def _quoting_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Flags take 4k and 16/8 bare, so people write them bare here too."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
+    values = re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line).partition("=")[2]
+    for word in re.findall(r"[\w/.-]+", values):
+        if not re.fullmatch(r"true|false|[\d_.-]+", word):
+            return f': write "{word}" in quotes'
+    return ""
 
 
 def _listed(value: Any) -> list[Any]:
