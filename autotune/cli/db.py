@@ -1,6 +1,7 @@
 """`autotune db`: info, export, import and prune."""
 
 import os
+import re
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -69,7 +70,7 @@ def export(
 
         _print_merged(f"Pushed to {client.shown(destination)}", client.push(destination, records))
     else:
-        path = Path(os.path.expanduser(destination))
+        path = _file_named(destination)
         if store.path and path.exists() and path.samefile(store.path):
             raise InvalidInputError(f"{destination} is the database itself: name another file")
         if path.suffix.lower() in _MISLEADING_SUFFIXES:
@@ -97,8 +98,11 @@ def import_(
 
         records = client.pull(source, arch=arch, winners_only=winners_only)
     else:
-        records = read_export(Path(os.path.expanduser(source)))
+        records = read_export(_file_named(source))
     wanted = [r for r in records if arch in (None, r.device.arch) and (isinstance(r, Winner) or not winners_only)]
+    if records and not wanted:
+        arches = ", ".join(sorted({record.device.arch for record in records}))
+        print_note(f"--gpu or --winners-only leaves out every result: they are for {arches}")
     store = Store(db, writable=True)
     merged = store.merge(wanted)
     _note_unusable(wanted)
@@ -138,6 +142,15 @@ def _note_unusable(records: list[Measurement]) -> None:
 
 def _is_service(place: str) -> bool:
     return place.lower().startswith(("http://", "https://"))
+
+
+def _file_named(place: str) -> Path:
+    """An address must not pass for a file's name, nor be shown with its password."""
+    if scheme := re.match(r"[\w+]{2,}://", place):
+        raise InvalidInputError(f"a {scheme[0]} URL is no file or service: a database's URL goes after --db")
+    if re.fullmatch(r"([\w-]+(\.[\w-]+)*|\[[0-9a-f:]+\]):[0-9]{2,5}/?", place):
+        raise InvalidInputError(f"{place} looks like an address: write http://{place}, or ./{place} for a file")
+    return Path(os.path.expanduser(place))
 
 
 def _amount(winners: int, measurements: int) -> str:

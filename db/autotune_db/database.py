@@ -17,7 +17,8 @@ from autotune_db.errors import StoreError
 LOCK_TIMEOUT_S = 120
 CONNECT_TIMEOUT_S = 3
 _ADVISORY_LOCK = int.from_bytes(b"autotune")
-_DAMAGED = "is damaged or is not an autotune database: move it away, or name another with --db or AUTOTUNE_DB"
+OR_NAME_ANOTHER = ", or name another with --db or AUTOTUNE_DB"
+_DAMAGED = f"is damaged or is not an autotune database: replace it or move it away{OR_NAME_ANOTHER}"
 _SQLITE_CAUSES = {
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
     sqlite3.SQLITE_NOTADB: _DAMAGED,
@@ -87,7 +88,7 @@ class Database:
         with self.transaction(write=True) as connection:
             revision = self._revision(connection)
             self.require_intact(connection)
-            if self.path and not (os.access(self.path, os.W_OK) and os.access(self.path.resolve().parent, os.W_OK)):
+            if self.path and not _may_write(self.path):
                 raise StoreError(f"database {self.name} {_SQLITE_CAUSES[sqlite3.SQLITE_READONLY]}")
             if revision != schema.REVISION:
                 migrations.upgrade(connection)
@@ -113,10 +114,12 @@ class Database:
         if schema.VERSION_TABLE not in tables:
             return None
         revision = connection.exec_driver_sql(f"SELECT version_num FROM {schema.VERSION_TABLE}").scalar()
+        if revision is None:
+            raise StoreError(f"database {self.name} {_DAMAGED}")
         if revision not in migrations.known_revisions():
             raise StoreError(
                 f"database {self.name} is from a newer release (schema {revision}, this one knows {schema.REVISION}): "
-                "upgrade autotune, or name another with --db or AUTOTUNE_DB"
+                f"upgrade autotune{OR_NAME_ANOTHER}"
             )
         return str(revision)
 
@@ -149,6 +152,12 @@ class Database:
             known = _SQLITE_CAUSES.get(getattr(cause, "sqlite_errorcode", 0) & 0xFF)
             first_line = str(cause).partition("\n")[0]
             raise StoreError(f"database {self.name} {known or f'cannot be used: {first_line}'}") from error
+
+
+def _may_write(path: Path) -> bool:
+    """The mode binds root too: an export replaces a frozen file, and with it whatever was added there."""
+    is_frozen = not path.stat().st_mode & 0o222
+    return not is_frozen and os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)
 
 
 def _parse(location: str) -> URL:

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune_db import jsonl
+from autotune_db.database import OR_NAME_ANOTHER
 from autotune_db.errors import StoreError
 from autotune_db.records import Measurement
 from autotune_db.store import Store
 
 SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
-_SQLITE_MAGIC = b"SQLite format 3\0"
 _READ_ONLY = 0o444
 
 
@@ -24,7 +24,13 @@ def read_export(path: Path) -> list[Measurement]:
             return jsonl.load(path.read_bytes(), str(path))
     except OSError as error:
         raise StoreError(f"{path} cannot be read: {error.strerror}") from error
-    records, unreadable = Store(path).contents()
+    try:
+        store = Store(path)
+        records, unreadable = store.contents()
+    except StoreError as error:  # --db names the other end of an import
+        raise StoreError(str(error).removesuffix(OR_NAME_ANOTHER)) from error
+    if not store.exists:
+        raise StoreError(f"{path} is a SQLite file with no tables: make an export with `autotune db export FILE`")
     if unreadable:
         raise StoreError(f"{path} is damaged: {unreadable} of its rows cannot be read. Export it again")
     return records
@@ -70,4 +76,4 @@ def _is_sqlite(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+        return file.read(len(jsonl.SQLITE_MAGIC)) == jsonl.SQLITE_MAGIC

@@ -13,6 +13,7 @@ from autotune_db.records import Measurement, Winner, canonical
 
 FORMAT = "autotune"
 VERSION = 1
+SQLITE_MAGIC = b"SQLite format 3\0"
 _HEADER = {"format": FORMAT, "version": VERSION}
 _END = {"end": True}
 _RECORD_TYPES: dict[str, type[Measurement]] = {"winner": Winner, "measurement": Measurement}
@@ -26,6 +27,8 @@ def dump(records: Iterable[Measurement]) -> Iterator[bytes]:
 
 def load(content: bytes, name: str) -> list[Measurement]:
     """All of the records, or a StoreError that names the first bad line."""
+    if content.startswith(SQLITE_MAGIC):
+        raise StoreError(f"{name} is a SQLite database, which cannot be streamed: give `autotune db import` its name")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:

@@ -48,6 +48,19 @@ def test_a_frozen_export_is_read_only_and_can_be_made_again(cli, tmp_path):
     assert held(tmp_path / "frozen.db") == [winner()]
 
 
+def test_not_even_root_writes_to_a_frozen_export(cli, tmp_path):
+    write_export(frozen := tmp_path / "frozen.db", [winner()])
+    write_export(tmp_path / "more.jsonl", RECORDS)
+    assert "read-only" in cli("db", "import", tmp_path / "more.jsonl", "--db", frozen, status=2)
+    assert held(frozen) == [winner()]
+
+
+def test_an_import_says_when_its_filter_leaves_nothing(capsys, tmp_path):
+    write_export(tmp_path / "all.jsonl", RECORDS)
+    assert main(["db", "import", str(tmp_path / "all.jsonl"), "--gpu", "sm80"]) == 0
+    assert "they are for sm86, sm90" in capsys.readouterr().err
+
+
 def test_import_takes_part_of_a_file(cli, tmp_path):
     write_export(tmp_path / "all.jsonl", RECORDS)
     cli("db", "import", tmp_path / "all.jsonl", "--winners-only", "--gpu", "sm90")
@@ -77,6 +90,9 @@ def test_a_mistyped_database_or_gpu_does_not_empty_an_export(cli, tmp_path):
         ("export", "results.csv", "never .csv"),
         ("export", "~no-such-user/results.jsonl", "no folder"),
         ("import", "~no-such-user/results.jsonl", "No such file"),
+        ("export", "127.0.0.1:8642", "write http://127.0.0.1:8642"),
+        ("import", "localhost:8642", "write http://localhost:8642"),
+        ("export", "sqlite:///other.db", "goes after --db"),
     ],
 )
 def test_bad_file_names(cli, monkeypatch, tmp_path, command, name, cause):
@@ -84,6 +100,12 @@ def test_bad_file_names(cli, monkeypatch, tmp_path, command, name, cause):
     monkeypatch.chdir(tmp_path)
     assert cause in cli("db", command, name, status=2)
     assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("command", ["import", "export"])
+def test_a_database_url_in_place_of_a_file_keeps_its_password(cli, command):
+    Store(writable=True).add(RECORDS)
+    assert "secret" not in cli("db", command, "postgresql://me:secret@localhost/results", status=2)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +141,32 @@ def test_a_sqlite_export_with_a_bad_row_changes_nothing(cli, isolated_database, 
     execute(str(tmp_path / "other.db"), "UPDATE autotune_measurements SET evidence = '?'")
     assert "2 of its rows" in cli("db", "import", tmp_path / "other.db", status=2)
     assert not isolated_database.exists()
+
+
+@pytest.mark.parametrize(
+    ("statements", "cause"),
+    [
+        (["DROP TABLE autotune_version"], "not an autotune database"),
+        (["DELETE FROM autotune_version"], "damaged"),
+        (["UPDATE autotune_version SET version_num = '9999'"], "newer release"),
+        ([f"DROP TABLE autotune_{name}" for name in ("version", "winners", "measurements")], "no tables"),
+    ],
+)
+def test_a_bad_sqlite_export_is_blamed_and_not_the_database(cli, isolated_database, tmp_path, statements, cause):
+    Store(path := tmp_path / "other.db", writable=True).add(RECORDS)
+    for statement in statements:
+        execute(str(path), statement)
+    error = cli("db", "import", path, status=2)
+    assert cause in error
+    assert "--db" not in error
+    assert not isolated_database.exists()
+
+
+def test_a_piped_sqlite_export_is_refused_by_name(cli, monkeypatch, tmp_path):
+    write_export(tmp_path / "frozen.db", RECORDS)
+    with (tmp_path / "frozen.db").open() as piped:
+        monkeypatch.setattr("sys.stdin", piped)
+        assert "is a SQLite database" in cli("db", "import", "-", status=2)
 
 
 @pytest.mark.parametrize(
