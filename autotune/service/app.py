@@ -77,9 +77,9 @@ def create_app(
         return [answer.to_json(explain=True) for answer in answers[parameters.offset :][: parameters.limit]]
 
     @app.get(RESULTS_PATH, response_class=Response, responses={200: _EXPORT_BODY})
-    def pull(gpu: str | None = None, winners_only: bool = False) -> Response:
+    def pull(parameters: Annotated[models.PullParameters, Query()]) -> Response:
         """The results of every op, as `autotune db export` writes them."""
-        contents = Store(location).contents(arch=arch_named(gpu), winners_only=winners_only)
+        contents = Store(location).contents(arch=arch_named(parameters.gpu), winners_only=parameters.winners_only)
         return Response(b"".join(jsonl.dump(contents.records)), media_type=RESULTS_MEDIA_TYPE)
 
     @app.post(

@@ -40,9 +40,14 @@ def _changes(counts: Any) -> Changes:
 
 def _parse(url: str) -> httpx.URL:
     try:
-        return httpx.URL(url)
+        parsed = httpx.URL(url)
     except httpx.InvalidURL as error:
         raise StoreError(f"the service's URL is malformed: {error}") from None
+    if not 0 <= (parsed.port or 0) <= 65535:  # the resolver would wrap it round to another port
+        raise StoreError(f"the service's URL is malformed: there is no port {parsed.port}")
+    if parsed.query:
+        raise StoreError("the service's URL takes no parameters: narrow the results with --gpu and --winners-only")
+    return parsed
 
 
 def _request(method: str, url: str, **options: Any) -> httpx.Response:

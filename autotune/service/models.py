@@ -29,6 +29,13 @@ class WinnersParameters(FilterParameters):
     limit: int = Field(1000, ge=1, le=10_000)
 
 
+class PullParameters(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    gpu: str | None = Field(None, description="An architecture, such as sm86.")
+    winners_only: bool = False
+
+
 class Answer(BaseModel):
     """A row of `autotune query --json --explain`."""
 

@@ -168,6 +168,7 @@ def test_a_pull_of_one_architectures_winners(server):
         ("/v1/best?gpu=sm86&head_dim=64&seqlen=1k&op=json:loads", 422, "op"),
         ("/v1/winners?dtype=fp64", 400, "fp64"),
         ("/v1/winners?limit=0", 422, "limit"),
+        ("/v1/results?head_dim=64", 422, "head_dim"),
     ],
 )
 def test_a_bad_question(server, path, status, cause):
@@ -197,6 +198,8 @@ def test_the_client_explains_a_refusal(server, cli, monkeypatch, token, cause):
 
 def test_a_wrong_url_changes_nothing(server, cli, isolated_database):
     assert "404" in cli("db", "import", f"{server}/elsewhere", status=2)
+    assert "--gpu" in cli("db", "import", f"{server}/v1/results?gpu=sm86", status=2)
+    assert "no port" in cli("db", "import", f"http://127.0.0.1:{httpx.URL(server).port + 2**16}", status=2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         error = cli("db", "import", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}", status=2)
