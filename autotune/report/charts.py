@@ -48,8 +48,9 @@ def latency_chart(series: tuple[Series, ...]) -> Markup:
         axes.set_yscale("log")
         latencies = [latency for _, points in series for _, latency in points]
         axes.set_ylim(min(latencies) / 1.7, max(latencies) * 1.7)
-        is_wide = max(latencies) > 100 * min(latencies)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if is_wide else (1, 2, 5)))
+        span = max(latencies) / min(latencies)
+        steps = (1,) if span > 100 else (1, 2, 5) if span > 3 else (1, 1.5, 2, 3, 5, 7)  # a scale needs two labels
+        axes.yaxis.set_major_locator(LogLocator(subs=steps))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda latency, _: f"{latency:,g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.set(xlabel="seqlen", ylabel="µs")

@@ -74,7 +74,8 @@ def render_page(
         curve_count=len(curves),
         latency_charts=[_latency_chart(title, points) for title, points in list(curves.items())[:MAX_CHARTS]],
         gain_charts=list(_gains_over_default(by_device)),
-        peer_charts=list(_gains_over_peers(comparisons)),
+        has_comparisons=bool(comparisons),
+        peer_charts=list(_gains_over_peers(comparisons, filters)),
         searches=[(answer, _tried(store, answer)) for answer in answers[:MAX_WINNERS]],
         unsolved_count=len(unsolved),
         unsolved=list(unsolved.items())[:MAX_WINNERS],
@@ -119,10 +120,11 @@ def _gains_over_default(by_device: dict[Device, list[Answer]]) -> Iterator[Chart
             yield _gain_chart(device.label, gains, "the default config")
 
 
-def _gains_over_peers(comparisons: Sequence[Comparison]) -> Iterator[Chart]:
+def _gains_over_peers(comparisons: Sequence[Comparison], filters: Filters) -> Iterator[Chart]:
     gains: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
     for each in comparisons:
-        gains[each.device, each.peer].append((each.problem, each.gain))
+        if matches(each.problem.all_fields(), filters):
+            gains[each.device, each.peer].append((each.problem.describe(), each.gain))
     for (device, peer), own in gains.items():
         yield _gain_chart(f"Against {peer} on {device}", own, peer)
 

@@ -12,7 +12,7 @@ from autotune_kernels.errors import InvalidInputError
 
 class Comparison(NamedTuple):
     device: str
-    problem: str
+    problem: AttentionProblem
     peer: str
     gain: float
     """The peer's time over ours."""
@@ -31,7 +31,7 @@ def read_comparisons(paths: Iterable[Path]) -> list[Comparison]:
 
 def _comparisons(report: Any) -> Iterator[Comparison]:
     for row in report["rows"]:
-        problem, ours = AttentionProblem.from_fields(row["problem"]).describe(), _latency(row)
+        problem, ours = AttentionProblem.from_fields(row["problem"]), _latency(row)
         for peer, result in row["peers"].items():
             if ours and (theirs := _latency(result)):
                 yield Comparison(str(report["device"]), problem, peer, theirs / ours)

@@ -67,6 +67,19 @@ def test_the_page_shows_latency_gains_coverage_and_every_config(report, tmp_path
     assert (page.tags.count("details"), narrowed.tags.count("details")) == (5, 1)
 
 
+def test_the_axes_narrow_the_peers_too(report, tmp_path):
+    bench = bench_file(tmp_path / "bench.json")
+    assert "times as fast as cudnn" in report("--bench", bench, "--seqlen", "4k")
+    other = report("--bench", bench, "--seqlen", "1k")
+    assert "svg" not in other.tags
+    assert "timed against a peer matches" in other
+
+
+def test_a_lone_latency_has_a_scale(report):
+    Store(writable=True).add([attention_winner(H100, latency_us=8.9)])
+    assert {"7", "10", "15"} <= set(report().texts)
+
+
 def test_stored_text_stays_text_and_nothing_is_fetched(report, tmp_path):
     text = '</text></svg><script>alert(1)</script><img src="x"> $\\frac{1$ {{ 7 * 7 }}'
     device = dataclasses.replace(H100, name=text)
