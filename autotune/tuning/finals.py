@@ -13,6 +13,7 @@ CHALLENGERS = 3
 NOISY_CHALLENGERS = 6
 CONTENTION = 0.08  # a brief timing may be off by this much from a sustained one
 LEAST_GAIN = 0.01
+LEAST_ESTIMATED_GAIN = 0.2  # an estimate is off by about half of this
 
 
 async def hold_finals(task: Task, default: Config | None) -> None:
@@ -92,4 +93,4 @@ def _amend(task: Task, trial: Measurement, outcome: Outcome) -> None:
 def _beats(challenger: Outcome, keeper: Outcome) -> bool:
     if challenger.timing and keeper.timing:
         return challenger.timing.clearly_beats(keeper.timing, LEAST_GAIN)
-    return (challenger.estimate or 0.0) < (keeper.estimate or 0.0)
+    return (challenger.estimate or 0.0) * (1 + LEAST_ESTIMATED_GAIN) < (keeper.estimate or 0.0)

@@ -7,21 +7,42 @@ from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config, Resources
 from autotune_kernels.targets import Target
 
-# All in cycles of one multiprocessor.
+# What one multiprocessor does in a cycle.
 _MATMUL_FLOPS = {80: 2048, 90: 4096, 100: 4096}
 _CONSUMER_MATMUL_FLOPS = 512
-_DRAM_BYTES = {80: 10, 90: 13, 100: 24}
+_DRAM_BYTES = {80: 10, 90: 19, 100: 24}
 _CONSUMER_DRAM_BYTES = 6
 _L2_BYTES = 32
 _SHARED_BYTES = 128
 _LANES = 128
-_WARPS_TO_FILL = 6
 _SHARE_WITHOUT_WARPGROUPS = 0.6
-_TILE_LATENCY = 300
-_LOAD_LATENCY = 1200
-_START_UP = 2500
-_HOPPER_START_UP = 6000
-_COMBINE = 3000
+
+# The rest are fitted to timings on an H200. Cycles:
+_TILE_LATENCY = 170
+_LOAD_LATENCY = 830
+_START_UP = 590
+_SECOND_LOOP = 1500
+_HOPPER_START_UP = 5500
+_COMBINE = 7500
+_COMBINE_PER_SPLIT = 41
+# Instructions:
+_PER_SCORE = 8.6
+_PER_MASKED_SCORE = 12
+_PER_VALUE = 0.088
+_PER_CODE = 0.8
+_PER_THREAD = 8.9
+_PER_SPILLED_BYTE = 2.9
+_PER_SHARED_ROW = 5.7
+# Factors:
+_WARPS_TO_FILL = 5.1
+_OUT_OF_REGISTERS = 1.2
+_SHOWING_UNDER_MATMUL = 0.78
+_SHOWING_UNDER_HOPPER_MATMUL = 0.046
+_SHOWING_UNDER_MEMORY = 0.083
+_SHOWING_UNDER_LATENCY = 0.72
+_SHOWING_UNDER_OTHERS = 0.21
+_FIRST_TILE = 1
+_LAST_WAVE = 0.29
 
 
 def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
@@ -33,23 +54,34 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
 
     tokens = min(ceil_div(block_m, tiling.packed_heads), problem.q_len)
     keys = min(pairs_seen(problem) / problem.q_len + (tokens + block_n) / 2, problem.keys_read)
-    tiles = ceil_div(ceil_div(round(keys), block_n), tiling.splits)
-    shared, alone = _tile_cycles(problem, config, target, resources, warps, rereads=tiling.jobs_per_kv_head)
+    most_keys = min(2 * keys, problem.keys_read)
+    tiles, most_tiles = (ceil_div(ceil_div(round(count), block_n), tiling.splits) for count in (keys, most_keys))
+    compute = _compute_cycles(problem, config, target, resources, warps)
+    busy = _overlapped(compute, _memory_cycles(problem, config, target, tiling), _SHOWING_UNDER_MEMORY)
+    running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
+    alone = _overlapped(running, _LOAD_LATENCY / max(config["stages"] - 1, 1), _SHOWING_UNDER_LATENCY)
+
+    # A program's first tile also waits for its instructions, and a second loop has to fill the pipeline again.
+    start_up = _START_UP + _FIRST_TILE * running + _SECOND_LOOP * config.get("unmasked_loop", False)
     waves = programs / (resident * target.multiprocessors)
     # A last, partial wave leaves multiprocessors idle.
-    waves = waves + 0.5 if waves > 1 else 1
-    cycles = waves * (_START_UP + tiles * _overlapped(resident * shared, alone, 0.3))
+    waves = waves + _LAST_WAVE * min(-waves % 1, waves - 1) if waves > 1 else 1
+    cycles = waves * (start_up + tiles * _overlapped(resident * busy, alone, _SHOWING_UNDER_OTHERS))
+    cycles = max(cycles, start_up + most_tiles * _overlapped(busy, alone, _SHOWING_UNDER_OTHERS))
     if config["variant"] == HOPPER:
         cycles += _HOPPER_START_UP * (1 if config["persistent"] else waves)
+    return float(cycles + _other_launches_cycles(problem, config, target, tiling))
 
-    moved = 0.0
+
+def _other_launches_cycles(problem: AttentionProblem, config: Config, target: Target, tiling: Tiling) -> float:
+    cycles = moved = 0.0
     if tiling.splits > 1:
-        cycles += _COMBINE
+        cycles += _COMBINE + _COMBINE_PER_SPLIT * tiling.splits
         moved += 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * tiling.splits
     if config["staged"]:
         cycles += _COMBINE
         moved += 8 * problem.batch * problem.kv_heads * problem.keys_read * (problem.head_dim + problem.v_head_dim)
-    return float(cycles + moved / (_L2_BYTES * target.multiprocessors))
+    return cycles + moved / (_L2_BYTES * target.multiprocessors)
 
 
 def _resident_programs(warps: int, resources: Resources, target: Target) -> int:
@@ -58,28 +90,24 @@ def _resident_programs(warps: int, resources: Resources, target: Target) -> int:
     return max(min(by_registers, by_shared_memory, 48 // warps, 16), 1)
 
 
-def _tile_cycles(
-    problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int, rereads: int
-) -> tuple[float, float]:
-    """What one tile of keys costs a busy multiprocessor, and how long it takes a program that runs alone."""
-    compute = _compute_cycles(problem, config, target, resources, warps)
-    k_width, v_width = tile_widths(problem)
-    row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
-    loaded = config["block_n"] * (2 * (k_width + v_width) if config["staged"] else row_bytes)
-    memory = max(loaded / _L2_BYTES, loaded / rereads / _DRAM_BYTES.get(target.capability, _CONSUMER_DRAM_BYTES))
-    running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
-    waiting = _LOAD_LATENCY / max(config["stages"] - 1, 1)
-    return _overlapped(compute, memory, 0.1), _overlapped(running, waiting, 0.3)
-
-
 def _overlapped(first: float, second: float, showing: float) -> float:
     """Two costs that run side by side. A share of the smaller still shows."""
     return max(first, second) + showing * min(first, second)
 
 
+def _memory_cycles(problem: AttentionProblem, config: Config, target: Target, tiling: Tiling) -> float:
+    """To load one tile of keys. Of the jobs that read it, all but one find it in L2."""
+    k_width, v_width = tile_widths(problem)
+    row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
+    loaded: int = config["block_n"] * (2 * (k_width + v_width) if config["staged"] else row_bytes)
+    dram_bytes = _DRAM_BYTES.get(target.capability, _CONSUMER_DRAM_BYTES)
+    return max(loaded / _L2_BYTES, loaded / tiling.jobs_per_kv_head / dram_bytes)
+
+
 def _compute_cycles(
     problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int
 ) -> float:
+    """What one tile of keys costs a multiprocessor that is kept busy."""
     block_m, block_n = max(config["block_m"], 16), config["block_n"]
     k_width, v_width = tile_widths(problem)
     values = block_n * (k_width + v_width)
@@ -95,11 +123,17 @@ def _compute_cycles(
     matmul = 2 * block_m * block_n * (repeats * k_width + v_width) / rate
     if target.capability >= 90 and not warpgroups:
         matmul /= _SHARE_WITHOUT_WARPGROUPS
-    shared = 2 * (values * (kv_readers + 1) + q_readers * block_m * (k_width + block_n)) / _SHARED_BYTES
+    shared = 2 * (values * (kv_readers + 1) + q_readers * config["block_m"] * (k_width + block_n)) / _SHARED_BYTES
 
     scores = repeats * max(config["block_m"], 8) * block_n
-    per_score = 6 if config.get("unmasked_loop", True) else 7
-    per_value = 0.3 + 3.5 * (problem.is_quantized and not config["staged"]) * (1 if warpgroups else kv_readers)
-    per_thread = 100 + resources.spill_bytes + (0 if by_rows or warps == 1 else 2 * block_m)
+    per_score = _PER_SCORE if config.get("unmasked_loop", True) else _PER_MASKED_SCORE
+    dequantizes = problem.is_quantized and not config["staged"]
+    per_value = _PER_VALUE + _PER_CODE * dequantizes * (1 if warpgroups else kv_readers)
+    per_thread = _PER_THREAD + _PER_SPILLED_BYTE * resources.spill_bytes
+    if not by_rows and warps > 1:
+        per_thread += _PER_SHARED_ROW * config["block_m"]
     issue = (per_score * scores + block_m * v_width + per_value * values + 32 * warps * per_thread) / _LANES
-    return _overlapped(max(matmul, shared), issue, 0.1 if config["variant"] == HOPPER else 0.8)
+    if resources.registers == 255:
+        issue *= _OUT_OF_REGISTERS
+    showing = _SHOWING_UNDER_HOPPER_MATMUL if config["variant"] == HOPPER else _SHOWING_UNDER_MATMUL
+    return _overlapped(max(matmul, shared), issue, showing)

@@ -106,7 +106,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 
     width = max(tile_widths(problem))
     # The Hopper variant starts slowly, so it needs long jobs, and enough of them.
-    if width >= 64 and problem.keys_read >= (1024 if width > 64 else 2048) and problem.q_len >= 128:
+    if width >= 64 and problem.keys_read >= 1024 and problem.q_len >= 128:
         block_n = 128 if width <= 128 else 64
         hopper = _hopper(128, block_n, 2, False, True, _has_uneven_jobs(problem), _needs_gathering(problem), 1)
         if is_legal(problem, hopper, target):
