@@ -15,6 +15,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_sweeps import load_workload
 
@@ -32,8 +33,11 @@ def warmup(workload: Source | Sequence[Source], device: torch.device | str | int
 
     `workload` is what `autotune sweep` takes: a preset's name, a file or a model, or a list of those. `device` is by
     default the current GPU. Nothing is launched, and no tensor is allocated on the GPU.
+
+    A workload cannot describe a call that returns the log-sum-exp, or that uses rotary, `cache_batch_idx`,
+    `cache_leftpad` or `num_splits`. Those have binaries of their own: to compile them, make such a call once.
     """
-    problems = load_workload([workload] if isinstance(workload, str | os.PathLike) else workload).problems
+    problems = load_workload(_sources(workload)).problems
     gpu = gpu_of(_resolved(device))
     if gpu is None or not gpu.is_local:
         warn_once("autotune.warmup has nothing to compile: kernels are compiled only for an NVIDIA GPU")
@@ -59,11 +63,22 @@ def for_each_in_threads(
         list(pool.map(load_kind, kinds.values()))
 
 
+def _sources(workload: Source | Sequence[Source]) -> list[Source]:
+    sources = list(workload) if isinstance(workload, Iterable) and not isinstance(workload, str) else [workload]
+    # No source at all would mean the default preset.
+    if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
+        raise InvalidInputError(f"workload must name a preset, a file or a model, or list some, not {workload!r}")
+    return sources
+
+
 def _resolved(device: torch.device | str | int | None) -> torch.device:
-    if device is None and not torch.cuda.is_available():
-        return torch.device("cpu")
-    named = torch.device("cuda" if device is None else device)
-    return torch.device("cuda", torch.cuda.current_device()) if named == torch.device("cuda") else named
+    try:
+        named = torch.device("cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device)
+    except (RuntimeError, TypeError):
+        raise InvalidInputError(f'device must be a GPU, such as 0 or "cuda:0", not {device!r}') from None
+    if named != torch.device("cuda"):
+        return named
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

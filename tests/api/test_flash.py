@@ -209,3 +209,12 @@ def test_warmup_without_a_gpu_says_so_and_still_checks_its_workload():
         autotune.warmup("gemma3-12b", "cpu")
     with pytest.raises(autotune.InvalidInputError, match=r"missing\.toml"):
         autotune.warmup(["default", "missing.toml"], "cpu")
+
+
+@pytest.mark.parametrize(
+    ("workload", "device", "cause"),
+    [([], "cpu", "workload"), (None, "cpu", "workload"), ([3], "cpu", "workload"), ("default", "gpu", "device")],
+)
+def test_warmup_names_a_bad_argument(workload, device, cause):
+    with pytest.raises(autotune.InvalidInputError, match=f"{cause} must"):
+        autotune.warmup(workload, device)
