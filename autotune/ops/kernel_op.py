@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -151,7 +152,13 @@ class KernelOp:
                 f"{type(error).__name__}: {error}"
             ) from error
         scalars = {name: value for name, value in fields.items() if not isinstance(value, torch.dtype)}
-        return Tensors(self.complete(scalars | made, f"the inputs of {self.name}"))
+        if not isinstance(made, Mapping):
+            raise InvalidInputError(f"the inputs of {self.name} must be a dict by name, not a {type(made).__name__}")
+        arguments = self.complete({**scalars, **made}, f"the inputs of {self.name}")
+        for name in (*self.output_names, *self.in_place_names):
+            if not isinstance(arguments[name], torch.Tensor):
+                raise InvalidInputError(f"{self.name} writes {name}, so its inputs must give a tensor for it")
+        return Tensors(arguments)
 
     def complete(self, arguments: Arguments, origin: str) -> Arguments:
         """In the kernel's order, with its defaults."""
@@ -190,9 +197,16 @@ class KernelOp:
     def plan(self, problem: Problem, config: Config, tensors: Tensors, target: Target) -> list[Launch]:
         arguments = self._launch_arguments(tensors.arguments, config)
         options = {name: value for name, value in config.items() if name in LAUNCH_OPTIONS}
-        grid = tuple(self.grid(arguments | options))
+        grid = self._checked_grid(self.grid(arguments | options))
         options = {name: value for name, value in options.items() if name not in arguments}
         return [Launch(self.kernel.jit, grid, arguments, options)]
+
+    def _checked_grid(self, grid: Any) -> tuple[int, ...]:
+        """The launcher would drop a fourth axis, and launch nothing for a negative one, both in silence."""
+        sizes = grid if isinstance(grid, Sequence) else ()
+        if not 1 <= len(sizes) <= 3 or any(not isinstance(size, numbers.Integral) or size < 0 for size in sizes):
+            raise InvalidInputError(f"the grid of {self.name} must be 1 to 3 whole numbers, as (8, 2), not {grid!r}")
+        return tuple(map(int, sizes))
 
     def _launch_arguments(self, given: Arguments, config: Config) -> Arguments:
         arguments = self.defaults | given | config

@@ -18,7 +18,7 @@ ATTENTION_OP = "autotune_kernels.attention.op:ATTENTION"
 @functools.cache
 def load_op(reference: str) -> AnyOp:
     """The op at `package.module:name` or `path/to/file.py:name`. Modules are also looked for in the current folder."""
-    where, _, name = reference.rpartition(":")
+    where, _, name = reference.rpartition(":") if isinstance(reference, str) else ("", "", "")
     if not where or not name:
         raise InvalidInputError(f"{reference!r} does not name an op: write module:name or file.py:name")
     module = _import(where)

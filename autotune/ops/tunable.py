@@ -52,14 +52,14 @@ def tunable(
         op = KernelOp(
             name=name or kernel.function.__name__,
             kernel=kernel,
-            configs=list({canonical(flat): flat for flat in map(_flattened, configs)}.values()),
-            key=_names(key),
+            configs=list({canonical(flat): flat for flat in map(_flattened, _listed("configs", configs))}.values()),
+            key=_names("key", key),
             grid=grid,
             inputs=inputs,
             reference=reference,
-            output_names=_names(outputs),
-            in_place_names=_names(in_place),
-            problems=[dict(fields) for fields in problems],
+            output_names=_names("outputs", outputs),
+            in_place_names=_names("in_place", in_place),
+            problems=[_fields(fields) for fields in _listed("problems", problems)],
             legal=legal,
             count_flops=flops,
             tolerance=tolerance,
@@ -115,12 +115,26 @@ class TunableKernel:
         return prepare(op, problem, Tensors(complete), tensors)
 
 
-def _names(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def _listed(argument: str, values: Any) -> list[Any]:
+    if isinstance(values, Mapping) or not isinstance(values, Iterable):
+        raise InvalidInputError(f"{argument} must be a list, not {values!r}")
+    return list(values)
+
+
+def _names(argument: str, names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else _listed(argument, names)
+
+
+def _fields(problem: Any) -> Arguments:
+    if not isinstance(problem, Mapping):
+        raise InvalidInputError(f"each of problems must be a dict of the key's values, not {problem!r}")
+    return dict(problem)
 
 
 def _flattened(config: Any) -> Config:
     if not isinstance(config, Mapping):
+        if not hasattr(config, "all_kwargs"):
+            raise InvalidInputError(f"each of configs must be a triton.Config or a dict, not {config!r}")
         if config.pre_hook is not None:
             raise UnsupportedError(
                 "a config's pre_hook cannot be stored: do its work in the kernel, or before the call"
@@ -135,6 +149,11 @@ def _flattened(config: Any) -> Config:
 def _check(op: KernelOp) -> None:
     if op.name == "attention":
         raise InvalidInputError("attention is the built-in op's name: give yours another with name=")
+    for argument, function in (("grid", op.grid), ("inputs", op.inputs), ("reference", op.reference)):
+        if not callable(function):
+            raise InvalidInputError(f"{argument} of {op.name} must be a function, not {function!r}")
+    if op.tolerance is not None and not (isinstance(op.tolerance, int | float) and op.tolerance >= 0):
+        raise InvalidInputError(f"tolerance of {op.name} must be a number from 0, not {op.tolerance!r}")
     if not op.configs:
         raise InvalidInputError(f"{op.name} needs at least one config")
     if not (op.output_names or op.in_place_names):

@@ -132,6 +132,14 @@ def test_the_source_hash_follows_helpers_and_constants_but_not_comments(tmp_path
         ({"in_place": []}, "nothing to check"),
         ({"problems": [{"n": 4}]}, "needs a value for x"),
         ({"name": "attention"}, "built-in"),
+        ({"configs": {"BLOCK": 64}}, "configs must be a list"),
+        ({"configs": [64]}, "a triton.Config or a dict, not 64"),
+        ({"key": None}, "key must be a list"),
+        ({"problems": {"x": "float32", "n": 4}}, "problems must be a list"),
+        ({"problems": [4]}, "a dict of the key's values"),
+        ({"grid": (8,)}, "grid of axpy_kernel must be a function"),
+        ({"reference": None}, "reference of axpy_kernel must be a function"),
+        ({"tolerance": -1.0}, "tolerance of axpy_kernel must be a number from 0"),
     ],
 )
 def test_a_bad_definition_says_what_is_wrong(change, cause):
@@ -154,6 +162,28 @@ def test_a_bad_definition_says_what_is_wrong(change, cause):
 def test_a_bad_call_says_what_is_wrong(device, call, cause):
     with pytest.raises(autotune.AutotuneError, match=cause):
         call(torch.zeros(4, device=device))
+
+
+@pytest.mark.parametrize("grid", [1, (), (1.0,), (-1,), (1, 1, 1, 2)], ids=str)
+def test_a_bad_grid_is_refused_before_the_launch(device, grid):
+    kernel, x = autotune.tunable(**SETTINGS | {"grid": lambda args: grid})(axpy_kernel), torch.ones(4, device=device)
+    with pytest.raises(autotune.InvalidInputError, match="grid of axpy_kernel must be 1 to 3 whole numbers"):
+        kernel(x, x, 4, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"inputs": lambda device, x, n: (x, n)}, "a dict by name, not a tuple"), ({"outputs": ["n"]}, "writes n, so")],
+)
+def test_bad_inputs_say_what_is_wrong(change, cause):
+    op = autotune.tunable(**SETTINGS | change)(axpy_kernel)._op
+    with pytest.raises(autotune.InvalidInputError, match=cause):
+        op.make_inputs(PROBLEM, "meta", 0)
+
+
+def test_best_config_takes_an_ops_name_and_not_the_op():
+    with pytest.raises(autotune.InvalidInputError, match="write module:name"):
+        autotune.best_config(gpu="sm86", op=axpy, x="float32", n=4)
 
 
 def test_the_example_is_right_on_ragged_sizes(device):
