@@ -30,12 +30,14 @@ class Launched(NamedTuple):
     function: int
     grid_and_block: tuple[int, ...]
     shared_memory: int
+    device: int
     stream: int
     parameters: tuple[int, ...]
 
 
 class _ThreadState(threading.local):
     stream = 0
+    device = 0
 
 
 class FakeGpu:
@@ -48,7 +50,7 @@ class FakeGpu:
         self.thread = _ThreadState()
         self.compiles = []
 
-        torch._C._cuda_getDevice = int
+        torch._C._cuda_getDevice = lambda: self.thread.device
         torch._C._cuda_getCurrentRawStream = lambda device: self.thread.stream
         driver = CudaDriver()
         driver.get_current_device = torch._C._cuda_getDevice
@@ -58,7 +60,7 @@ class FakeGpu:
         triton.knobs.runtime.kernel_load_end_hook.add(self._note_load)
         triton.knobs.compilation.listener = self._note_compile
         torch.cuda.is_available = lambda: False
-        torch.cuda.device = lambda device: contextlib.nullcontext()
+        torch.cuda.device = self._on_device
 
         from autotune import devices
         from autotune.dispatch import preparing
@@ -70,6 +72,14 @@ class FakeGpu:
     def loads(self):
         return len(self._kernels)
 
+    @contextlib.contextmanager
+    def _on_device(self, device):
+        previous, self.thread.device = self.thread.device, device if isinstance(device, int) else self.card.index
+        try:
+            yield
+        finally:
+            self.thread.device = previous
+
     def _note_compile(self, *, src, cache_hit, **others):
         if not cache_hit:
             self.compiles.append(src.name)
@@ -79,7 +89,7 @@ class FakeGpu:
         self._kernels[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
 
     @contextlib.contextmanager
-    def watching(self):
+    def watching(self, during_launch=lambda: None):
         launched = []
 
         @_Observer
@@ -88,7 +98,9 @@ class FakeGpu:
             values = (
                 int.from_bytes(ctypes.string_at(parameters[i], width), "little") for i, width in enumerate(widths)
             )
-            launched.append(Launched(name, function, tuple(sizes[:6]), shared_memory, stream, tuple(values)))
+            place = (self.thread.device, stream)
+            launched.append(Launched(name, function, tuple(sizes[:6]), shared_memory, *place, tuple(values)))
+            during_launch()
 
         self._driver.observe_launches(observe)
         try:

@@ -1,6 +1,7 @@
 """Run by test_fake_gpu.py, in a process that compiles. They check what reaches the CUDA driver."""
 
 import dataclasses
+import functools
 import gc
 import random
 import threading
@@ -191,6 +192,34 @@ def test_eight_threads_make_their_first_call_during_reloads(gpu):
         for attend, combine in zip(own[::2], own[1::2], strict=True):
             assert queries[number].data_ptr() in attend.parameters
             assert {value for value in combine.parameters if value >= 2**32} <= set(attend.parameters)
+
+
+def test_calls_that_overlap_share_no_scratch(gpu):
+    q, k, out = half(1, 1, 2, 32), half(1, 4096, 1, 32), half(1, 1, 2, 32)
+    call = functools.partial(autotune.flash_attn_with_kvcache, q, k, k, out=out)
+    call()
+    overlapping = iter([call])
+    with gpu.watching(during_launch=lambda: next(overlapping, int)()) as launched:
+        call()
+    outer, inner = (
+        {value for value in launch.parameters if value >= 2**32} - {tensor.data_ptr() for tensor in (q, k, out)}
+        for launch in launched[:2]
+    )
+    assert [launch.name for launch in launched[:2]] == ["tiled_attention"] * 2
+    assert outer
+    assert outer.isdisjoint(inner)
+
+
+def test_cold_and_warm_calls_follow_their_tensors_from_another_current_gpu(gpu, monkeypatch):
+    with gpu.watching() as at_home:
+        decode()
+    autotune.reload()
+    monkeypatch.setattr(gpu.thread, "device", 1)
+    with gpu.watching() as launched:
+        decode()
+        decode()
+    assert [(launch.device, launch.function) for launch in launched] == [(0, each.function) for each in at_home] * 2
+    assert gpu.thread.device == 1
 
 
 def store_winner(gpu, **changes):
