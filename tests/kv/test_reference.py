@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from autotune_kernels.attention import reference
 from autotune_kernels.attention.check import checker
@@ -148,6 +149,25 @@ def test_one_lost_key_of_32k_fails(fields, lost_slot):
     mask = (torch.arange(32768) != lost_slot).expand(1, 4, problem.q_len, -1)
     call.out.copy_(attention_reference(problem, dataclasses.replace(call, mask=mask))[0])
     assert not checker(problem, call)().passed
+
+
+class LargestResult(TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_a_32k_prefill_is_checked_on_sampled_rows_and_in_chunks():
+    problem = problem_with(seqlen=32768, batch=1, heads=8, kv_heads=1, head_dim=16)
+    call = make_inputs(problem, "cpu", 0)
+    with LargestResult() as largest:
+        checker(problem, call)
+    # All the scores are 2**33, and those of the sampled rows half as many again as this.
+    assert 0 < largest.elements <= 2**24
 
 
 @pytest.mark.parametrize("left", [1022, 1024])

@@ -92,6 +92,7 @@ def test_a_bad_file_is_refused_and_left_alone_while_lookup_runs_on(isolated_data
     for command in (
         ("query",),
         ("query", "--gpu", "sm86", *DECODE_FLAGS),
+        ("verify", "--gpu", "sm86"),
         ("db", "info"),
         ("db", "import", tmp_path / "good.jsonl"),
         ("db", "export", tmp_path / "out.jsonl"),
