@@ -96,16 +96,19 @@ class _Writer:
         return f"c{len(self.constants) - 1}"
 
     def listing(self, values: Iterable[Any]) -> str:
-        return "".join([f"{self._expression(value)}, " for value in values])
+        text, constants = "", self.constants
+        for value in values:
+            if type(value) in _NUMBERS:  # most values are, and each new shape waits for this loop
+                text += f"c{len(constants)}, "
+                constants.append(value)
+            else:
+                text += f"{self._known.get(id(value)) or self._expression(value)}, "
+        return text
 
     def _after(self, address: str, offset: int) -> str:
         return f"{address} + {self.constant(offset)}" if offset else address
 
     def _expression(self, value: Any) -> str:
-        if type(value) in _NUMBERS:
-            return self.constant(value)
-        if known := self._known.get(id(value)):
-            return known
         if isinstance(value, tuple):
             return f"({self.listing(value)})"
         if type(value) is Scratch:
