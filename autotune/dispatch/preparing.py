@@ -81,11 +81,12 @@ def prepare(
 def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[lookup.Choice], Loaded]) -> Loaded:
     """A stored config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
     obstacle = ""  # not the error itself, whose traceback would keep the call's tensors alive
+    failed = []
     for choice in lookup.choices(op, problem, gpu):
         if failed_compiles and _compile_key(op, problem, choice.config, gpu) in failed_compiles:
             continue
         try:
-            return load(choice)
+            loaded = load(choice)
         except DoesNotFitError as error:
             obstacle = f": {error}"
             if choice.source != "default":
@@ -96,9 +97,14 @@ def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[looku
         except Exception as error:
             if choice.source == "default":
                 raise
-            if not isinstance(error, AutotuneError):  # or Triton would compile it again for each new length
-                failed_compiles.add(_compile_key(op, problem, choice.config, gpu))
+            obstacle = f": {_cause(error)}"
+            if not isinstance(error, AutotuneError):
+                failed.append(choice.config)
             _warn_of_skipped(op, problem, choice, error)
+        else:
+            # Only now is it known that the fault was not the call's. Triton would compile them again for each length.
+            failed_compiles.update(_compile_key(op, problem, config, gpu) for config in failed)
+            return loaded
     raise UnsupportedError(f"no config for {op.describe(problem)} fits {gpu.device.name or gpu.target.arch}{obstacle}")
 
 
@@ -129,11 +135,14 @@ def _compile_key(op: AnyOp, problem: Any, config: Config, gpu: Gpu) -> tuple[Any
     return op.name, gpu.target, op.compile_key(problem, config)
 
 
-def _warn_of_skipped(op: AnyOp, problem: Any, choice: lookup.Choice, error: Exception) -> None:
+def _cause(error: Exception) -> str:
     last_line = (str(error).strip().splitlines() or [""])[-1]  # a compiler's error starts with the source
-    cause = last_line if isinstance(error, AutotuneError) else f"{type(error).__name__}: {last_line}"
+    return last_line if isinstance(error, AutotuneError) else f"{type(error).__name__}: {last_line}"
+
+
+def _warn_of_skipped(op: AnyOp, problem: Any, choice: lookup.Choice, error: Exception) -> None:
     warn_once(
         f"autotune skips the {choice.source} config {choice.config} for {op.describe(problem)}, "
-        f"which cannot launch here: {cause}",
+        f"which cannot launch here: {_cause(error)}",
         topic=(op.name, str(op.kind(problem)), str(choice.config)),
     )

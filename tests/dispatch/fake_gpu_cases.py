@@ -268,6 +268,20 @@ def test_a_compiler_error_is_remembered_and_a_refusal_of_some_tensors_is_not(gpu
     assert (len(warned), len(failures)) == (1, attempts)
 
 
+def test_a_call_that_fails_under_every_config_costs_later_calls_no_winner(gpu, monkeypatch):
+    def failing(*arguments):
+        raise RuntimeError("out of memory")
+
+    store_winner(gpu, warps=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(ATTENTION, "plan", failing)
+        with pytest.warns(RuntimeWarning, match="skips"), pytest.raises(RuntimeError, match="out of memory"):
+            decode()
+    measured = autotune.stats()["measured"]
+    decode()
+    assert autotune.stats()["measured"] == measured + 1
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_default_that_is_too_large_shrinks_in_silence(gpu, monkeypatch):
     problem = AttentionProblem.from_fields(DECODE)
