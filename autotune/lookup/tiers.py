@@ -162,4 +162,5 @@ def choice_of(op: AnyOp, problem: Any, source: Source, tuned: Tuned, is_shipped:
 
 
 def _shares_binary(op: AnyOp, problem: Any, tuned: Tuned) -> bool:
-    return op.compile_key(problem, tuned.winner.config) == op.compile_key(tuned.problem, tuned.winner.config)
+    key = getattr(op, "rough_compile_key", op.compile_key)
+    return key(problem, tuned.winner.config) == key(tuned.problem, tuned.winner.config)

@@ -120,6 +120,14 @@ class KernelOp:
         )
         return canonical(config), *hints
 
+    def rough_compile_key(self, problem: Problem, config: Config) -> Hashable:
+        """From the key alone, for lookup: `inputs` may be slow, draw random numbers, or refuse an untuned size."""
+        return tuple(
+            _specialization(value) if self._is_size(name, value) else value
+            for name, value in self.problem_to_json(problem).items()
+            if name not in self._unspecialized
+        )
+
     def source_hash(self, config: Config) -> str:
         return self._source_hash()
 

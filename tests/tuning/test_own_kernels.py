@@ -44,12 +44,18 @@ def test_a_config_that_is_wrong_off_a_tile_multiple_fails_on_the_ragged_twin(ben
     assert statuses == ["ok", "wrong"]
 
 
-def test_a_call_launches_the_stored_winner_once_and_counts_its_source(store, device):
+@pytest.fixture
+def is_timed(store, device):
+    """Stores, for 144 float32 numbers, the config that leaves the tail."""
     gpu, config = gpu_of(torch.empty(0, device=device).device), OP.configs[2]
     identity = {"op": OP.name, "kind": OP.kind(PROBLEM), "problem": {"x": "float32", "n": 144}, "device": gpu.device}
     latency_us = 1.0 if gpu.device.is_card else None
     store.set_winner(Winner(**identity, toolchain=toolchain_of(OP, config), config=config, latency_us=latency_us))
     autotune.reload()
+    return gpu.device.is_card
+
+
+def test_a_call_launches_the_stored_winner_once_and_counts_its_source(is_timed, device):
     before = autotune.stats()
     # The stored config shows itself by leaving the tail, and float16 is another kind, which gets the default.
     for dtype, tail in ((torch.float32, 0), (torch.float32, 0), (torch.float16, 2)):
@@ -57,7 +63,14 @@ def test_a_call_launches_the_stored_winner_once_and_counts_its_source(store, dev
         axpy(torch.ones_like(y), y, alpha=2.0, n=144)
         assert y.tolist() == [2] * 128 + [tail] * 16
     counts = {source: count - before[source] for source, count in autotune.stats().items() if count > before[source]}
-    assert counts == {"measured" if latency_us else "compiled": 2, "default": 1}
+    assert counts == {"measured" if is_timed else "compiled": 2, "default": 1}
+
+
+def test_a_call_at_an_untuned_size_gets_the_winner_and_makes_no_inputs(is_timed, device):
+    kernel = autotune.tunable(**SETTINGS | {"inputs": lambda device, x, n: pytest.fail("inputs made")})(axpy_kernel)
+    y = torch.zeros(160, device=device)
+    kernel(torch.ones_like(y), y, 160, 2.0)
+    assert y.tolist() == [2] * 128 + [0] * 32
 
 
 def test_one_tensor_may_be_given_twice_and_then_two(device):
@@ -73,6 +86,14 @@ def test_compile_keys_follow_what_triton_specializes_on():
 
     assert key(128) == key(4096)
     assert len({key(128), key(144), key(145), key(1), key(128, "half")}) == 5
+
+
+def test_the_rough_key_tells_sizes_apart_as_triton_does():
+    def key(n):
+        return OP.rough_compile_key(("float32", n), OP.configs[0])
+
+    assert key(128) == key(144)
+    assert len({key(128), key(145), key(1)}) == 3
 
 
 def test_problems_come_from_settings_with_one_spelling():
