@@ -112,13 +112,13 @@ class KernelOp:
         return self.space(problem, target)
 
     def compile_key(self, problem: Problem, config: Config) -> Hashable:
-        arguments = self._launch_arguments(self._meta(problem).arguments, config)
+        arguments, options = self._launch_arguments(self._meta(problem).arguments, config)
         hints = (
             value if name in self._constants else _specialization(value)
             for name, value in arguments.items()
             if name not in self._unspecialized
         )
-        return canonical(config), *hints
+        return canonical(config | options), *hints
 
     def rough_compile_key(self, problem: Problem, config: Config) -> Hashable:
         """From the key alone, for lookup: `inputs` may be slow, draw random numbers, or refuse an untuned size."""
@@ -203,8 +203,7 @@ class KernelOp:
         return lambda: max((check() for check in checks), key=lambda check: (not check.passed, check.error))
 
     def plan(self, problem: Problem, config: Config, tensors: Tensors, target: Target) -> list[Launch]:
-        arguments = self._launch_arguments(tensors.arguments, config)
-        options = {name: value for name, value in config.items() if name in LAUNCH_OPTIONS}
+        arguments, options = self._launch_arguments(tensors.arguments, config)
         grid = self._checked_grid(self.grid(arguments | options))
         options = {name: value for name, value in options.items() if name not in arguments}
         return [Launch(self.kernel.jit, grid, arguments, options)]
@@ -216,11 +215,13 @@ class KernelOp:
             raise InvalidInputError(f"the grid of {self.name} must be 1 to 3 whole numbers, as (8, 2), not {grid!r}")
         return tuple(map(int, sizes))
 
-    def _launch_arguments(self, given: Arguments, config: Config) -> Arguments:
+    def _launch_arguments(self, given: Arguments, config: Config) -> tuple[Arguments, Arguments]:
+        """The kernel's, and the launch's options, which a heuristic may set too."""
         arguments = self.defaults | given | config
         for name, heuristic in self.kernel.heuristics.items():
             arguments[name] = heuristic(arguments)
-        return {name: arguments[name] for name in self._parameters}
+        options = {name: value for name, value in arguments.items() if name in LAUNCH_OPTIONS}
+        return {name: arguments[name] for name in self._parameters}, options
 
 
 def _specialization(value: Any) -> Hashable:

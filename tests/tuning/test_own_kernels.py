@@ -88,6 +88,15 @@ def test_compile_keys_follow_what_triton_specializes_on():
     assert len({key(128), key(144), key(145), key(1), key(128, "half")}) == 5
 
 
+def test_a_heuristic_may_set_the_warps():
+    kernel = triton.heuristics({"num_warps": lambda args: 8 if args["n"] > 1024 else 2})(axpy_kernel)
+    op, config = autotune.tunable(**SETTINGS | {"configs": [{"BLOCK": 64}]})(kernel)._op, {"BLOCK": 64}
+    problems = [("float32", 128), ("float32", 4096)]
+    plans = [op.plan(problem, config, op.make_inputs(problem, "meta", 0), TARGET) for problem in problems]
+    assert [launch.options for (launch,) in plans] == [{"num_warps": 2}, {"num_warps": 8}]
+    assert len({op.compile_key(problem, config) for problem in problems}) == 2
+
+
 def test_the_rough_key_tells_sizes_apart_as_triton_does():
     def key(n):
         return OP.rough_compile_key(("float32", n), OP.configs[0])
