@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from autotune import recording
 from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
 from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
-from autotune.dispatch.preparing import HAS_TRITON, Views
+from autotune.dispatch.preparing import HAS_TRITON, Views, has_no_memory
 from autotune_kernels import torch_internals
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
@@ -111,7 +111,7 @@ class Function:
     def _run_cold(self, tensors: Tensors, settings: tuple[Any, ...], signature: Hashable, may_trace: bool) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
         device = self._check_tensors(named)
-        if may_trace and any(map(_has_no_memory, tensors)):
+        if may_trace and any(map(has_no_memory, tensors)):
             return self._trace(tensors, settings)  # through the op, where each such class unwraps itself
         if any(isinstance(setting, Tensor) for setting in settings):
             signature = None  # a tensor hashes by identity, and its value may change
@@ -226,11 +226,6 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         call.lse.fill_(math.inf)
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
-
-
-def _has_no_memory(tensor: Tensor | None) -> bool:
-    """True of fake tensors and of wrappers, such as a pending collective's result, whose address is null."""
-    return tensor is not None and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _contiguous_copies(named: dict[str, Tensor | None], names: Sequence[str]) -> Results:

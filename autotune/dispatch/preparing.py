@@ -56,6 +56,11 @@ def runs_kernels(device: torch.device) -> bool:
     return gpu_of(device) is not None
 
 
+def has_no_memory(tensor: torch.Tensor | None) -> bool:
+    """True of fake tensors and of wrappers, such as a pending collective's result, whose address is null."""
+    return tensor is not None and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def prepare(
     op: AnyOp,
     problem: Any,

@@ -11,7 +11,7 @@ import torch
 
 from autotune.ops.kernel_source import Kernel
 from autotune_db import canonical
-from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.op import Check, Config, Json, Launch, Resources
 from autotune_kernels.targets import Target
 
@@ -20,6 +20,7 @@ Problem: TypeAlias = tuple[Any, ...]
 """The value of each field of the key, in order. A tensor's is the name of its dtype."""
 
 LAUNCH_OPTIONS = frozenset({"num_warps", "num_stages", "num_ctas", "maxnreg"})
+_GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}
 
 
@@ -213,6 +214,8 @@ class KernelOp:
         sizes = grid if isinstance(grid, Sequence) else ()
         if not 1 <= len(sizes) <= 3 or any(not isinstance(size, numbers.Integral) or size < 0 for size in sizes):
             raise InvalidInputError(f"the grid of {self.name} must be 1 to 3 whole numbers, as (8, 2), not {grid!r}")
+        if any(size > limit for size, limit in zip(sizes, _GRID_LIMITS, strict=False)):  # a larger tile may do
+            raise UnsupportedError(f"the grid of {self.name} is {tuple(sizes)}, and CUDA allows {_GRID_LIMITS}")
         return tuple(map(int, sizes))
 
     def _launch_arguments(self, given: Arguments, config: Config) -> tuple[Arguments, Arguments]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from autotune.dispatch import Prepared, call_counts, prepare, warm_calls
+from autotune.dispatch.preparing import has_no_memory
 from autotune.ops.kernel_op import LAUNCH_OPTIONS, Arguments, KernelOp, Tensors
 from autotune.ops.kernel_source import Kernel
 from autotune_db import canonical
@@ -78,12 +80,14 @@ class TunableKernel:
         functools.update_wrapper(self, op.kernel.function, updated=())
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        if is_dynamo_compiling():  # Dynamo fails in the dispatcher. A decorator would import it for everyone.
+            return torch.compiler.disable(self.__call__)(*arguments, **keywords)  # type: ignore[no-any-return]
         signature: list[Any] = [self, *keywords]
         addresses = []
         for value in (*arguments, *keywords.values()):
             if isinstance(value, torch.Tensor):
                 addresses.append(address := value.data_ptr())
-                signature += value.dtype, value.shape, value.stride(), value.device, address % 16
+                signature += type(value), value.dtype, value.shape, value.stride(), value.device, address % 16
             else:
                 signature += type(value), value
         try:
@@ -104,8 +108,11 @@ class TunableKernel:
         op = self._op
         if len(arguments) > len(op.given) or keywords.keys() & op.given[: len(arguments)]:
             raise InvalidInputError(f"{op.name} takes {', '.join(op.given)}, each once")
-        # Detached, so that one tensor given twice is two objects, which later calls may fill differently.
         given = {**dict(zip(op.given, arguments, strict=False)), **keywords}
+        for name, value in given.items():
+            if isinstance(value, torch.Tensor) and has_no_memory(value):
+                raise UnsupportedError(f"{name} of {op.name} is a {type(value).__name__}, with no address: unwrap it")
+        # Detached, so that one tensor given twice is two objects, which later calls may fill differently.
         given = {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in given.items()}
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
         complete = op.complete(given, f"a call of {op.name}")

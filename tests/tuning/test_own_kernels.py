@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from torch.testing._internal.two_tensor import TwoTensor
 from toy_kernels import SETTINGS, axpy, axpy_kernel
 
 import autotune
@@ -78,6 +79,24 @@ def test_one_tensor_may_be_given_twice_and_then_two(device):
     axpy(x, x, 70, 1.0)
     axpy(x, y, 70, 1.0)
     assert x.tolist() == y.tolist() == [2] * 70
+
+
+def test_a_call_inside_torch_compile_runs_between_the_graphs(device):
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        y = x * 2
+        axpy(x, y, len(x), alpha=3.0)
+        return y + 1
+
+    assert [step(torch.ones(n, device=device)).tolist() for n in (70, 70, 3)] == [[6] * 70, [6] * 70, [6] * 3]
+
+
+def test_a_config_whose_grid_is_too_large_gives_way_to_the_next(device):
+    settings = SETTINGS | {"grid": lambda args: (1, 65_536 if args["BLOCK"] == 64 else 1)}
+    x = torch.ones(100, device=device)
+    with pytest.warns(RuntimeWarning, match=r"is \(1, 65536\), and CUDA allows"):
+        autotune.tunable(**settings)(axpy_kernel)(x, x, 100, 1.0)
+    assert x.tolist() == [2] * 100
 
 
 def test_compile_keys_follow_what_triton_specializes_on():
@@ -185,6 +204,7 @@ def test_a_bad_definition_says_what_is_wrong(change, cause):
         (lambda x: axpy(x, x, 4, 1.0, n=4), "each once"),
         (lambda x: axpy(x, [x], 4, 1.0), "not a list"),
         (lambda x: axpy(x, x.to("meta"), 4, 1.0), "one device"),
+        (lambda x: axpy(x, x, 4, 1.0) or axpy(TwoTensor(x, x), x, 4, 1.0), "x of axpy_kernel is a TwoTensor"),
         (lambda x: axpy[(1,)], "without \\[grid\\]"),
         (lambda x: autotune.tunable(**SETTINGS)(print), "above @triton.jit"),
     ],
