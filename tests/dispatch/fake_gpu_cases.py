@@ -27,6 +27,7 @@ from autotune_kernels.op import Launch
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.dispatch.fake_gpu import FakeGpu
 from tests.store.factories import attention_winner
+from tests.tuning.toy_kernels import axpy
 
 SMALL = {"head_dim": 32, "heads": 2, "kv_heads": 1, "dtype": "fp16", "kv_quant": "none"}
 DECODE = {**SMALL, "phase": "decode", "seqlen": 4096}
@@ -106,6 +107,42 @@ def test_another_alignment_gets_another_binary(gpu):
             decode(q)
     aligned, shifted, aligned_again = (launch.function for launch in launched if launch.name == launched[0].name)
     assert aligned == aligned_again != shifted
+
+
+@pytest.mark.parametrize(
+    "other",
+    [half(1, 4096, 2, 32)[:, :, :1], half(1, 4096, 1, 33)[..., :32], half(1, 4096, 1, 32)[:, :3000]],
+    ids=["wider rows", "odd rows", "fewer rows"],
+)
+def test_another_layout_is_launched_as_it_would_be_with_nothing_warm(gpu, other):
+    q, out = half(1, 1, 2, 32), half(1, 1, 2, 32)
+
+    def launches(k):
+        with gpu.watching() as launched:
+            autotune.flash_attn_with_kvcache(q, k, k, out=out, num_splits=1)
+        return [
+            launch._replace(parameters=[value for value in launch.parameters if value < 2**32]) for launch in launched
+        ]
+
+    plain, after_plain = launches(half(1, 4096, 1, 32)), launches(other)
+    autotune.reload()
+    assert plain != after_plain == launches(other)
+
+
+def test_a_warm_call_of_a_users_kernel_gets_its_own_arguments(gpu):
+    x, y, shifted = half(128), half(128), half(129)[1:]
+    with gpu.watching() as launched:
+        axpy(x, x, 128, 2.0)
+        axpy(x, y, 128, 2.0)
+        axpy(x=x, y=y, n=128, alpha=2.0)
+        axpy(y=x, x=y, n=128, alpha=2.0)
+        axpy(x, y, 64, 2.0)
+        axpy(x, shifted, 128, 2.0)
+    expected = [(x, x, 128), (x, y, 128), (x, y, 128), (y, x, 128), (x, y, 64), (x, shifted, 128)]
+    assert [launch.parameters[:3] for launch in launched] == [(a.data_ptr(), b.data_ptr(), n) for a, b, n in expected]
+    assert [launch.function == launched[0].function for launch in launched] == [True] * 5 + [False]
+    with pytest.raises(UnsupportedError, match="x of axpy_kernel is a Wrapper"):
+        axpy(Wrapper(x), y, 128, 2.0)
 
 
 def test_a_warm_call_still_refuses_gradients():

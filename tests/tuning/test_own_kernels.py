@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from torch.testing._internal.two_tensor import TwoTensor
 from toy_kernels import SETTINGS, axpy, axpy_kernel
 
 import autotune
@@ -204,7 +203,6 @@ def test_a_bad_definition_says_what_is_wrong(change, cause):
         (lambda x: axpy(x, x, 4, 1.0, n=4), "each once"),
         (lambda x: axpy(x, [x], 4, 1.0), "not a list"),
         (lambda x: axpy(x, x.to("meta"), 4, 1.0), "one device"),
-        (lambda x: axpy(x, x, 4, 1.0) or axpy(TwoTensor(x, x), x, 4, 1.0), "x of axpy_kernel is a TwoTensor"),
         (lambda x: axpy[(1,)], "without \\[grid\\]"),
         (lambda x: autotune.tunable(**SETTINGS)(print), "above @triton.jit"),
     ],
