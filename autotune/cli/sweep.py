@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,10 +11,11 @@ import typer
 from autotune.cli.axes import with_workload
 from autotune.cli.options import DbOption, OpOption, SetOption, check_problem_flags
 from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.ops.problems import problems_of
 from autotune.tuning.budget import Budget, parse_duration
 from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.targets import Target
 from autotune_sweeps import Workload, load_workload
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ def sweep(
         from autotune_db import Store
 
         weights = _weights(workload, op, settings)
+        if op != ATTENTION_OP:
+            _try_out(load_op(op), weights, rigs[0].gpu.target)
         store = Store(db, writable=True)
         sweeps = [Sweep(load_op(op), rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
         _say_if_untimed(rigs, "is")
@@ -95,6 +98,14 @@ def _weights(workload: Workload, op: str, settings: list[str] | None) -> Mapping
     if op == ATTENTION_OP:
         return {problem: weight for problem, weight in workload.weights.items()}  # noqa: C416 (widens the keys' type)
     return dict.fromkeys(problems_of(load_op(op), settings or ()), 1.0)
+
+
+def _try_out(op: AnyOp, problems: Iterable[Hashable], target: Target) -> None:
+    """Runs the user's functions, so that a mistake in one is named before anything is stored."""
+    for problem in problems:
+        op.space(problem, target)
+        op.flops(problem)
+        op.bytes_moved(problem)
 
 
 def _list_problems(workload: Workload, op: str, settings: list[str] | None, as_json: bool) -> None:

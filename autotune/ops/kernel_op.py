@@ -104,10 +104,22 @@ class KernelOp:
 
     def space(self, problem: Problem, target: Target) -> Sequence[Config]:
         fields = self._fields(problem)
-        return [config for config in self.configs if self.legal is None or self.legal(fields | config)]
+        return [config for config in self.configs if self._allows(fields | config)]
 
     def is_legal(self, problem: Problem, config: Config, target: Target) -> bool:
-        return canonical(config) in self._ranks and (self.legal is None or self.legal(self._fields(problem) | config))
+        return canonical(config) in self._ranks and self._allows(self._fields(problem) | config)
+
+    def _allows(self, arguments: Arguments) -> bool:
+        return self.legal is None or bool(self._ask("legal", self.legal, arguments))
+
+    def _ask(self, argument: str, function: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+        """These get less than `grid` does, which is easily overlooked."""
+        try:
+            return function(arguments)
+        except Exception as error:
+            raise InvalidInputError(
+                f"{argument} of {self.name} gets {', '.join(arguments)}, and raised {type(error).__name__}: {error}"
+            ) from error
 
     def default_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
         return self.space(problem, target)
@@ -133,7 +145,7 @@ class KernelOp:
         return self._source_hash()
 
     def flops(self, problem: Problem) -> int:
-        return self.count_flops(self._fields(problem)) if self.count_flops else 0
+        return int(self._ask("flops", self.count_flops, self._fields(problem))) if self.count_flops else 0
 
     def bytes_moved(self, problem: Problem) -> int:
         return sum(value.nbytes for value in self._meta(problem).arguments.values() if isinstance(value, torch.Tensor))

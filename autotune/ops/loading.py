@@ -44,7 +44,7 @@ def _import(where: str) -> Any:
         module = importlib.import_module(module_name)
     except AutotuneError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script's exit status must not pass for ours
         raise InvalidInputError(f"cannot import {where}: {type(error).__name__}: {error}") from error
     if file and Path(module.__file__ or "").resolve() != file:
         raise InvalidInputError(f"{where} has the name of another module, {module_name}: rename the file")

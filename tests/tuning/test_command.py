@@ -76,6 +76,24 @@ def test_bad_input_exits_2_with_one_line_and_changes_nothing(isolated_database, 
     assert not isolated_database.exists()
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("legal=lambda args: args['alpha']", "legal of axpy_kernel gets x, n, BLOCK"),
+        ("flops=lambda key: key['m']", "flops of axpy_kernel gets x, n, and raised KeyError: 'm'"),
+        ("inputs=lambda device: {}", "cannot be made on the meta device"),
+        ("name=sys.exit(0)", "SystemExit"),
+    ],
+)
+def test_a_mistake_in_a_users_file_exits_2_and_changes_nothing(isolated_database, tmp_path, capsys, change, cause):
+    file = tmp_path / f"mistaken_{change.partition('=')[0]}.py"
+    imports = "import sys, autotune\nfrom toy_kernels import SETTINGS, axpy_kernel\n"
+    file.write_text(f"{imports}op = autotune.tunable(**dict(SETTINGS, {change}))(axpy_kernel)")
+    assert main(["sweep", "--gpu", ABSENT, "--op", f"{file}:op", "--set", "x=half", "--set", "n=64"]) == 2
+    assert cause in capsys.readouterr().err
+    assert not isolated_database.exists()
+
+
 def test_a_foreign_file_is_refused_and_left_as_it_is(isolated_database, capsys):
     isolated_database.write_text("a shopping list, and no database" * 9)
     assert main(["sweep", "--gpu", ABSENT]) == 2
