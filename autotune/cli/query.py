@@ -47,7 +47,9 @@ def query(
     if as_csv and as_json:
         raise InvalidInputError("--csv and --json do not go together: give one")
     check_problem_flags(op, has_axes=bool(axes), has_settings=bool(settings))
-    loaded, store, axes = load_op(op), store_or_note(db), axes or parse_settings(settings or ())
+    loaded, store = load_op(op), store_or_note(db)
+    if settings:
+        axes = _own_axes(loaded, settings)
     problems = [] if shipped else _attention_problems(axes) if op == ATTENTION_OP else _own_problems(loaded, axes)
     fallbacks: list[Iterator[Choice]] = []
     if problems:
@@ -67,6 +69,8 @@ def query(
         _print_csv(answers, explain)
     elif not answers:
         others = "run `autotune sweep`, list the tables with --shipped, or give --phase, --head-dim and --seqlen"
+        if op != ATTENTION_OP:
+            others = f"run `autotune sweep --op {op}`, or give every field with --set"
         print_note("no shipped winner matches" if shipped else f"no winner in {store.name} matches: {others}")
     else:
         _print_table(answers)
@@ -79,12 +83,19 @@ def _attention_problems(axes: Axes) -> Sequence[Any]:
     return load_workload((), axes).problems if axes.keys() >= _NAMES_A_PROBLEM else []
 
 
-def _own_problems(op: AnyOp, axes: Axes) -> Sequence[Any]:
-    """Empty unless every field is set."""
+def _own_axes(op: AnyOp, settings: Sequence[str]) -> Axes:
+    """Spelt as stored problems are, so that half finds float16."""
+    axes = parse_settings(settings)
     fields = set(getattr(op, "key", axes))
     if unknown := sorted(axes.keys() - fields):
         raise InvalidInputError(f"op {op.name} has no field {unknown[0]!r}: its fields are {', '.join(sorted(fields))}")
-    if not axes or axes.keys() != fields:
+    spelt = getattr(op, "field", lambda name, value: value)
+    return {name: tuple({name: spelt(name, each[name])} for each in values) for name, values in axes.items()}
+
+
+def _own_problems(op: AnyOp, axes: Axes) -> Sequence[Any]:
+    """Empty unless every field is set."""
+    if not axes or axes.keys() != set(getattr(op, "key", axes)):
         return []
     return [op.problem_from_json(dict(ChainMap(*parts))) for parts in itertools.product(*axes.values())]
 

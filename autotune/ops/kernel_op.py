@@ -66,9 +66,10 @@ class KernelOp:
             name = min(wrong)
             what = f"has no field {name!r}" if name in fields else f"needs a value for {name}"
             raise InvalidInputError(f"{self.name} {what}: its fields are {', '.join(self.key)}")
-        return tuple(self._field(name, fields[name]) for name in self.key)
+        return tuple(self.field(name, fields[name]) for name in self.key)
 
-    def _field(self, name: str, value: Any) -> int | str:
+    def field(self, name: str, value: Any) -> int | str:
+        """As a problem spells it."""
         value = value.dtype if isinstance(value, torch.Tensor) else value
         if isinstance(value, str) and self._is_dtype(name, value):
             value = getattr(torch, value)  # half and float16 are one
@@ -76,7 +77,9 @@ class KernelOp:
             return str(value).removeprefix("torch.")
         if isinstance(value, int) or (isinstance(value, str) and name in self._constants):
             return value
-        raise InvalidInputError(f"{name} of {self.name} must be a whole number, true, false or a dtype, not {value!r}")
+        raise InvalidInputError(
+            f"{name} of {self.name} must be a whole number, true, false or a dtype such as bfloat16, not {value!r}"
+        )
 
     def _is_dtype(self, name: str, value: Any) -> bool:
         return name not in self._constants and isinstance(vars(torch).get(str(value)), torch.dtype)

@@ -112,6 +112,15 @@ def test_an_own_op_is_listed_and_resolved_by_its_fields(cli):
     assert "its fields are K, M, N" in cli("query", "--op", reference, "--set", "m=8", status=2)
 
 
+def test_an_own_ops_listing_takes_any_name_of_a_dtype_and_refuses_other_words(cli):
+    reference = "tests.tuning.toy_kernels:axpy"
+    op, fields = load_op(reference), {"x": "float16", "n": 64}
+    identity = {"op": op.name, "kind": op.kind(op.problem_from_json(fields)), "problem": fields}
+    Store(writable=True).add([winner(**identity, config=op.configs[0], toolchain=toolchain_of(op, op.configs[0]))])
+    assert [row["problem"] for row in json.loads(cli("query", "--op", reference, "--set=x=half", "--json"))] == [fields]
+    assert "such as bfloat16, not 'bf16'" in cli("query", "--op", reference, "--set=x=bf16", status=2)
+
+
 def test_the_shipped_tables_are_listed_apart(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTUNE_TABLES", str(tmp_path))
     write_export(tmp_path / "sm86.jsonl", [attention_winner(SM86)])
