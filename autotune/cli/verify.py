@@ -18,7 +18,7 @@ from autotune.tuning.rig import Rig
 from autotune.tuning.sweep import Sweep
 from autotune.tuning.verify import Verdict, stale_winners
 from autotune_db import Measurement, Store, Winner
-from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.errors import AutotuneError, InvalidInputError
 
 
 class _Change(NamedTuple):
@@ -63,6 +63,8 @@ def verify(
         print_line(_summary(changes, check, store))
         if not selected.device.is_card:
             print_line("Nothing was timed: configs were compiled again, and ranked on the compiler's figures.")
+    if check and changes and all(change.verdict.state == "unchecked" for change in changes):
+        raise AutotuneError(f"no stale winner could be checked: {changes[0].verdict.detail}")
     if any(check or not change.after for change in changes if change.verdict.has_slipped):
         raise typer.Exit(1)
 

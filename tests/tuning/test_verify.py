@@ -101,6 +101,16 @@ def test_the_summary_claims_no_retuning_that_failed_and_no_check_that_was_skippe
     assert "1 of 2 stale winners slipped, and 1 could not be checked. Retuning found a winner for 0 of 1" in out
 
 
+def test_check_does_not_pass_where_nothing_could_be_checked(verify):
+    class Full(Simulated):
+        async def screen(self, problem, candidate, best_us):
+            raise ProblemSkippedError("no memory is free")
+
+    status, out = verify(Full(), "--check")
+    assert status == 2
+    assert "2 could not be checked" in out
+
+
 def test_check_does_not_pass_with_nothing_to_check(isolated_database, capsys):
     assert main(["verify", "--check", "--gpu", "sm80"]) == 2
     assert "no winner to check" in capsys.readouterr().err
