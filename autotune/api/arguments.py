@@ -54,6 +54,8 @@ class Arguments:
     INDEX_TENSORS: ClassVar[tuple[str, ...]] = ()
     """Small inputs that kernels want contiguous in their last dimension, and that are copied if they are not."""
     FALLS_BACK_TO_PYTORCH: ClassVar[bool] = False
+    PUBLIC_NAMES: ClassVar[dict[str, str]] = {}
+    """What errors call the fields that the public function names otherwise."""
 
     views: list[tuple[Tensor, Tensor]] = field(init=False, default_factory=list)
 

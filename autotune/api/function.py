@@ -138,9 +138,10 @@ class Function:
 
     def _check_tensors(self, named: dict[str, Tensor | None]) -> torch.device:
         first_name, device = "", None
-        for name, tensor in named.items():
-            if tensor is None and name not in self._required:
+        for field, tensor in named.items():
+            if tensor is None and field not in self._required:
                 continue
+            name = self._arguments.PUBLIC_NAMES.get(field, field)
             if not isinstance(tensor, Tensor):
                 raise InvalidInputError(f"{name} must be a tensor, not {type(tensor).__name__}")
             if tensor.is_nested or tensor.layout != torch.strided:

@@ -1,7 +1,7 @@
 """`flash_attn_with_kvcache`: attention over a cache, after appending to it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class _CacheArguments(FlashArguments):
         *("alibi_slopes", "sinks", "rotary_cos", "rotary_sin"),
         *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"),
     )
+    PUBLIC_NAMES: ClassVar[dict[str, str]] = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"}
 
     new_k: Tensor | None
     new_v: Tensor | None

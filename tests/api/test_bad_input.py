@@ -85,6 +85,8 @@ MISTAKES = {
         ({"rotary_cos": half(4, 8), "rotary_sin": half(4, 8)}, "has 4 positions"),
         ({"cache_seqlens": 6, "max_seqlen": 8}, "max_seqlen is 8, but .* come to 9"),
         ({"v_cache": half(2, 16, 2, 0), "v": half(2, 3, 2, 0)}, "v_cache has a head_dim of 0"),
+        ({"v_cache": DENSE["v"].to("meta")}, "^v_cache is on meta"),
+        ({"k": Q8}, "^k must be a tensor, not QuantizedKV"),
         ({"num_splits": -1}, "num_splits cannot be negative"),
         ({"window_size": (-3, 0)}, "window must be"),
     ],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,10 @@ class QuantizedKV:
     @classmethod
     def zeros(cls, shape: Sequence[int], format: str, device: torch.device | str | None = None) -> QuantizedKV:
         """An empty cache, usually [batch, capacity, kv_heads, head_dim] or [pages, page_size, kv_heads, head_dim]."""
+        if isinstance(device, torch.dtype):
+            raise InvalidInputError(f"a QuantizedKV has a format and no dtype: give a device, not {device}")
+        if not isinstance(shape, Iterable) or not all(isinstance(n, (numbers.Integral, torch.SymInt)) for n in shape):
+            raise InvalidInputError(f"shape must be whole numbers, [..., head_dim], not {shape!r}")
         return _allocate(shape, format, device, torch.zeros)
 
     @classmethod
@@ -76,6 +80,8 @@ class QuantizedKV:
         return ggml.join_blocks(self.codes, self.scales, _ggml_format(self.format))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise InvalidInputError(f"dequantize takes a floating-point dtype, such as torch.float16, not {dtype!r}")
         values = codec.decode(self.codes, self.scales, KV_FORMATS[self.format])
         return values.to(dtype).contiguous()
 
