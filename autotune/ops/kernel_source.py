@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import triton.language as tl
+from triton.runtime.jit import ConstexprFunction
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.source_hash import hash_sources
@@ -63,16 +64,17 @@ def _sources(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
     definition = ast.parse(source).body[0]
     assert isinstance(definition, ast.FunctionDef)
     yield "\n".join(source.splitlines()[definition.lineno - 1 :])  # the decorators hold the configs
+    scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
     for node in (node for statement in definition.body for node in ast.walk(statement)):
-        used = _global_named(node, function.__globals__)
+        used = _named(node, scope)
         if isinstance(used, tl.constexpr):
             yield f"value = {str(used.value)!r}" if isinstance(used.value, int | float | str | tl.dtype) else ""
-        elif _is_jit(used):
+        elif _is_jit(used) or isinstance(used, ConstexprFunction):
             yield from _sources(used.fn, seen)
 
 
-def _global_named(node: ast.AST, scope: Mapping[str, Any]) -> Any:
+def _named(node: ast.AST, scope: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.Attribute):
-        owner = _global_named(node.value, scope)
+        owner = _named(node.value, scope)
         return vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
     return scope.get(node.id) if isinstance(node, ast.Name) else None

@@ -147,10 +147,18 @@ SCALE = tl.constexpr({scale})
 def helper(value):
     return value + {step}
 
-@triton.jit
-def kernel(x):
-    {comment}
-    tl.store(x, helper(tl.load(x)) * SCALE)
+@triton.constexpr_function
+def offset():
+    return {offset}
+
+def make_kernel(SHIFT):
+    @triton.jit
+    def kernel(x):
+        {comment}
+        tl.store(x + offset(), helper(tl.load(x)) * SCALE + SHIFT)
+    return kernel
+
+kernel = make_kernel(tl.constexpr({shift}))
 """
 
 
@@ -159,13 +167,13 @@ def test_the_source_hash_follows_helpers_and_constants_but_not_comments(tmp_path
 
     monkeypatch.syspath_prepend(tmp_path)
     hashes = []
-    for number, edit in enumerate([{}, {"comment": "# why"}, {"step": 2}, {"scale": 3}]):
-        text = KERNEL_FILE.format(**{"scale": 2, "step": 1, "comment": ""} | edit)
+    for number, edit in enumerate([{}, {"comment": "# why"}, {"step": 2}, {"scale": 3}, {"offset": 1}, {"shift": 1}]):
+        text = KERNEL_FILE.format(**{"scale": 2, "step": 1, "offset": 0, "shift": 0, "comment": ""} | edit)
         (tmp_path / f"edited_{number}.py").write_text(text)
         importlib.invalidate_caches()
         hashes.append(Kernel.of(importlib.import_module(f"edited_{number}").kernel).source_hash())
     assert hashes[0] == hashes[1]
-    assert len(set(hashes)) == 3
+    assert len(set(hashes)) == 5
 
 
 @pytest.mark.parametrize(
