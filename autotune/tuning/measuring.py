@@ -13,6 +13,7 @@ import torch
 from autotune.ops import load_op
 from autotune.tuning.backend import Outcome, Status
 from autotune.tuning.timing import Call, Clock, CudaClock, rotation_size, time_briefly, time_together
+from autotune_kernels.binding import bind_alike
 from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
 from autotune_kernels.op import Check, Config, Launch
 from autotune_kernels.targets import Target
@@ -53,6 +54,9 @@ class Bench:
 
     def load_binaries(self, launches: Sequence[Launch]) -> None:
         """Raises DoesNotFitError."""
+
+    def calls_for(self, plans: Sequence[Sequence[Launch]]) -> list[Call]:
+        return [functools.partial(run_plan, plan) for plan in plans]
 
     def prepare(self, problem: Hashable) -> str:
         """Makes the inputs and the reference. Returns what is in the way, if memory is."""
@@ -124,8 +128,7 @@ class Bench:
             spare = min(ROTATION_BYTES, self.free_bytes() // 2)
             size = rotation_size(self._op.bytes_moved(problem), inputs.bytes_each, self._l2_bytes, spare)
             inputs.rotation += [copy.deepcopy(inputs.rotation[0]) for _ in range(size - 1)]
-        plans = [self._op.plan(problem, config, tensors, self._target) for tensors in inputs.rotation]
-        return [functools.partial(run_plan, plan) for plan in plans]
+        return self.calls_for([self._op.plan(problem, config, tensors, self._target) for tensors in inputs.rotation])
 
 
 class CudaBench(Bench):
@@ -144,6 +147,10 @@ class CudaBench(Bench):
 
     def load_binaries(self, launches: Sequence[Launch]) -> None:
         load_plan(launches, self._target)
+
+    def calls_for(self, plans: Sequence[Sequence[Launch]]) -> list[Call]:
+        """Through `kernel[grid]`, capturing a small problem's many sets of inputs takes longer than timing them."""
+        return [*bind_alike(plans, self._target)]
 
 
 def _poison(dtype: torch.dtype, run: int) -> float:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from autotune_kernels import torch_internals, triton_internals
-from autotune_kernels.launching import load_plan
+from autotune_kernels.launching import load_plan, tensors_of
 from autotune_kernels.op import Launch, Scratch
 from autotune_kernels.targets import Target
 
@@ -51,6 +51,13 @@ def bind_plan(
     shared = (current_device, device, torch_internals.raw_stream_getter(), allocate, binaries)
     bound: BoundPlan = bind(*shared, *writer.constants)
     return bound
+
+
+def bind_alike(plans: Sequence[Sequence[Launch]], target: Target) -> list[Callable[[], None]]:
+    """A call for each of these plans, which differ in their tensors' addresses alone. The caller keeps the tensors."""
+    tensors = [list({id(tensor): tensor for tensor in tensors_of(plan)}.values()) for plan in plans]
+    bound = bind_plan(plans[0], tensors[0], target)
+    return [functools.partial(bound, [tensor.data_ptr() for tensor in own]) for own in tensors]
 
 
 @functools.lru_cache(1024)

@@ -13,7 +13,7 @@ from autotune_kernels.op import Launch, Resources, Scratch
 from autotune_kernels.targets import Target
 from autotune_kernels.triton_internals import DoesNotFitError
 
-__all__ = ["DoesNotFitError", "compile_plan", "load_plan", "run_plan"]
+__all__ = ["DoesNotFitError", "compile_plan", "load_plan", "run_plan", "tensors_of"]
 
 _interpreter_lock = threading.RLock()  # the interpreter keeps the running program's state in globals
 
@@ -22,7 +22,7 @@ def run_plan(launches: Sequence[Launch]) -> None:
     """Launches through `kernel[grid]`, on the device of the plan's tensors or in the interpreter."""
     if not launches:
         return
-    device = next(tensor.device for launch in launches for tensor in _tensors_in(tuple(launch.arguments.values())))
+    device = next(tensors_of(launches)).device
 
     @functools.cache
     def allocate(scratch: Scratch) -> torch.Tensor:
@@ -65,6 +65,10 @@ def load_plan(launches: Sequence[Launch], target: Target) -> list[Any]:
         binaries.append(triton_internals.compile_for_current_device(launch.kernel, arguments, launch.options))
         triton_internals.load(binaries[-1], target)
     return binaries
+
+
+def tensors_of(launches: Sequence[Launch]) -> Iterator[torch.Tensor]:
+    return _tensors_in(tuple(tuple(launch.arguments.values()) for launch in launches))
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Run by test_fake_gpu.py, in a process that compiles. They check what reaches the CUDA driver."""
 
+import copy
 import dataclasses
 import functools
 import gc
@@ -20,7 +21,7 @@ from autotune_db import Store
 from autotune_kernels import triton_internals
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.binding import bind_plan
+from autotune_kernels.binding import bind_alike, bind_plan
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.launching import DoesNotFitError, compile_plan, load_plan, run_plan
 from autotune_kernels.op import Launch
@@ -91,6 +92,20 @@ def test_a_warm_call_gives_the_driver_what_tritons_own_launch_does(gpu, fields, 
         run_plan(ATTENTION.plan(problem, config, second, gpu.card.target))
     assert {launch.stream for launch in direct} == {77}
     assert with_scratch_numbered(direct, second) == with_scratch_numbered(plain, second)
+
+
+def test_plans_bound_alike_each_launch_on_their_own_tensors(gpu):
+    problem, target = AttentionProblem.from_fields(DECODE | {"kv_quant": "q8_0"}), gpu.card.target
+    first = ATTENTION.make_inputs(problem, "cpu", 0)
+    calls = [first, copy.deepcopy(first)]
+    plans = [ATTENTION.plan(problem, ATTENTION.default_configs(problem, target)[0], call, target) for call in calls]
+    for call, plan, bound in zip(calls, plans, bind_alike(plans, target), strict=True):
+        with gpu.watching() as direct:
+            bound()
+        with gpu.watching() as plain:
+            run_plan(plan)
+        assert len(direct) == 2
+        assert with_scratch_numbered(direct, call) == with_scratch_numbered(plain, call)
 
 
 def test_one_tensor_as_k_and_v_does_not_bind_them_together(gpu):
