@@ -26,6 +26,8 @@ CASES = {
     "causal": ({"head_dim": 128}, {"persistent": True}),
     "full": ({"head_dim": 64, "causal": False, "dtype": "fp16"}, {"block_m": 192}),
     "wide": ({"head_dim": 256}, {"persistent": False}),
+    "divided channels": ({"head_dim": 512, **RAGGED}, {"block_m": 64, **CLAIMS}),
+    "divided channels, splits": ({"head_dim": 200, "v_head_dim": 328}, {"block_m": 64, "splits_per_sm": 1}),
     "packed": ({"head_dim": 128, **RAGGED}, CLAIMS),
     "packed, full": ({"head_dim": 40, "causal": False, **RAGGED}, {"block_m": 192, **CLAIMS}),
     "packed, in turns": ({"head_dim": 64, **RAGGED}, {"persistent": True}),

@@ -13,6 +13,7 @@ from autotune_kernels.attention.tiling import (
     TILED,
     Tiling,
     ceil_div,
+    math_warpgroups,
     narrowest_tile,
     padded_width,
     query_stages,
@@ -130,7 +131,7 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
         "V": _cache_spec(UNQUANTIZED, problem.v_head_dim, 16, False),
     }
     # Every warpgroup, the loader's too, starts with an equal share of the registers.
-    registers = 512 // (config["block_m"] // 64 + 1) // 8 * 8
+    registers = 512 // (math_warpgroups(config) + 1) // 8 * 8
     return Launch(hopper_attention, (), {**arguments, **constants}, {"num_warps": 4, "maxnreg": registers})
 
 

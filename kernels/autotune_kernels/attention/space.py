@@ -37,8 +37,8 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "splits_per_sm": _SPLITS_PER_SM,
     },
     HOPPER: {
-        "block_m": (128, 192),
-        "block_n": (64, 128),
+        "block_m": (64, 128, 192),
+        "block_n": (32, 64, 128),
         "stages": (2, 3),
         "hold_queries": _BOOL,
         "persistent": _BOOL,
@@ -65,7 +65,8 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
         if config["claims_jobs"] and not config["persistent"]:
             return False
         is_plain = not is_int8 and problem.bias != "mask" and config["staged"] == _needs_gathering(problem)
-        fits = max(problem.head_dim, problem.v_head_dim) <= 256 and problem.head_dim % 8 == problem.v_head_dim % 8 == 0
+        fits = problem.head_dim <= 512 and problem.head_dim % 8 == problem.v_head_dim % 8 == 0
+        fits &= (config["block_m"] == 64) == (problem.v_head_dim > 256)
         return target.capability == 90 and problem.phase == "prefill" and is_plain and fits
     return not is_int8 or bool(config["block_n"] >= 32)
 
@@ -106,9 +107,12 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 
     width = max(tile_widths(problem))
     # The Hopper variant starts slowly, so it needs long jobs, and enough of them.
-    if width >= 64 and problem.keys_read >= 1024 and problem.q_len >= 128:
-        block_n = 128 if width <= 128 else 64
-        hopper = _hopper(128, block_n, 2, False, True, _has_uneven_jobs(problem), _needs_gathering(problem), 1)
+    if width >= 64 and problem.keys_read >= (1024 if width <= 256 else 256) and problem.q_len >= 128:
+        tile = (128, 128) if width <= 128 else (128, 64) if width <= 256 else (64, 32)
+        # A whole prompt has jobs enough, and a binary that may split is a little slower.
+        splits_per_sm = int(problem.q_len < problem.seqlen)
+        schedule = (True, _has_uneven_jobs(problem), _needs_gathering(problem), splits_per_sm)
+        hopper = _hopper(*tile, 2, width <= 128, *schedule)
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
     return configs
@@ -202,9 +206,9 @@ def _hopper_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
     k_width, v_width = (padded_width(dim, 16) for dim in (problem.head_dim, problem.v_head_dim))
     for values in itertools.product(*_CHOICES[HOPPER].values()):
         block_m, block_n, stages, holds_queries, _, claims_jobs = values[:6]
-        if claims_jobs and not _has_uneven_jobs(problem):
+        if (claims_jobs and not _has_uneven_jobs(problem)) or (block_n == 32 and max(k_width, v_width) <= 256):
             continue
-        tile_registers = v_width // 2 + block_n * 3 // 4 + holds_queries * min(k_width, 128) // 4
+        tile_registers = min(v_width, 256) // 2 + block_n * 3 // 4 + holds_queries * min(k_width, 128) // 4
         buffers = 2 * (query_stages(problem) * block_m * k_width + stages * block_n * (k_width + v_width))
-        if tile_registers <= (208 if block_m == 128 else 128) and buffers < target.shared_memory - 4096:
+        if tile_registers <= (128 if block_m == 192 else 208) and buffers < target.shared_memory - 4096:
             yield _hopper(*values)

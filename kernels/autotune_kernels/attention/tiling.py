@@ -44,6 +44,11 @@ def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
     return sum(k_widths), padded_width(problem.v_head_dim, narrowest_tile(problem, problem.v_quant))
 
 
+def math_warpgroups(config: Config) -> int:
+    """Of the Hopper variant: one for each 64 rows, or two that share 64 rows and divide V's channels."""
+    return max(int(config["block_m"]) // 64, 2)
+
+
 def query_stages(problem: AttentionProblem) -> int:
     """The Hopper variant's buffers for Q. Narrow heads make short jobs, so the next one's Q has to load early."""
     return 2 if problem.head_dim <= 64 else 1

@@ -1,6 +1,7 @@
 """Prefill for Hopper, in Gluon: a warp each loads Q, K and V, and two or three warpgroups each take 64 query rows.
 
 A warpgroup starts this tile's Q·K and the previous tile's P·V together, and does its softmax while P·V still runs.
+Where a row's sums are too many for one warpgroup's registers, two take the same 64 rows and half of V's channels each.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from autotune_kernels.device.hopper_jobs import (
     next_job,
 )
 from autotune_kernels.device.hopper_loading import load_tiles
-from autotune_kernels.device.hopper_rings import GROUP_ROWS, await_tile, make_ring, release_tile
+from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_tile, make_ring, release_tile
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, visible_keys
 from autotune_kernels.device.numerics import LOG2_E, LOWEST
 from autotune_kernels.device.results import normalize, store_partial, store_rows
@@ -32,6 +33,7 @@ from autotune_kernels.device.softmax import softmax_step
 FINISH_FIRST = gl.constexpr("{ .reg .pred p; setp.lt.f32 p, $1, 0.0; @p nanosleep.u32 0; mov.b32 $0, $1; }")
 
 LOADERS = gl.constexpr(3)
+GROUP_CHANNELS = gl.constexpr(256)
 
 
 class State(NamedTuple):
@@ -123,6 +125,14 @@ def start_scores(queries: gl.tuple, keys: gl.shared_memory_descriptor) -> gl.ten
 
 
 @gluon.jit
+def await_values(ring: Ring, turn: gl.tensor, FIRST_CHANNEL: gl.constexpr) -> gl.shared_memory_descriptor:
+    values = await_tile(ring, turn)
+    if values.shape[1] > GROUP_CHANNELS:
+        values = values.slice(FIRST_CHANNEL, GROUP_CHANNELS, dim=1)
+    return values
+
+
+@gluon.jit
 def rescale(total: gl.tensor, shrink: gl.tensor) -> gl.tensor:
     return total * gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
 
@@ -136,13 +146,14 @@ def attend_tile(
     context: gl.tuple,
     terms: ScoreTerms,
     ON_EDGE: gl.constexpr,
+    FIRST_CHANNEL: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
     total, weights, shrink, row_max, row_sum, turn = state
     _, k_ring, v_ring, _ = rings
     weights = as_operand(weights, total, v_ring.buffers.dtype)
     keys = await_tile(k_ring, turn + 1)
-    values = await_tile(v_ring, turn)
+    values = await_values(v_ring, turn, FIRST_CHANNEL)
     pending_scores = start_scores(queries, keys)
     pending_total = warpgroup_mma(weights, values, rescale(total, shrink), is_async=True)
     scores = warpgroup_mma_wait(1, deps=[pending_scores])
@@ -164,24 +175,25 @@ def store_results(
     job: Job,
     sequence: Sequence,
     sizes: Sizes,
-    GROUP: gl.constexpr,
+    FIRST_ROW: gl.constexpr,
+    FIRST_CHANNEL: gl.constexpr,
     DIM: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = total.shape[1]
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, total.type.layout)
     row_max, row_sum = gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
-    first, end = sequence.q_start + job.first_token + GROUP * GROUP_ROWS, sequence.q_start + sequence.q_len
+    first, end = sequence.q_start + job.first_token + FIRST_ROW, sequence.q_start + sequence.q_len
     tokens = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
     if SPEC.may_split and gl.num_programs(1) > 1:
         rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + job.head
-        channels = gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
+        channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
         store_partial(outputs, total, row_max, row_sum, rows, tokens < end, channels, DIM)
     else:
         values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, job.head, tokens < end)
         LAYOUT: gl.constexpr = store_layout(WIDTH)
         store_tokens = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
-        store_channels = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        store_channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         stored = gl.convert_layout(values, LAYOUT)
         store_rows(
             outputs.out, stored, sequence.q_batch, store_tokens, job.head, store_tokens < end, store_channels, DIM
@@ -197,23 +209,26 @@ def do_math(
     sizes: Sizes,
     scale: gl.tensor,
     GROUP: gl.constexpr,
-    GROUPS: gl.constexpr,
+    BLOCK_M: gl.constexpr,
     V_DIM: gl.constexpr,
     Q_HELD: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
     q_ring, k_ring, v_ring, tickets = rings
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
-    V_WIDTH: gl.constexpr = v_ring.buffers.shape[4]
+    ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
+    FIRST_ROW: gl.constexpr = GROUP % ROW_GROUPS * GROUP_ROWS
+    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
+    V_WIDTH: gl.constexpr = min(v_ring.buffers.shape[4], GROUP_CHANNELS)
     ALL_HELD: gl.constexpr = q_ring.buffers.shape[4] == Q_HELD
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
     turn, lap = 0, 0
-    q_turn = turn + GROUP
+    q_turn = turn + GROUP % ROW_GROUPS
     index = next_job(tickets, lap, SPEC)
     while index < job_count(sizes):
-        job, sequence = locate_job(index, lengths, sizes, GROUPS * GROUP_ROWS, BLOCK_N, SPEC)
+        job, sequence = locate_job(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
         if job.first_token < sequence.q_len:
-            tokens = job.first_token + GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+            tokens = job.first_token + FIRST_ROW + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
             context = (job, sequence, sizes, tokens, scale)
             queries = hold_queries(await_tile(q_ring, q_turn), BLOCK_N, Q_HELD)
             scores = warpgroup_mma_wait(0, deps=[start_scores(queries, await_tile(k_ring, turn))])
@@ -226,19 +241,31 @@ def do_math(
             state = State(total, pack_pairs(weights, v_ring.buffers.dtype), shrink, row_max, row_sum, turn)
 
             for tile in range(1, job.edge_tiles):
-                state = attend_tile(state, queries, tile, rings, context, terms, True, SPEC)
+                state = attend_tile(state, queries, tile, rings, context, terms, True, FIRST_CHANNEL, SPEC)
             for tile in range(gl.maximum(job.edge_tiles, 1), job.tiles):
-                state = attend_tile(state, queries, tile, rings, context, terms, False, SPEC)
+                state = attend_tile(state, queries, tile, rings, context, terms, False, FIRST_CHANNEL, SPEC)
             if not ALL_HELD:
                 release_tile(q_ring, q_turn)
 
             last_weights = as_operand(state.weights, total, v_ring.buffers.dtype)
-            values = await_tile(v_ring, state.turn)
+            values = await_values(v_ring, state.turn, FIRST_CHANNEL)
             total = warpgroup_mma(last_weights, values, rescale(state.total, state.shrink))
             release_tile(v_ring, state.turn)
-            store_results(outputs, total, state.row_max, state.row_sum, job, sequence, sizes, GROUP, V_DIM, SPEC)
+            store_results(
+                outputs,
+                total,
+                state.row_max,
+                state.row_sum,
+                job,
+                sequence,
+                sizes,
+                FIRST_ROW,
+                FIRST_CHANNEL,
+                V_DIM,
+                SPEC,
+            )
             turn = state.turn + 1
-            q_turn += GROUPS
+            q_turn += ROW_GROUPS
         lap += 1
         index = next_job(tickets, lap, SPEC)
 
@@ -276,12 +303,13 @@ def hopper_attention(
 
     `claimed` counts the jobs that have been taken, for each split. It is None unless programs claim their jobs.
     """
-    GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
+    ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
+    GROUPS: gl.constexpr = max(ROW_GROUPS, 2)
     K_DIM: gl.constexpr = K.dim
     V_DIM: gl.constexpr = V.dim
     dtype: gl.constexpr = q.data.dtype.element_ty
     rings = (
-        make_ring(dtype, Q_STAGES * GROUPS, GROUP_ROWS, K.width, 1),
+        make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.width, GROUPS // ROW_GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
         make_tickets(GROUPS + LOADERS),
@@ -296,8 +324,8 @@ def hopper_attention(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, GROUPS, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
                 (load_tiles, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
                 (load_tiles, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
                 (load_tiles, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
@@ -309,9 +337,9 @@ def hopper_attention(
     else:
         gl.warp_specialize(
             [
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, GROUPS, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, GROUPS, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 2, GROUPS, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (do_math, (rings, outputs, lengths, terms, sizes, scale, 2, BLOCK_M, V_DIM, Q_HELD, SPEC)),
                 (load_tiles, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
                 (load_tiles, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
                 (load_tiles, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
