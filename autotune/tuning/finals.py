@@ -12,7 +12,7 @@ from autotune_kernels.op import Config
 CHALLENGERS = 3
 NOISY_CHALLENGERS = 6
 CONTENTION = 0.08  # a brief timing may be off by this much from a sustained one
-LEAST_GAIN = 0.01
+LEAST_GAIN = 0.015  # how closely a kernel repeats its own time from run to run
 LEAST_ESTIMATED_GAIN = 0.2  # an estimate is off by about half of this
 
 

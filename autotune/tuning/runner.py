@@ -70,6 +70,7 @@ class Runner:
         seeds = [] if ledger.has_fresh_winner and ledger.trials else ledger.runners_up()
         if not self._quota.recheck:
             seeds += [choice.config for choice in self._neighbours]
+            seeds += [config for config in self._defaults if config.keys() != self._defaults[0].keys()][:1]
             seeds += [hint for hint in self._hints if hint in self._space][:1]
         stored = [trial.config for trial in ledger.trials.values()]
         self._configs = list({canonical(config): config for config in musts + seeds + self._space + stored}.values())
