@@ -8,13 +8,14 @@ Each figure is the other's time over ours, in one run. With no GPU, the rows tha
 """
 
 import argparse
+import asyncio
 import itertools
 import json
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -23,13 +24,16 @@ from autotune.bench import ours, pytorch_peers
 from autotune.bench.contender import Runner, plain_tensors
 from autotune.bench.racing import Track, race
 from autotune.cli.output import print_table
-from autotune.devices import local_gpus, select_gpu
+from autotune.devices import Gpu, local_gpus, select_gpu
+from autotune.ops import ATTENTION_OP, AnyOp
+from autotune.tuning.budget import Budget
+from autotune.tuning.rig import local_rigs
+from autotune.tuning.sweep import Sweep
 from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.space import HOPPER
-from autotune_kernels.attention.tiling import Tiling
+from autotune_kernels.attention.tiling import TILED, Tiling
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Json
 from autotune_sweeps import load_workload
@@ -162,24 +166,40 @@ def sparse_cache_targets(track: Track | None) -> Iterator[Target]:
     yield Target("a 1024 window at 32k, against a cache of just those", ratios[1:], 0.75)
 
 
-def best_plain_config(problem: AttentionProblem, track: Track) -> Config:
-    """The fastest that the sweep timed outside the Hopper variant, or else the default."""
-    gpu = track.gpu
-    tried = Store().measurements(op=ATTENTION.name, kind=problem.kind(), problem=problem.to_json(), device=gpu.device)
-    timed = sorted((each for each in tried if each.ok and each.latency_us), key=lambda each: each.latency_us or 0)
-    configs = [*(each.config for each in timed), *ATTENTION.default_configs(problem, gpu.target)]
-    legal = (config for config in configs if ATTENTION.is_legal(problem, config, gpu.target))
-    return ours.first_that_fits(problem, (config for config in legal if config["variant"] != HOPPER), gpu)
+class PlainAttention:
+    """The op as a card other than Hopper has it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(ATTENTION, name)
+
+    def is_legal(self, problem: AttentionProblem, config: Config, target: Any) -> bool:
+        return config["variant"] == TILED and ATTENTION.is_legal(problem, config, target)
+
+    def space(self, problem: AttentionProblem, target: Any) -> list[Config]:
+        return [config for config in ATTENTION.space(problem, target) if config["variant"] == TILED]
+
+    def default_configs(self, problem: AttentionProblem, target: Any) -> list[Config]:
+        return [config for config in ATTENTION.default_configs(problem, target) if config["variant"] == TILED]
+
+
+def plain_winners(problems: Sequence[AttentionProblem], gpu: Gpu) -> dict[Any, Config]:
+    """From a sweep of their own, which stores nothing: an ordinary one spends its trials on the Hopper variant."""
+    with local_rigs(ATTENTION_OP, [gpu]) as (rig,):
+        op = cast(AnyOp, PlainAttention())
+        sweep = Sweep(op, gpu, Store(), rig.lanes, dict.fromkeys(problems, 1.0), Budget(retune=True), writes=False)
+        asyncio.run(sweep.run())
+    return {problem: result.winner.config for problem, result in sweep.results.items() if result.winner}
 
 
 def plain_triton_target(track: Track | None) -> Target:
-    def ratio(problem: AttentionProblem, track: Track) -> float | None:
-        plain = ours.with_config(best_plain_config(problem, track), track.gpu)
-        results = race({problem: {"plain": [plain], "flash": [pytorch_peers.flash]}}, track)[problem]
-        return over(results["flash"].latency_us, results["plain"].latency_us)
-
-    ratios = [ratio(problem, track) for problem in PREFILL] if track else []
-    return Target("prefill in plain Triton, against SDPA's flash", ratios, mean=1.4, note="flash stops at head_dim 256")
+    ratios = []
+    if track:
+        for problem, config in plain_winners([each for each in PREFILL if each.head_dim <= 256], track.gpu).items():
+            contenders = {"plain": [ours.with_config(config, track.gpu)], "flash": [pytorch_peers.flash]}
+            results = race({problem: contenders}, track)[problem]
+            ratios.append(over(results["flash"].latency_us, results["plain"].latency_us))
+    note = f"the {len(ratios)} shapes that flash runs: " + " ".join(f"{ratio or 0:.2f}" for ratio in ratios)
+    return Target("prefill in plain Triton, against SDPA's flash", ratios, mean=1.4, note=note if ratios else "")
 
 
 def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
@@ -246,7 +266,7 @@ def main() -> None:
     reports = [json.loads(path.read_text()) for path in parser.parse_args().reports]
     rows = {AttentionProblem.from_fields(row["problem"]): row for report in reports for row in report["rows"]}
     device = reports[0]["device"]
-    track = Track.on_card(select_gpu(None), rounds=3) if local_gpus() else None
+    track = Track.on_card(select_gpu(None), rounds=15) if local_gpus() else None
     with torch.no_grad():
         targets = [
             *decode_targets(rows, device),

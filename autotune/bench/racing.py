@@ -10,7 +10,7 @@ import torch
 
 from autotune.bench.contender import Binder
 from autotune.devices import Gpu
-from autotune.tuning.timing import Call, Clock, CudaClock, rotation_size, time_together
+from autotune.tuning.timing import Call, Clock, CudaClock, are_precise, rotation_size, time_together
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -33,6 +33,7 @@ class Track:
     l2_bytes: int
     free_bytes: int
     rounds: int
+    """At most: quiet timings need fewer."""
 
     @classmethod
     def on_card(cls, gpu: Gpu, rounds: int) -> "Track":
@@ -42,7 +43,7 @@ class Track:
         return cls(gpu, device, CudaClock(), l2_bytes, torch.cuda.mem_get_info(device)[0], rounds)
 
     def time(self, rotations: Sequence[Sequence[Call]]) -> list[tuple[float, float]]:
-        timings = time_together(rotations, self.clock, rounds=self.rounds, max_rounds=self.rounds)
+        timings = time_together(rotations, self.clock, max_rounds=self.rounds, until=are_precise)
         return [(timing.latency_us, timing.spread) for timing in timings]
 
 

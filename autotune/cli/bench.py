@@ -34,7 +34,7 @@ def bench(
     fa3_library: Annotated[
         Path | None, typer.Option(metavar="FILE", help="vLLM's _vllm_fa3_C library, to time as FlashAttention-3.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Bursts of 25 ms for each contender.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="The most bursts of 25 ms for each contender.")] = 15,
     db: DbOption = None,
     json: JsonFlag = False,
 ) -> None:

@@ -18,6 +18,7 @@ Call: TypeAlias = Callable[[], object]
 BURST_US = 25_000.0
 GRAPH_US = 1_000.0  # a shorter graph would time its own launch
 MAX_ROTATION = 128
+ROUNDS_AT_ONCE = 3
 SETTLED_ERROR = 0.0075
 SIGNIFICANCE = 3.5  # standard errors: the best of several equals is often two or three ahead
 CLEAR_LOSS = 1.3
@@ -121,12 +122,30 @@ def rotation_size(touched_bytes: int, held_bytes: int, l2_bytes: int, spare_byte
     return max(1, min(wanted, spare_bytes // max(held_bytes, 1), MAX_ROTATION))
 
 
+def _joint_error(timings: Sequence[Timing]) -> float:
+    """A few bursts can agree by chance, so only the noise of all the contenders together is believed."""
+    return math.sqrt(statistics.fmean(timing.error**2 for timing in timings))
+
+
+def are_precise(timings: Sequence[Timing]) -> bool:
+    return _joint_error(timings) < SETTLED_ERROR
+
+
+def show_the_fastest(timings: Sequence[Timing]) -> bool:
+    best, *others = sorted(timing.latency_us for timing in timings)
+    return are_precise(timings) or (bool(others) and others[0] / best - 1 > 6 * _joint_error(timings))
+
+
 def time_together(
-    contenders: Sequence[Sequence[Call]], clock: Clock | None = None, *, rounds: int = 3, max_rounds: int = 30
+    contenders: Sequence[Sequence[Call]],
+    clock: Clock | None = None,
+    *,
+    max_rounds: int = 30,
+    until: Callable[[Sequence[Timing]], bool] = show_the_fastest,
 ) -> list[Timing]:
     """Times each contender, given as one call for each set of inputs. The calls must be fit for a CUDA graph.
 
-    More rounds follow, up to `max_rounds`, for as long as noise hides which contender is the fastest.
+    A round is one burst of each. They come a few at a time, until the timings are good enough.
     """
     clock = clock or CudaClock()
     graphs = [_Graph.capture(rotation, clock) for rotation in contenders]
@@ -134,12 +153,13 @@ def time_together(
     shuffler = random.Random(0)
     warm_up = list(range(len(graphs))) * math.ceil(3 / len(graphs))
     while True:
+        rounds = min(ROUNDS_AT_ONCE, max_rounds - len(samples[0]))
         order = [index for _ in range(rounds) for index in shuffler.sample(range(len(graphs)), len(graphs))]
         latencies = _time_bursts([graphs[index] for index in warm_up + order], BURST_US, clock)
         for index, latency in zip(order, latencies[len(warm_up) :], strict=True):
             samples[index].append(latency)
         timings = [Timing.of(own) for own in samples]
-        if len(samples[0]) >= max_rounds or _is_settled(timings):
+        if len(samples[0]) >= max_rounds or until(timings):
             return timings
         warm_up = warm_up[:1]
 
@@ -156,10 +176,3 @@ def _time_bursts(graphs: Sequence[_Graph], burst_us: float, clock: Clock) -> lis
     repeats = [max(1, round(burst_us / graph.replay_us)) for graph in graphs]
     elapsed = clock.time([(graph.replay, count) for graph, count in zip(graphs, repeats, strict=True)])
     return [total / (count * graph.calls) for total, graph, count in zip(elapsed, graphs, repeats, strict=True)]
-
-
-def _is_settled(timings: Sequence[Timing]) -> bool:
-    best, *others = sorted(timings, key=lambda timing: timing.latency_us)
-    # A few bursts can agree by chance, so only the noise of all the contenders together is believed.
-    error = math.sqrt(statistics.fmean(timing.error**2 for timing in timings))
-    return error < SETTLED_ERROR or (bool(others) and others[0].latency_us / best.latency_us - 1 > 6 * error)

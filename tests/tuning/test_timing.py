@@ -3,7 +3,7 @@ import random
 import pytest
 from toy_backend import SimulatedClock
 
-from autotune.tuning.timing import Timing, rotation_size, time_briefly, time_together
+from autotune.tuning.timing import Timing, are_precise, rotation_size, time_briefly, time_together
 
 MIB = 2**20
 
@@ -32,6 +32,16 @@ def test_noise_buys_more_rounds_only_while_it_hides_the_fastest():
         return time_together([[lambda: 100.0], [lambda: slower_us]], clock)[0].bursts
 
     assert (bursts(0.001, 101), bursts(0.05, 200), bursts(0.05, 101)) == (3, 3, 30)
+
+
+def test_a_benchmark_goes_on_until_the_times_themselves_are_known():
+    noise = random.Random(0)
+
+    def bursts(deviation):
+        clock = SimulatedClock(lambda now_us: noise.gauss(1, deviation))
+        return time_together([[lambda: 100.0], [lambda: 200.0]], clock, max_rounds=14, until=are_precise)[0].bursts
+
+    assert (bursts(0.001), bursts(0.05)) == (3, 14)
 
 
 def test_a_clear_loser_is_timed_for_less():
