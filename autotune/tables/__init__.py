@@ -6,6 +6,8 @@ from pathlib import Path
 from autotune_db import StoreError, Winner, jsonl
 
 PRESETS = ("gemma3-12b", "llama3-8b", "default")
+MEASURED_PRESETS = (*PRESETS, "benchmark")
+"""Timed winners also serve other head counts and sizes, so more shapes and formats pay."""
 
 
 def tables_folder() -> Path:

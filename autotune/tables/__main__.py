@@ -7,10 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from autotune.cli.output import counted
 from autotune.devices import arch_named
 from autotune.lookup.answers import list_winners
 from autotune.ops import ATTENTION_OP, load_op
-from autotune.tables import PRESETS, tables_folder
+from autotune.tables import MEASURED_PRESETS, PRESETS, tables_folder
 from autotune_db import Store
 from autotune_db.files import write_export
 from autotune_kernels.errors import InvalidInputError
@@ -21,7 +22,8 @@ COMPILE_ONLY = ("sm80", "sm86", "sm89", "sm120")
 
 def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> int:
     """Sweeps the presets and replaces the table, unless the sweep fails. Returns its exit status."""
-    command = [sys.executable, "-m", "autotune", "sweep", *PRESETS, "--gpu", arch, "--db", str(database), *sweep_flags]
+    presets = MEASURED_PRESETS if arch in MEASURED else PRESETS
+    command = [sys.executable, "-m", "autotune", "sweep", *presets, "--gpu", arch, "--db", str(database), *sweep_flags]
     # Old tables would seed the search, and the new ones are to depend on today's kernels alone.
     environment = os.environ | {"AUTOTUNE_TABLES": str(database.parent / "no-tables")}
     if status := subprocess.call(command + ["--require-gpu"] * (arch in MEASURED), env=environment):
@@ -33,7 +35,7 @@ def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> 
         print(f"The kernels changed during the sweep for {arch}, so its table stays: run this again", file=sys.stderr)
         return 1
     write_export(folder / f"{arch}.jsonl", winners)
-    print(f"Wrote {len(winners)} winners to {folder / f'{arch}.jsonl'}")
+    print(f"Wrote {counted(len(winners), 'winner')} to {folder / f'{arch}.jsonl'}")
     return 0
 
 

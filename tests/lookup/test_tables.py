@@ -7,7 +7,8 @@ from autotune import lookup
 from autotune.devices import select_gpu
 from autotune.lookup.answers import list_winners
 from autotune.ops import ATTENTION_OP, load_op
-from autotune.tables import PRESETS, shipped_arches, shipped_winners
+from autotune.tables import MEASURED_PRESETS, PRESETS, shipped_arches, shipped_winners
+from autotune.tables.__main__ import COMPILE_ONLY, MEASURED
 from autotune.tables.__main__ import main as rebuild
 from autotune_sweeps import load_workload
 
@@ -39,12 +40,17 @@ def test_a_killed_sweep_fails_the_rebuild_though_another_succeeds(tmp_path, monk
     assert rebuild(["SM80", "sm_86", "--output", str(tmp_path)]) == 137
 
 
+def problems_shipped_for(arch):
+    return load_workload(MEASURED_PRESETS if arch in MEASURED else PRESETS).problems
+
+
 def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    assert set(shipped_arches()) >= {"sm80", "sm86", "sm89", "sm120"}
+    assert set(shipped_arches()) == {*MEASURED, *COMPILE_ONLY}
     for arch in shipped_arches():
         answers = list_winners(load_op(ATTENTION_OP), shipped_winners(arch), {})
-        assert {answer.problem for answer in answers} >= set(load_workload(PRESETS).problems), arch
+        assert {answer.problem for answer in answers} >= set(problems_shipped_for(arch)), arch
+        assert {answer.device.is_card for answer in answers} == {arch in MEASURED}
         assert {answer.device.arch for answer in answers} == {arch}
 
 
@@ -53,7 +59,8 @@ def test_an_empty_database_serves_the_presets_from_the_package(monkeypatch):
     from autotune.bench.public import public_call
 
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    op, gpu, problems = load_op(ATTENTION_OP), select_gpu(None), load_workload(PRESETS).problems
+    op, gpu = load_op(ATTENTION_OP), select_gpu(None)
+    problems = problems_shipped_for(gpu.target.arch)
     if gpu.target.arch not in shipped_arches():
         pytest.skip(f"the package holds no table for {gpu.target.arch}")
     assert all("shipped" in next(lookup.choices(op, problem, gpu)).reason for problem in problems)
