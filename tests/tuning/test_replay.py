@@ -38,6 +38,24 @@ def test_a_recording_keeps_whole_spaces_and_outlives_a_change_of_the_op(store, t
     assert "60.0%" in capsys.readouterr().out
 
 
+def test_the_recordings_hold_large_spaces_of_both_phases():
+    spaces = [pair for path in RECORDINGS for pair in Recording.load(path).spaces.items()]
+    large = [problem for problem, space in spaces if len(space) >= 150]
+    assert len(large) >= 6
+    assert {problem.phase for problem in large} == {"prefill", "decode"}
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_the_compile_only_choice_is_no_slower_than_the_default(path):
+    recording = Recording.load(path)
+    ratios = [
+        replay(recording, problem, Budget(), is_timed=False)
+        / recording.slowdown(problem, *recording.default_configs(problem, recording.gpu.target))
+        for problem in recording.spaces
+    ]
+    assert statistics.geometric_mean(ratios) <= 1
+
+
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 def test_a_quarter_of_the_configs_comes_within_2_percent_and_beats_random_search(path):
     recording = Recording.load(path)
