@@ -134,9 +134,11 @@ class Request:
         return abs(math.log(size_ratio)), -winner.date.timestamp()
 
     def _may_launch(self, source: Source, tuned: Tuned) -> bool:
-        target = self._gpu.target
+        target, config = self._gpu.target, tuned.winner.config
         fits = (tuned.winner.shared_memory or 0) <= target.shared_memory
-        if not (fits and self._op.is_legal(self._problem, tuned.winner.config, target)):
+        if not (fits and self._op.is_legal(self._problem, config, target)):
+            return False
+        if tuned.problem != self._problem and not self._op.carries_over(config, tuned.problem, self._problem, target):
             return False
         # All that speaks for an untimed config is that its binary fits, which says nothing of another binary.
         return source != "compiled" or _shares_binary(self._op, self._problem, tuned)

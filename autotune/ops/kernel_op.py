@@ -105,6 +105,9 @@ class KernelOp:
         sizes = (pair for name, *pair in zip(self.key, problem, other, strict=True) if self._is_size(name, pair[0]))
         return sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in sizes)
 
+    def carries_over(self, config: Config, tuned: Problem, problem: Problem, target: Target) -> bool:
+        return True
+
     def space(self, problem: Problem, target: Target) -> Sequence[Config]:
         fields = self._fields(problem)
         return [config for config in self.configs if self._allows(fields | config)]

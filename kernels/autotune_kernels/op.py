@@ -80,6 +80,9 @@ class Op(Protocol[Problem, Tensors]):
     def distance(self, problem: Problem, other: Problem) -> float:
         """How far apart the sizes of two problems of one kind are, in doublings."""
 
+    def carries_over(self, config: Config, tuned: Problem, problem: Problem, target: Target) -> bool:
+        """Whether the winner of a problem that is near may serve this one, for which it is legal."""
+
     def space(self, problem: Problem, target: Target) -> Sequence[Config]:
         """The configs worth searching. Some may turn out not to fit."""
 

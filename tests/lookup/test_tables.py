@@ -4,12 +4,13 @@ import pytest
 
 import autotune
 from autotune import lookup
-from autotune.devices import select_gpu
-from autotune.lookup.answers import list_winners
+from autotune.devices import Gpu, select_gpu
+from autotune.lookup.answers import list_winners, target_of
 from autotune.ops import ATTENTION_OP, load_op
 from autotune.tables import MEASURED_PRESETS, PRESETS, shipped_arches, shipped_winners
 from autotune.tables.__main__ import COMPILE_ONLY, MEASURED
 from autotune.tables.__main__ import main as rebuild
+from autotune_kernels.attention.tiling import Tiling
 from autotune_sweeps import load_workload
 
 ONE_PROBLEM = {"phase": "decode", "head_dim": 32, "seqlen": 256, "batch": 1, "heads": "8/8", "kv_quant": "none"}
@@ -52,6 +53,32 @@ def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeyp
         assert {answer.problem for answer in answers} >= set(problems_shipped_for(arch)), arch
         assert {answer.device.is_card for answer in answers} == {arch in MEASURED}
         assert {answer.device.arch for answer in answers} == {arch}
+
+
+def served_on_the_tables_card(monkeypatch, **fields):
+    monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
+    op, device = load_op(ATTENTION_OP), shipped_winners("sm90")[0].device
+    problem, gpu = op.problem_from_json(fields), Gpu(device, target_of(device))
+    choice = next(lookup.choices(op, problem, gpu))
+    return choice, Tiling.of(problem, choice.config, gpu.target)
+
+
+@pytest.mark.parametrize("rows", [{"q_len": 8, "heads": 32}, {"q_len": 1, "heads": 32, "kv_heads": 1, "batch": 128}])
+def test_a_one_token_tile_does_not_serve_many_rows(monkeypatch, rows):
+    _, tiling = served_on_the_tables_card(monkeypatch, **{"batch": 32, "head_dim": 128, "seqlen": 8192} | rows)
+    assert tiling.row_tiles == 1
+
+
+@pytest.mark.parametrize(("heads", "head_dim", "q_len", "seqlen"), [(16, 256, 128, 4096), (32, 128, 32, 32768)])
+def test_a_short_chunk_still_fills_the_card(monkeypatch, heads, head_dim, q_len, seqlen):
+    _, tiling = served_on_the_tables_card(monkeypatch, heads=heads, head_dim=head_dim, q_len=q_len, seqlen=seqlen)
+    assert tiling.kv_heads * tiling.jobs_per_kv_head * tiling.splits > 100
+
+
+@pytest.mark.parametrize(("phase", "seqlen"), [("decode", 12001), ("decode", 131072), ("prefill", 2900)])
+def test_other_lengths_of_a_tuned_model_get_a_neighbour(monkeypatch, phase, seqlen):
+    fields = {"heads": 16, "head_dim": 256, "kv_quant": "q8_0", "phase": phase, "seqlen": seqlen}
+    assert served_on_the_tables_card(monkeypatch, **fields)[0].source == "nearest"
 
 
 @pytest.mark.gpu

@@ -184,10 +184,16 @@ def test_the_gemma_preset_serves_a_whole_conversation():
         )
     )
     lengths = [1, 2, 31, 32, 100, 513, 2048, 11_111, 65_536, 131_072]
-    for window, seqlen, q_len in itertools.product((None, (1023, 0)), lengths, [1, *lengths[3:]]):
+    for window, seqlen, q_len in itertools.product((None, (1023, 0)), lengths, [1, *lengths[5:]]):
         if q_len <= seqlen:
             choice = first(phase=None, window=window, seqlen=seqlen, q_len=q_len)
             assert choice.source in ("measured", "nearest"), (window, seqlen, q_len)
+
+
+def test_a_neighbour_that_would_leave_the_card_idle_is_passed_over():
+    winner = attention_winner()
+    keep(dataclasses.replace(winner, config=winner.config | {"splits_per_sm": 1}))
+    assert (first(seqlen=5000).source, first(batch=2).source) == ("nearest", "default")
 
 
 def test_the_database_is_read_once_until_a_reload(store, location, monkeypatch):

@@ -107,6 +107,9 @@ class ToyOp:
     def distance(self, problem, other):
         return abs(math.log2(problem.size / other.size))
 
+    def carries_over(self, config, tuned, problem, target):
+        return True
+
     def space(self, problem, target):
         rows = itertools.product(self.tiles, (1, 2, 4, 8), (1, 2, 4, 8))
         sound = [dict(zip(DEFAULT, row, strict=True)) for row in rows]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from autotune_kernels.attention import space, work
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.estimate import estimate_cycles
+from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
 from autotune_kernels.attention.tiling import HOPPER, TILED
 from autotune_kernels.op import Check, Config, Launch, Op
@@ -30,6 +31,7 @@ class _Attention:
     describe = staticmethod(AttentionProblem.describe)
     kind = staticmethod(AttentionProblem.kind)
     distance = staticmethod(AttentionProblem.distance)
+    carries_over = staticmethod(carries_over)
     is_legal = staticmethod(space.is_legal)
     default_configs = staticmethod(space.default_configs)
     flops = staticmethod(work.flops)

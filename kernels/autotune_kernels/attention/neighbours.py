@@ -1,0 +1,30 @@
+"""Whether one problem's winner suits another size. Close sizes can still need quite different tiles."""
+
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.space import default_configs
+from autotune_kernels.attention.tiling import Tiling
+from autotune_kernels.op import Config
+from autotune_kernels.targets import Target
+
+_MATMUL_ROWS = 16
+_TOO_WASTEFUL = 1.5
+
+
+def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
+    """False where, against the default, it wastes half as much again as on the problem that it won."""
+    wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
+    return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
+
+
+def _waste_over_default(config: Config, problem: AttentionProblem, target: Target) -> list[float]:
+    default = default_configs(problem, target)[0]
+    pairs = zip(_waste(config, problem, target), _waste(default, problem, target), strict=True)
+    return [own / defaults for own, defaults in pairs]
+
+
+def _waste(config: Config, problem: AttentionProblem, target: Target) -> tuple[float, ...]:
+    """Reads of each key, copies of it, rows multiplied with it, and multiprocessors for each one that has work."""
+    tiling = Tiling.of(problem, config, target)
+    programs = tiling.kv_heads_per_launch * tiling.jobs_per_kv_head * tiling.splits
+    rows = tiling.jobs_per_kv_head * max(config["block_m"], _MATMUL_ROWS)
+    return tiling.jobs_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / programs, 1)
