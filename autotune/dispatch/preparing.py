@@ -84,7 +84,7 @@ def prepare(
 
 
 def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[lookup.Choice], Loaded]) -> Loaded:
-    """A stored config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
+    """A config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
     obstacle = ""  # not the error itself, whose traceback would keep the call's tensors alive
     failed = []
     for choice in lookup.choices(op, problem, gpu):
@@ -100,7 +100,7 @@ def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[looku
             obstacle = f": {error}"
             _warn_of_skipped(op, problem, choice, error)
         except Exception as error:
-            if choice.source == "default":
+            if choice.source == "default" and _is_last_kernel(op, problem, choice.config, gpu):
                 raise
             obstacle = f": {_cause(error)}"
             if not isinstance(error, AutotuneError):
@@ -138,6 +138,11 @@ def require_gpu(device: torch.device) -> Gpu:
 
 def _compile_key(op: AnyOp, problem: Any, config: Config, gpu: Gpu) -> tuple[Any, ...]:
     return op.name, gpu.target, op.compile_key(problem, config)
+
+
+def _is_last_kernel(op: AnyOp, problem: Any, config: Config, gpu: Gpu) -> bool:
+    """Whether the later defaults run the same code, and so would fail alike."""
+    return op.source_hash(config) == op.source_hash(op.default_configs(problem, gpu.target)[-1])
 
 
 def _cause(error: Exception) -> str:

@@ -16,7 +16,9 @@ import triton.language as tl
 
 import autotune
 from autotune.bench.public import public_call
+from autotune.devices import Gpu
 from autotune.dispatch import state
+from autotune.dispatch.preparing import first_that_launches
 from autotune_db import Store
 from autotune_kernels import triton_internals
 from autotune_kernels.attention.op import ATTENTION
@@ -318,6 +320,19 @@ def test_a_compiler_error_is_remembered_and_a_refusal_of_some_tensors_is_not(gpu
     with pytest.warns(RuntimeWarning, match=str(error)) as warned:
         [decode(k=half(1, length, 1, 32)) for length in (4096, 4000)]
     assert (len(warned), len(failures)) == (1, attempts)
+
+
+def test_a_hopper_default_that_does_not_compile_gives_way_to_plain_triton(gpu):
+    hopper_card = Gpu.card("NVIDIA H200", KNOWN_TARGETS["sm90"], 0)
+    problem = AttentionProblem.from_fields({"head_dim": 128, "seqlen": 4096})
+
+    def load(choice):
+        if choice.config["variant"] == "hopper":
+            raise RuntimeError("no such layout")
+        return choice
+
+    with pytest.warns(RuntimeWarning, match="no such layout"):
+        assert first_that_launches(ATTENTION, problem, hopper_card, load).config["variant"] == "tiled"
 
 
 def test_a_call_that_fails_under_every_config_costs_later_calls_no_winner(gpu, monkeypatch):
