@@ -10,8 +10,10 @@ import autotune
 from autotune.devices import local_gpu
 from autotune_db import Store
 from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.plan import _sections
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import HOPPER
+from autotune_kernels.attention.tiling import Tiling
 from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -65,6 +67,13 @@ def test_each_case_can_be_planned(case):
     target = KNOWN_TARGETS["sm90"]
     config = configs_of(case, target)[0]
     assert all(ATTENTION.is_legal(problem_of(CASES[case][0], *sizes), config, target) for sizes in SIZES)
+
+
+def test_a_claim_looks_at_few_lengths_in_a_large_batch_of_short_chunks():
+    problem, target = problem_of(CASES["packed"][0], 512, 128, 1024), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert config["claims_jobs"]
+    assert _sections(problem, config, Tiling.of(problem, config, target), target, 512 * problem.kv_heads) >= 512
 
 
 @pytest.fixture

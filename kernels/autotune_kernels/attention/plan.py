@@ -168,7 +168,8 @@ def _cache_spec(kv_quant: str, dim: int, narrowest: int, allows_tail: bool) -> C
 def _sections(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target, kv_heads: int) -> int:
     """Into how many equal sections a launch divides its KV heads."""
     if tiling.row_tiles == 1:
-        return 1
+        # Nothing is read twice, so the order is free. But each claim looks at all the lengths in its section.
+        return kv_heads if config.get("claims_jobs") else 1
     head_bytes = 2 * problem.keys_read * (problem.head_dim + problem.v_head_dim)
     least_heads = max(_L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes, 1)
     if config.get("persistent") and problem.causal:
