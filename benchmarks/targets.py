@@ -188,6 +188,8 @@ def plain_winners(problems: Sequence[AttentionProblem], gpu: Gpu) -> dict[Any, C
         op = cast(AnyOp, PlainAttention())
         sweep = Sweep(op, gpu, Store(), rig.lanes, dict.fromkeys(problems, 1.0), Budget(retune=True), writes=False)
         asyncio.run(sweep.run())
+    if failed := [result for result in sweep.results.values() if result.winner is None]:
+        raise SystemExit(f"{ATTENTION.describe(cast(AttentionProblem, failed[0].problem))}: {failed[0].reason}")
     return {problem: result.winner.config for problem, result in sweep.results.items() if result.winner}
 
 
