@@ -4,7 +4,10 @@ import functools
 import os
 from collections.abc import Hashable
 
+import torch
+
 from autotune.ops import load_op
+from autotune_kernels import triton_internals
 from autotune_kernels.launching import compile_plan
 from autotune_kernels.op import Config, Resources
 from autotune_kernels.targets import Target
@@ -13,6 +16,12 @@ NICENESS = 5  # the worker that feeds the GPU must not wait for a core
 
 
 class PlanCompiler:
+    @staticmethod
+    def preload() -> None:
+        """What every worker would do first. A user's op is left out, since it may not survive a fork."""
+        triton_internals.hash_installation()
+        torch.randn(1, device="meta")  # imports SymPy
+
     def __init__(self, op_reference: str, target: Target) -> None:
         os.nice(NICENESS)
         self._op = load_op(op_reference)

@@ -14,6 +14,7 @@ from autotune.ops import load_op
 from autotune.tuning.backend import BackendLostError, Candidate, Outcome, ProblemSkippedError, Status
 from autotune.tuning.health import Watch
 from autotune.tuning.processes import Worker, WorkerError
+from autotune.tuning.spawning import Forks, Interpreters
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -61,7 +62,8 @@ class CompilePool:
         hidden = {} if os.environ.get("TRITON_OVERRIDE_ARCH") else {"CUDA_VISIBLE_DEVICES": ""}
         self.width = width
         self._timeout_s = timeout_s
-        self._workers = [Worker(factory, (op_reference, target), _ONE_THREAD | hidden) for _ in range(width)]
+        self._forks = Forks(_ONE_THREAD | hidden, factory)
+        self._workers = [Worker(factory, (op_reference, target), self._forks) for _ in range(width)]
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         for worker in self._workers:
             self._idle.put_nowait(worker)
@@ -79,9 +81,8 @@ class CompilePool:
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.kill()
-        for worker in self._workers:
             worker.close()
+        self._forks.close()
 
 
 class CardMeasurer:
@@ -97,7 +98,7 @@ class CardMeasurer:
         factory: str = "autotune.tuning.measuring:CudaBench",
         timeout_s: float = RUN_TIMEOUT_S,
     ) -> None:
-        self._worker = Worker(factory, (op_reference, target, index), {"TRITON_INTERPRET": None})
+        self._worker = Worker(factory, (op_reference, target, index), Interpreters({"TRITON_INTERPRET": None}))
         self._watch = watch
         self._timeout_s = timeout_s
         self._has_begun = False

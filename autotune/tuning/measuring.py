@@ -13,6 +13,7 @@ import torch
 from autotune.ops import load_op
 from autotune.tuning.backend import Outcome, Status
 from autotune.tuning.timing import Call, Clock, CudaClock, rotation_size, time_briefly, time_together
+from autotune_kernels import triton_internals
 from autotune_kernels.binding import bind_alike
 from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
 from autotune_kernels.op import Check, Config, Launch
@@ -135,6 +136,9 @@ class CudaBench(Bench):
     def __init__(self, op_reference: str, target: Target, index: int) -> None:
         torch.cuda.set_device(index)
         torch.set_grad_enabled(False)
+        # Now, while the first candidates compile, and not at the first launch.
+        triton_internals.start_driver()
+        triton_internals.hash_installation()
         l2_bytes = torch.cuda.get_device_properties(index).L2_cache_size
         super().__init__(op_reference, target, f"cuda:{index}", CudaClock(), l2_bytes)
 

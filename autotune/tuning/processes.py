@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import os
 import signal
-import subprocess
-import sys
 import tempfile
-from collections.abc import Mapping
 from multiprocessing import Pipe
 from typing import Any
 
 from autotune.tuning.backend import BackendLostError, Outcome, Status
+from autotune.tuning.spawning import Spawner
 
 START_TIMEOUT_S = 300.0
 OUTPUT_TAIL_BYTES = 2000
@@ -29,46 +27,30 @@ class WorkerError(Exception):
 class Worker:
     """Starts at once, since importing torch takes seconds. Takes one call at a time.
 
-    `factory` is a `module:name`, called with `arguments`. In `environment`, None unsets a variable.
+    `factory` is a `module:name`, called with `arguments`.
     """
 
-    def __init__(self, factory: str, arguments: tuple[Any, ...], environment: Mapping[str, str | None]) -> None:
+    def __init__(self, factory: str, arguments: tuple[Any, ...], spawner: Spawner) -> None:
         self._first_request = (factory, arguments)
-        # The worker finds modules where this process does, and only there.
-        variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self._environment = {name: value for name, value in variables.items() if value is not None}
+        self._spawner = spawner
         self._start()
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-X", "faulthandler", "-m", "autotune.tuning.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=self._output,
-                stderr=self._output,
-                pass_fds=[theirs.fileno()],
-                env=self._environment,
-                start_new_session=True,
-            )
         self._connection.send(self._first_request)
+        with theirs:
+            self._process = self._spawner.spawn(theirs.fileno(), self._output.fileno())
         self._is_ready = False
         self.calls = 0
-
-    def kill(self) -> None:
-        """Ends the process and all that it started, without waiting for them."""
-        if not self._connection.closed:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
         if self._connection.closed:
             return
-        self.kill()
+        self._process.kill()
         self._connection.close()
         self._output.close()
-        self._process.communicate()
+        self._process.close()
 
     def replace(self) -> None:
         self.close()
@@ -127,9 +109,7 @@ class Worker:
         return result
 
     def _last_words(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode
+        code = self._process.exit_code()
         cause = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), OUTPUT_TAIL_BYTES, max(0, size - OUTPUT_TAIL_BYTES))

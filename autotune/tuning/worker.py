@@ -11,8 +11,7 @@ from typing import Any
 from autotune_kernels.errors import AutotuneError
 
 
-def main(descriptor: int) -> None:
-    _die_with_parent(descriptor)
+def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     served: Any = None
     while True:
@@ -41,7 +40,7 @@ def _describe(error: Exception) -> str:
     return f"{type(cause).__name__}: {lines[0] if lines else ''}\n{traceback.format_exc()}"
 
 
-def _die_with_parent(descriptor: int) -> None:
+def die_with_parent(descriptor: int) -> None:
     """Standard input closes however the parent ends. A process watches it, since a stuck kernel may hold the GIL."""
     os.set_inheritable(descriptor, False)
     if os.fork() == 0:
@@ -51,4 +50,5 @@ def _die_with_parent(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    die_with_parent(int(sys.argv[1]))
+    serve(int(sys.argv[1]))

@@ -20,6 +20,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
 from triton.runtime import _allocation, driver
+from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import DependenciesFinder, JITCallable
 
@@ -41,6 +42,16 @@ class DoesNotFitError(AutotuneError):
 
 def is_interpreting() -> bool:
     return bool(knobs.runtime.interpret)
+
+
+def hash_installation() -> None:
+    """Every key in Triton's cache needs this, which takes each process most of a second."""
+    triton_key()
+
+
+def start_driver() -> None:
+    """With an empty cache, that runs the C compiler."""
+    driver.active.get_current_target()
 
 
 def _allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:

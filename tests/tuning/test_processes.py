@@ -1,5 +1,7 @@
 """Real worker processes and real files."""
 
+import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -7,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import psutil
@@ -21,6 +24,7 @@ from autotune.devices import Gpu
 from autotune.tuning import rig as rig_module
 from autotune.tuning.backend import BackendLostError
 from autotune.tuning.health import Watch
+from autotune.tuning.local import CompilePool
 
 PROBLEM = Problem(6400)
 
@@ -32,6 +36,15 @@ def stuck_pids(tmp_path, monkeypatch):
     path.touch()
     monkeypatch.setenv("TOY_PIDS", str(path))
     return lambda: [int(pid) for pid in path.read_text().split()]
+
+
+@pytest.fixture
+def started_workers(tmp_path, monkeypatch):
+    """The name of each one's class, by its process id."""
+    path = tmp_path / "started"
+    path.touch()
+    monkeypatch.setenv("TOY_STARTED", str(path))
+    return lambda: {int(pid): name for pid, name in map(str.split, path.read_text().splitlines())}
 
 
 def wait_until(condition):
@@ -92,14 +105,38 @@ def test_a_worker_that_cannot_start_says_why(store):
         run_sweep(store, [PROBLEM], lanes=rig.lanes)
 
 
-def test_workers_are_renewed_without_a_failed_trial(store, monkeypatch):
+def test_workers_are_renewed_without_a_failed_trial(store, monkeypatch, started_workers):
     monkeypatch.setattr("autotune.tuning.local.COMPILES_PER_WORKER", 8)
     monkeypatch.setattr("autotune.tuning.local.CALLS_PER_MEASURER", 10)
     with process_rig("toy_op:SOUND") as (rig,):
-        first = {child.pid for child in psutil.Process().children()}
         results = run_sweep(store, [PROBLEM, Problem(6400, 1)], lanes=rig.lanes)
-        assert len(first - {child.pid for child in psutil.Process().children()}) == 3
+    started = Counter(started_workers().values())
+    assert (started["Compiler"] > 2, started["Bench"] > 1) == (True, True)
     assert [(result.winner.config, result.faults) for result in results.values()] == [(BEST, ())] * 2
+    wait_until(lambda: all(map(has_ended, started_workers())))
+
+
+def test_compile_workers_are_still_renewed_after_their_template_is_killed(store, monkeypatch, started_workers):
+    monkeypatch.setattr("autotune.tuning.local.COMPILES_PER_WORKER", 2)
+    with process_rig("toy_op:SOUND") as (rig,):
+        wait_until(lambda: len(started_workers()) == 3)
+        (template,) = (child for child in psutil.Process().children() if "autotune.tuning.template" in child.cmdline())
+        template.kill()
+        wait_until(lambda: has_ended(template.pid))
+        result = run_sweep(store, [PROBLEM], lanes=rig.lanes)[PROBLEM]
+    assert (result.winner.config, result.faults) == (BEST, ())
+    assert len(started_workers()) > 3
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"), [("no_such_module:Compiler", "ModuleNotFoundError"), ("toy_workers:Unloadable", "Aborted")]
+)
+def test_a_compile_worker_that_cannot_start_says_why(factory, cause):
+    with (
+        contextlib.closing(CompilePool("toy_op:SOUND", CARD.target, 1, factory=factory)) as pool,
+        pytest.raises(BackendLostError, match=f"cannot start: .*{cause}"),
+    ):
+        asyncio.run(pool.compile(PROBLEM, BEST))
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

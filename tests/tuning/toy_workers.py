@@ -14,9 +14,19 @@ from autotune_kernels.targets import KNOWN_TARGETS
 CARD = Gpu.card("Toy card", KNOWN_TARGETS["sm86"], index=0)
 
 
+def note_start(worker):
+    with open(os.environ.get("TOY_STARTED", os.devnull), "a") as file:
+        file.write(f"{os.getpid()} {type(worker).__name__}\n")
+
+
+class Unloadable:
+    preload = os.abort
+
+
 class Compiler:
     def __init__(self, op_reference, target):
         assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        note_start(self)
 
     def compile(self, problem, config):
         if config.get("fault") == "compiles_for_ever":
@@ -30,7 +40,7 @@ class Compiler:
 
 class Bench:
     def __init__(self, op_reference, target, index):
-        pass
+        note_start(self)
 
     def prepare(self, problem):
         return ""
