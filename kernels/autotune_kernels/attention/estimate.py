@@ -17,32 +17,34 @@ _SHARED_BYTES = 128
 _LANES = 128
 _SHARE_WITHOUT_WARPGROUPS = 0.6
 
-# The rest are fitted to timings on an H200. Cycles:
-_TILE_LATENCY = 170
-_LOAD_LATENCY = 830
-_START_UP = 590
-_SECOND_LOOP = 1500
-_HOPPER_START_UP = 5500
-_COMBINE = 7500
-_COMBINE_PER_SPLIT = 41
+# The rest are fitted, by least squares on log times, to the presets' trials on an H200. Cycles:
+_TILE_LATENCY = 260
+_LOAD_LATENCY = 1200
+_START_UP = 1800
+_SECOND_LOOP = 1100
+_HOPPER_START_UP = 3100
+_COMBINE = 7600
+_COMBINE_PER_SPLIT = 19
+_STAGING = 2200
 # Instructions:
-_PER_SCORE = 8.6
-_PER_MASKED_SCORE = 12
-_PER_VALUE = 0.088
-_PER_CODE = 0.8
-_PER_THREAD = 8.9
-_PER_SPILLED_BYTE = 2.9
-_PER_SHARED_ROW = 5.7
+_PER_SCORE = 12
+_PER_MASKED_SCORE = 15
+_PER_VALUE = 0.11
+_PER_CODE = 2.7
+_PER_THREAD = 22
+_PER_SPILLED_BYTE = 2
+_PER_SHARED_ROW = 5.2
 # Factors:
-_WARPS_TO_FILL = 5.1
+_STAGED_BYTES = 1.6
+_WARPS_TO_FILL = 4.4
 _OUT_OF_REGISTERS = 1.2
-_SHOWING_UNDER_MATMUL = 0.78
-_SHOWING_UNDER_HOPPER_MATMUL = 0.046
-_SHOWING_UNDER_MEMORY = 0.083
-_SHOWING_UNDER_LATENCY = 0.72
-_SHOWING_UNDER_OTHERS = 0.21
-_FIRST_TILE = 1
-_LAST_WAVE = 0.29
+_SHOWING_UNDER_MATMUL = 0.63
+_SHOWING_UNDER_HOPPER_MATMUL = 0.019
+_SHOWING_UNDER_MEMORY = 0.037
+_SHOWING_UNDER_LATENCY = 0.2
+_SHOWING_UNDER_OTHERS = 0.18
+_FIRST_TILE = 0.35
+_LAST_WAVE = 0.32
 
 
 def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
@@ -74,14 +76,18 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
 
 
 def _other_launches_cycles(problem: AttentionProblem, config: Config, target: Target, tiling: Tiling) -> float:
-    cycles = moved = 0.0
+    cycles = 0.0
     if tiling.splits > 1:
-        cycles += _COMBINE + _COMBINE_PER_SPLIT * tiling.splits
-        moved += 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * tiling.splits
+        partials = 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * tiling.splits
+        cycles += _COMBINE + _COMBINE_PER_SPLIT * tiling.splits + partials / (_L2_BYTES * target.multiprocessors)
     if config["staged"]:
-        cycles += _COMBINE
-        moved += 8 * problem.batch * problem.kv_heads * problem.keys_read * (problem.head_dim + problem.v_head_dim)
-    return cycles + moved / (_L2_BYTES * target.multiprocessors)
+        values = tiling.kv_heads * problem.keys_read * (problem.head_dim + problem.v_head_dim)
+        cycles += _STAGING + _STAGED_BYTES * values / (_dram_bytes(target) * target.multiprocessors)
+    return cycles
+
+
+def _dram_bytes(target: Target) -> int:
+    return _DRAM_BYTES.get(target.capability, _CONSUMER_DRAM_BYTES)
 
 
 def _resident_programs(warps: int, resources: Resources, target: Target) -> int:
@@ -100,8 +106,7 @@ def _memory_cycles(problem: AttentionProblem, config: Config, target: Target, ti
     k_width, v_width = tile_widths(problem)
     row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
     loaded: int = config["block_n"] * (2 * (k_width + v_width) if config["staged"] else row_bytes)
-    dram_bytes = _DRAM_BYTES.get(target.capability, _CONSUMER_DRAM_BYTES)
-    return max(loaded / _L2_BYTES, loaded / tiling.jobs_per_kv_head / dram_bytes)
+    return max(loaded / _L2_BYTES, loaded / tiling.jobs_per_kv_head / _dram_bytes(target))
 
 
 def _compute_cycles(
