@@ -43,16 +43,15 @@ def winner(size=1, tile=16, **changes):
 def attention_winner(device=RTX_3060, *, nth=0, problem=None, record_type=Winner, **changes):
     """A fresh winner for DECODE with `problem`'s changes. Each `nth` gives another legal config, never a default.
 
-    It splits enough to fill the card at other batches too, or neighbours would pass it over.
+    Those that fill the card at other batches too come first, since a neighbour would pass the others over.
     """
     from autotune.lookup.answers import target_of
 
     op, target = load_op(ATTENTION_OP), target_of(device)
     tuned = op.problem_from_json(DECODE | (problem or {}))
     defaults = op.default_configs(tuned, target)
-    config = [config for config in op.space(tuned, target) if config not in defaults and config["splits_per_sm"] != 1][
-        nth
-    ]
+    others = (config for config in op.space(tuned, target) if config not in defaults)
+    config = sorted(others, key=lambda config: config["splits_per_sm"] == 1)[nth]
     fields = {
         "op": op.name,
         "kind": op.kind(tuned),
