@@ -139,6 +139,27 @@ def test_a_compile_worker_that_cannot_start_says_why(factory, cause):
         asyncio.run(pool.compile(PROBLEM, BEST))
 
 
+FORK_AFTER_PRELOAD = """
+import os, torch
+from autotune.tuning.compiling import PlanCompiler
+
+def a_fork_may_use_cuda():
+    if os.fork() == 0:
+        os._exit(torch.cuda._is_in_bad_fork())
+    return os.wait()[1] == 0
+
+PlanCompiler.preload()
+print(a_fork_may_use_cuda())
+torch.cuda.is_available()
+print(a_fork_may_use_cuda())
+"""
+
+
+def test_the_template_leaves_cuda_to_its_forks(run_compiling):
+    """Under TRITON_OVERRIDE_ARCH each compile worker asks for the real card's capability."""
+    assert run_compiling("-c", FORK_AFTER_PRELOAD).split() == ["True", "False"]
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_sweep_keeps_what_finished_leaves_no_process_and_resumes(store, stuck_pids, stop):
     command = [sys.executable, toy_workers.__file__, "sweep", "--op", "toy_op:SOUND", "--trials", "12", "--json"]
@@ -147,7 +168,10 @@ def test_a_stopped_sweep_keeps_what_finished_leaves_no_process_and_resumes(store
         wait_until(stuck_pids)
         descendants = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
         process.send_signal(stop)
-        _, errors = process.communicate()
+        try:
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
     wait_until(lambda: all(map(has_ended, descendants)))
     if stop == signal.SIGINT:
         assert process.returncode == 130

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 
 import toy_op
@@ -88,5 +89,6 @@ def process_rig(op_reference, bench="toy_workers:Bench", timeout_s=60, watch=Non
 if __name__ == "__main__":
     from autotune.cli import main, sweep
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
     sweep.open_rigs = lambda op, *_: process_rig(op)
     sys.exit(main())
