@@ -14,6 +14,7 @@ from autotune.cli.output import JsonFlag, counted, print_json, print_line, print
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.ops.problems import problems_of
 from autotune.tuning.budget import Budget, parse_duration
+from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.targets import Target
 from autotune_sweeps import Workload, load_workload
@@ -64,14 +65,14 @@ def sweep(
         if require_gpu and not rigs[0].gpu.device.is_card:
             arch = rigs[0].gpu.target.arch
             raise InvalidInputError(f"there is no {arch} card here: without --require-gpu, configs are only compiled")
-        # Imported while the workers import torch.
-        from autotune.cli import sweep_display as display
-        from autotune.tuning.sweep import Sweep
-        from autotune_db import Store
+        with importing_for_good():  # while the workers import torch
+            from autotune.cli import sweep_display as display
+            from autotune.tuning.sweep import Sweep
+            from autotune_db import Store
 
-        weights = _weights(workload, op, settings)
-        if op != ATTENTION_OP:
-            _try_out(load_op(op), weights, rigs[0].gpu.target)
+            weights = _weights(workload, op, settings)
+            if op != ATTENTION_OP:
+                _try_out(load_op(op), weights, rigs[0].gpu.target)
         store = Store(db, writable=True)
         sweeps = [Sweep(load_op(op), rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
         _say_if_untimed(rigs, "is")

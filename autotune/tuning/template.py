@@ -8,12 +8,13 @@ import socket
 import sys
 import threading
 
+from autotune.tuning.startup import importing_for_good
 from autotune.tuning.worker import die_with_parent, serve
 
 
 def main(factory: str, descriptor: int) -> None:
     die_with_parent(descriptor)
-    with contextlib.suppress(Exception):  # the workers meet the same error, and can report it
+    with importing_for_good(), contextlib.suppress(Exception):  # the workers meet the same error, and can report it
         pkgutil.resolve_name(factory).preload()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
     requests = socket.socket(fileno=descriptor)

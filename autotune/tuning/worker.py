@@ -8,6 +8,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import AutotuneError
 
 
@@ -21,7 +22,8 @@ def serve(descriptor: int) -> None:
             return
         try:
             if served is None:
-                served, result = pkgutil.resolve_name(name)(*arguments), None
+                with importing_for_good():
+                    served, result = pkgutil.resolve_name(name)(*arguments), None
             else:
                 result = getattr(served, name)(*arguments)
         except Exception as error:
