@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from autotune.devices import Gpu, select_gpu
+from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.lookup.catalog import Catalog, choices_in, first_choice
 from autotune.lookup.choice import SOURCES, Choice, Source
 from autotune.lookup.tiers import MAX_DISTANCE
 from autotune.lookup.toolchain import staleness, toolchain_of, triton_version
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune_kernels.errors import InvalidInputError
 
 __all__ = [
     "MAX_DISTANCE",
@@ -46,5 +47,8 @@ def best_config(*, gpu: str | int | None = None, op: str = ATTENTION_OP, **field
     kernel as "module:name".
     """
     loaded = load_op(op)
-    problem, selected = loaded.problem_from_json(fields), select_gpu(gpu)
+    problem = loaded.problem_from_json(fields)
+    if gpu is None and not local_gpus():
+        raise InvalidInputError('no NVIDIA GPU found: name an architecture, such as gpu="sm86"')
+    selected = select_gpu(gpu)
     return first_choice(choices(loaded, problem, selected), loaded, problem, selected)

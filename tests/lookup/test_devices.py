@@ -75,6 +75,12 @@ def test_a_gpu_that_cannot_be_had(cards, count, spec, error, cause):
         select_gpu(spec)
 
 
+def test_best_config_without_a_card_names_its_own_argument(cards):
+    cards(0)
+    with pytest.raises(InvalidInputError, match='gpu="sm86"'):
+        autotune.best_config(**DECODE)
+
+
 def test_an_architecture_without_a_card_is_compile_only(cards):
     cards(0)
     gpu = select_gpu("sm86")
