@@ -8,6 +8,7 @@ import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from autotune.bench.public import public_call
 from autotune.devices import Gpu
 from autotune.dispatch import state
 from autotune.dispatch.preparing import first_that_launches
+from autotune.ops import ATTENTION_OP
+from autotune.tuning.measuring import CudaBench
 from autotune_db import Store
 from autotune_kernels import triton_internals
 from autotune_kernels.attention.op import ATTENTION
@@ -108,6 +111,21 @@ def test_plans_bound_alike_each_launch_on_their_own_tensors(gpu):
             run_plan(plan)
         assert len(direct) == 2
         assert with_scratch_numbered(direct, call) == with_scratch_numbered(plain, call)
+
+
+def test_the_measuring_worker_starts_and_launches(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(L2_cache_size=2**20))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    problem, target = AttentionProblem.from_fields(DECODE), gpu.card.target
+    call = ATTENTION.make_inputs(problem, "cpu", 0)
+    plan = ATTENTION.plan(problem, ATTENTION.default_configs(problem, target)[0], call, target)
+    with torch.enable_grad():  # restores the mode that the worker turns off
+        bench = CudaBench(ATTENTION_OP, target, 0)
+    bench.load_binaries(plan)
+    with gpu.watching() as launched:
+        bench.calls_for([plan])[0]()
+    assert [launch.name for launch in launched] == ["tiled_attention", "combine_splits"]
 
 
 def test_one_tensor_as_k_and_v_does_not_bind_them_together(gpu):
