@@ -1,7 +1,7 @@
 """Ranks configs that cannot be timed, by a rough model of one multiprocessor fed with the compiler's figures."""
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER, Tiling, ceil_div, math_warpgroups, tile_widths
+from autotune_kernels.attention.tiling import HOPPER, Tiling, ceil_div, math_warpgroups, matmul_rows, tile_widths
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config, Resources
@@ -49,7 +49,7 @@ _LAST_WAVE = 0.32
 
 def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
     tiling = Tiling.of(problem, config, target)
-    block_m, block_n = max(config["block_m"], 16), config["block_n"]
+    block_m, block_n = matmul_rows(config), config["block_n"]
     warps = config.get("warps") or 4 * math_warpgroups(config)
     programs = tiling.kv_heads * tiling.jobs_per_kv_head * tiling.splits
     resident = min(_resident_programs(warps, resources, target), ceil_div(programs, target.multiprocessors))
@@ -113,7 +113,7 @@ def _compute_cycles(
     problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int
 ) -> float:
     """What one tile of keys costs a multiprocessor that is kept busy."""
-    block_m, block_n = max(config["block_m"], 16), config["block_n"]
+    block_m, block_n = matmul_rows(config), config["block_n"]
     k_width, v_width = tile_widths(problem)
     values = block_n * (k_width + v_width)
 

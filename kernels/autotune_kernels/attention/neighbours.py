@@ -2,11 +2,10 @@
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import default_configs
-from autotune_kernels.attention.tiling import Tiling
+from autotune_kernels.attention.tiling import Tiling, matmul_rows
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
-_MATMUL_ROWS = 16
 _TOO_WASTEFUL = 1.5
 
 
@@ -26,5 +25,5 @@ def _waste(config: Config, problem: AttentionProblem, target: Target) -> tuple[f
     """Reads of each key, copies of it, rows multiplied with it, and multiprocessors for each one that has work."""
     tiling = Tiling.of(problem, config, target)
     programs = tiling.kv_heads_per_launch * tiling.jobs_per_kv_head * tiling.splits
-    rows = tiling.jobs_per_kv_head * max(config["block_m"], _MATMUL_ROWS)
+    rows = tiling.jobs_per_kv_head * matmul_rows(config)
     return tiling.jobs_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / programs, 1)

@@ -44,6 +44,11 @@ def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
     return sum(k_widths), padded_width(problem.v_head_dim, narrowest_tile(problem, problem.v_quant))
 
 
+def matmul_rows(config: Config) -> int:
+    """Tensor cores multiply 16 rows, however few the tile has."""
+    return max(int(config["block_m"]), 16)
+
+
 def math_warpgroups(config: Config) -> int:
     """Of the Hopper variant: one for each 64 rows, or two that share 64 rows and divide V's channels."""
     return max(int(config["block_m"]) // 64, 2)
