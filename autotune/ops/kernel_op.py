@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from autotune.ops.kernel_source import Kernel
+from autotune.ops.undrawn import Undrawn
 from autotune_db import canonical
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.op import Check, Config, Json, Launch, Resources
@@ -170,7 +171,8 @@ class KernelOp:
         if device != "meta":
             torch.manual_seed(seed)
         try:
-            made = self.inputs(torch.device(device), **fields)
+            with Undrawn():
+                made = self.inputs(torch.device(device), **fields)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

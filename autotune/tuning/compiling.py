@@ -4,8 +4,6 @@ import functools
 import os
 from collections.abc import Hashable
 
-import torch
-
 from autotune.ops import load_op
 from autotune_kernels import triton_internals
 from autotune_kernels.launching import compile_plan
@@ -20,7 +18,6 @@ class PlanCompiler:
     def preload() -> None:
         """What every worker would do first. A user's op is left out, since it may not survive a fork."""
         triton_internals.hash_installation()
-        torch.randn(1, device="meta")  # imports SymPy
 
     def __init__(self, op_reference: str, target: Target) -> None:
         os.nice(NICENESS)

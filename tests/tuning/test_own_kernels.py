@@ -1,4 +1,5 @@
 import importlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -257,3 +258,15 @@ def test_the_example_is_right_on_ragged_sizes(device):
     assert not check().passed
     run_plan(op.plan(problem, op.configs[-7], tensors, TARGET))
     assert check().passed
+
+
+def test_the_example_is_planned_without_importing_sympy():
+    program = f"""
+import sys
+from autotune.ops import load_op
+op = load_op({str(Path(__file__).parents[2] / "examples" / "matmul.py:matmul")!r})
+x = op.make_inputs((16, 64, 32), "meta", 0).arguments["x"]
+print(tuple(x.shape), x.dtype, x.device, "sympy" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.strip() == "(16, 32) torch.bfloat16 meta False"
