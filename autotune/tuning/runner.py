@@ -19,6 +19,7 @@ from autotune_kernels.op import Config
 HOPELESS_SPILL_BYTES = 512
 BATCHES = 5
 MIN_BATCH, MAX_BATCH = 3, 32
+SMALL_SPACE_ROUNDS = 4
 
 
 class Runner:
@@ -83,6 +84,7 @@ class Runner:
             self._learn(trial)
 
         batch = self._ask([self._places[canonical(config)] for config in musts])
+        self._compile_small_space()
         await self._find_default()
         batch = [place for place in batch if canonical(self._configs[place]) not in ledger.trials]
         # Defaults that did not fit have used up trials, but an earlier winner is owed one in any case.
@@ -93,6 +95,15 @@ class Runner:
             await self._try([self._configs[place] for place in batch])
             batch = await self._ask_next()
         await self._retime_drifted()
+
+    def _compile_small_space(self) -> None:
+        """All at once, where the cores would otherwise idle, so that the GPU need not wait for each batch."""
+        task, binaries = self._task, self._task.lane.binaries
+        is_mostly_tried = self._quota.trials >= len(self._space) // 2
+        is_small = len(binaries.cached.union(self._keys)) <= SMALL_SPACE_ROUNDS * binaries.width
+        if task.gpu.device.is_card and is_mostly_tried and is_small:
+            for config in self._space:
+                task.request(task.problem, config)
 
     def _key(self, config: Config) -> Hashable:
         return self._task.op.compile_key(self._task.problem, config)

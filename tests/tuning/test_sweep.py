@@ -250,3 +250,18 @@ def test_the_trials_of_finished_problems_are_let_go(store):
     asyncio.run(sweep.run())
     assert len(store.measurements()) == 25 * 80
     assert held[-1] < 500
+
+
+@pytest.mark.parametrize(("width", "budget", "is_whole"), [(5, {}, True), (4, {}, False), (5, {"trials": 9}, False)])
+def test_a_space_that_is_small_beside_the_cores_is_compiled_before_anything_is_timed(store, width, budget, is_whole):
+    compiled_by_then = []
+
+    class Watched(Simulated):
+        async def screen(self, *arguments):
+            compiled_by_then.append(len(self.compiled))
+            return await super().screen(*arguments)
+
+    backend = Watched()
+    backend.width = width
+    assert run_sweep(store, [PROBLEM], backend, **budget)[PROBLEM].winner
+    assert (compiled_by_then[0] == 20) == is_whole
