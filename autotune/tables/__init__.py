@@ -6,7 +6,7 @@ from pathlib import Path
 from autotune_db import StoreError, Winner, jsonl
 
 PRESETS = ("gemma3-12b", "llama3-8b", "default")
-MEASURED_PRESETS = (*PRESETS, "benchmark")
+MEASURED_PRESETS = (*PRESETS, "benchmark", "fmha")
 """Timed winners also serve other head counts and sizes, so more shapes and formats pay."""
 
 
