@@ -95,7 +95,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "many.db")
-        os.environ.update(AUTOTUNE_DB=str(path), AUTOTUNE_TABLES=folder)
+        os.environ["AUTOTUNE_DB"] = str(path)
         stored = Store(writable=True).merge(made_up_winners(options.winners, options.kinds)).winners.added
         print(f"{stored:,} winners in {options.kinds} kinds, {path.stat().st_size / 2**20:.0f} MiB")
         for (name, run), (case, seqlen) in itertools.product(
