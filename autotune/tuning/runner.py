@@ -101,7 +101,8 @@ class Runner:
         task, binaries = self._task, self._task.lane.binaries
         is_mostly_tried = self._quota.trials >= len(self._space) // 2
         is_small = len(binaries.cached.union(self._keys)) <= SMALL_SPACE_ROUNDS * binaries.width
-        if task.gpu.device.is_card and is_mostly_tried and is_small:
+        # Under a time budget, other problems' defaults would wait behind these, and might never be reached.
+        if task.gpu.device.is_card and task.deadline == math.inf and is_mostly_tried and is_small:
             for config in self._space:
                 task.request(task.problem, config)
 

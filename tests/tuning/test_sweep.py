@@ -252,16 +252,45 @@ def test_the_trials_of_finished_problems_are_let_go(store):
     assert held[-1] < 500
 
 
-@pytest.mark.parametrize(("width", "budget", "is_whole"), [(5, {}, True), (4, {}, False), (5, {"trials": 9}, False)])
-def test_a_space_that_is_small_beside_the_cores_is_compiled_before_anything_is_timed(store, width, budget, is_whole):
-    compiled_by_then = []
+class Wide(Simulated):
+    """Notes how many binaries had been compiled at each screening."""
 
-    class Watched(Simulated):
-        async def screen(self, *arguments):
-            compiled_by_then.append(len(self.compiled))
-            return await super().screen(*arguments)
+    def __init__(self, width):
+        super().__init__()
+        self.width, self.compiled_by_then = width, []
 
-    backend = Watched()
-    backend.width = width
-    assert run_sweep(store, [PROBLEM], backend, **budget)[PROBLEM].winner
-    assert (compiled_by_then[0] == 20) == is_whole
+    async def screen(self, *arguments):
+        self.compiled_by_then.append(len(self.compiled))
+        return await super().screen(*arguments)
+
+
+@pytest.mark.parametrize(("width", "options", "is_whole"), [(5, {}, True), (4, {}, False), (5, {"trials": 9}, False)])
+def test_a_space_that_is_small_beside_the_cores_is_compiled_before_anything_is_timed(store, width, options, is_whole):
+    backend = Wide(width)
+    assert run_sweep(store, [PROBLEM], backend, **options)[PROBLEM].winner
+    assert (backend.compiled_by_then[0] == 20) == is_whole
+
+
+def test_a_compile_only_sweep_compiles_no_more_on_more_cores(store):
+    gpu, backend = Gpu.compile_only(CARD.target), Wide(5)
+    run_sweep(store, [PROBLEM], gpu=gpu, lanes=[Lane(Binaries(backend), Estimator("toy_op:SOUND", gpu.target))])
+    assert len(backend.compiled) < 20
+
+
+def test_only_the_first_of_several_small_spaces_is_compiled_whole(store):
+    backend = Wide(5)
+    run_sweep(store, [Problem(6400, family) for family in range(3)], backend)
+    assert 20 < backend.compiled_by_then[0] < 40
+
+
+def test_a_time_budget_covers_a_small_space_without_compiling_all_of_it(store):
+    class Short(ToyOp):
+        def space(self, problem, target):
+            return [config for config in super().space(problem, target) if config["splits"] == 1]
+
+        def default_configs(self, problem, target):
+            return [DEFAULT]
+
+    backend = Wide(5)
+    run_sweep(store, [PROBLEM], backend, op=Short(tiles=(32, 64)), seconds=60)
+    assert backend.compiled_by_then[0] <= 4
