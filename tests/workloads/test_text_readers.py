@@ -59,7 +59,8 @@ def test_a_file_as_people_save_it(described, save, text, way):
     [
         ("\n", "empty"),
         (b"PK\x03\x04\0\0\0\0", "not a text file"),
-        (gzip.compress(CSV.encode())[:-12], "cut short"),
+        # A gzip header holds the time, and pytest-xdist needs the same id in every worker.
+        pytest.param(gzip.compress(CSV.encode())[:-12], "cut short", id="half a gzip file"),
         ("Dear all,\nsee the shapes below.", "cannot tell what this file is"),
         ('{"model_type": "llama",\n}', "not valid JSON.*line 2"),
     ],
