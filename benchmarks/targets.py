@@ -61,7 +61,7 @@ PREFILL = [
     *(shape(batch, 16, 16, *sizes, causal=False) for batch, *sizes in ((128, 128, 64), (128, 512, 32), (32, 512, 512))),
 ]
 SCRATCH_PADDING = 4096
-HOST_CALLS = 500
+HOST_CALLS = 200
 
 
 class Target(NamedTuple):
@@ -204,17 +204,17 @@ def plain_triton_target(track: Track | None) -> Target:
     return Target("prefill in plain Triton, against SDPA's flash", ratios, mean=1.4, note=note if ratios else "")
 
 
-def host_us(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """The median, over alternating bursts, of the time to issue one call. The kernels are too short to hold it up."""
+def host_bursts(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
+    """The µs to issue one call, in bursts that alternate. The kernels are too short to hold it up."""
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(11):
+    for _ in range(rounds):
         for call, own in zip(calls, samples, strict=True):
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(HOST_CALLS):
                 call()
             own.append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
-    return [statistics.median(own) for own in samples]
+    return samples
 
 
 def host_targets(track: Track | None) -> Iterator[Target]:
@@ -237,12 +237,14 @@ def host_targets(track: Track | None) -> Iterator[Target]:
         ),
     }
     for name, pair in pairs.items():
-        own, theirs = host_us(pair)
-        yield Target(
-            f"host time of a warm {name}, against SDPA's", [theirs / own], 1.0, note=f"{own:.1f} and {theirs:.1f} µs"
-        )
+        bursts = host_bursts(pair, rounds=101)
+        # The host's speed drifts by more than the two differ, so each burst is compared with its neighbour.
+        ratio = statistics.median(theirs / own for own, theirs in zip(*bursts, strict=True))
+        own, theirs = map(statistics.median, bursts)
+        yield Target(f"host time of a warm {name}, against SDPA's", [ratio], 1.0, note=f"{own:.1f} and {theirs:.1f} µs")
     scales = itertools.count(1.0)  # a new scale is a new signature, as a new length is
-    (cold,) = host_us([lambda: autotune.flash_attn_func(q, k, v, softmax_scale=1 / next(scales))])
+    (bursts_of_new,) = host_bursts([lambda: autotune.flash_attn_func(q, k, v, softmax_scale=1 / next(scales))], 5)
+    cold = statistics.median(bursts_of_new)
     yield Target("host time of a call with a new signature, against SDPA's", [theirs / cold], note=f"{cold:.0f} µs")
 
 

@@ -2,12 +2,15 @@ SCRIPT = """
 import sys
 from autotune_kernels.device.append import append_kernel
 from autotune_kernels.device.hopper import hopper_attention
+from autotune_kernels.device.hopper_transposed import hopper_transposed_attention
 from autotune_kernels.device.results import combine_splits
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
+from autotune_kernels.device.transposed import transposed_attention
 from autotune_kernels.triton_internals import settle_hash
 
 kernels = [append_kernel, hopper_attention, combine_splits, stage_kv, tiled_attention]
+kernels += [transposed_attention, hopper_transposed_attention]
 for kernel in kernels[:: int(sys.argv[1])]:
     settle_hash(kernel)
     kernel.cache_key

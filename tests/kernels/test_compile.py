@@ -9,8 +9,10 @@ from autotune_kernels.kv.formats import KV_FORMATS
 
 SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm89": 101_376, "sm90": 232_448, "sm120": 101_376}
 HOPELESS_SPILL_BYTES = 512
-DECODE = {"phase": "decode", "seqlen": 4096}
+DECODE = {"phase": "decode", "seqlen": 512}
+LONG_DECODE = {"phase": "decode", "seqlen": 32768, "batch": 4}
 PREFILL = {"seqlen": 4096}
+FORMATS = [name for name in KV_FORMATS if name != "none"]
 HEAD_DIMS = (16, 32, 40, 64, 72, 80, 96, 128, 192, 256, 512)
 MLA = {**DECODE, "heads": 128, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512}
 
@@ -37,10 +39,9 @@ def test_every_head_size_fits_sm86(compile_defaults, phase):
 @pytest.mark.parametrize("head_dim", [32, 64, 128, 256, 512])
 def test_every_format_fits_sm86(compile_defaults, head_dim):
     # A long prefill stages its keys and shares the 16-bit kernel, so each format adds one small binary.
-    formats = [name for name in KV_FORMATS if name != "none"]
     phases = (DECODE, PREFILL)
     compile_defaults(
-        "sm86", [{**phase, "head_dim": head_dim, "kv_quant": name} for phase in phases for name in formats]
+        "sm86", [{**phase, "head_dim": head_dim, "kv_quant": name} for phase in phases for name in FORMATS]
     )
 
 
@@ -59,6 +60,31 @@ def test_features_fit_sm86(compile_defaults):
     )
 
 
+def test_the_transposed_variant_fits_sm86(compile_defaults):
+    results = compile_defaults("sm86", [{**LONG_DECODE, "head_dim": 128, "kv_quant": name} for name in FORMATS])
+    results += compile_defaults(
+        "sm86",
+        [
+            {**LONG_DECODE, "head_dim": 64, "kv_quant": "q5_1/q4_0", "page_size": 16, "q_len": 4, "bias": "alibi"},
+            {**LONG_DECODE, "head_dim": 256, "kv_quant": "q8_0", "dtype": "fp16", "softcap": True, "sinks": True},
+        ],
+    )
+    assert {row["variant"] for row in results} == {"transposed"}
+
+
+def test_the_transposed_variant_for_hopper_fits(compile_defaults):
+    chunk = {"seqlen": 8192, "q_len": 64}
+    results = compile_defaults(
+        "sm90",
+        [
+            {**chunk, "head_dim": 256, "kv_quant": "q8_0"},
+            {**chunk, "head_dim": 256, "kv_quant": "q5_1/q4_0", "page_size": 16, "dtype": "fp16"},
+            {**chunk, "head_dim": 128, "kv_quant": "fp8_e4m3/iq4_nl", "sinks": True},
+        ],
+    )
+    assert {row["variant"] for row in results} == {"hopper_transposed"}
+
+
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120"])
 def test_a_spread_fits_the_other_architectures(compile_defaults, arch):
     results = compile_defaults(
@@ -69,6 +95,8 @@ def test_a_spread_fits_the_other_architectures(compile_defaults, arch):
             {**PREFILL, "head_dim": 512},
             {**DECODE, "head_dim": 256, "kv_quant": "q4_0"},
             {**DECODE, "head_dim": 128, "kv_quant": "fp8_e4m3/iq4_nl", "page_size": 16},
+            {**LONG_DECODE, "head_dim": 256, "kv_quant": "q8_0/q4_0"},
         ],
     )
     assert results[0]["variant"] == ("hopper" if arch == "sm90" else "tiled")
+    assert results[-1]["variant"] == "transposed"

@@ -14,9 +14,10 @@ from autotune_kernels.attention.plan import _sections
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import HOPPER
 from autotune_kernels.attention.tiling import Tiling
-from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.launching import DoesNotFitError, load_plan
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
+from tests.kernels.solving import assert_solves
 from tests.store.factories import attention_winner
 
 SIZES = [(1, 17, 17), (2, 129, 129), (3, 40, 700), (2, 300, 70), (19, 515, 515)]
@@ -91,15 +92,6 @@ def first_that_fits(case, problem, call, target):
             continue
         return config
     pytest.fail("no config fits")
-
-
-def assert_solves(problem, config, call, target):
-    check = ATTENTION.checker(problem, call)
-    for _ in range(3):  # a missing barrier shows only now and then
-        for output in ATTENTION.outputs(call):
-            output.fill_(torch.nan)
-        run_plan(ATTENTION.plan(problem, config, call, target))
-        assert check().passed, f"{problem.describe()}, {config}: {check()}"
 
 
 def inputs_of(case, problem):

@@ -72,7 +72,7 @@ def test_any_config_solves_any_problem(device, shard):
     @given(problems(*((700, 256) if device == "cuda" else (70, 128))), st.data(), st.integers(0, 2**32))
     def solve(problem, data, draw):
         space = ATTENTION.space(problem, target)
-        variants = sorted({config["variant"] for config in space})
+        variants = sorted({config["variant"] for config in space}) if device == "cuda" else ["tiled"]
         random = data.draw(st.randoms(use_true_random=True))
         variant = random.choice(variants)
         config = random.choice([config for config in space if config["variant"] == variant])

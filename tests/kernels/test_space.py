@@ -16,6 +16,8 @@ PROBLEMS = [
         {"phase": "decode", "head_dim": 256, "seqlen": 4096, "heads": 16, "kv_quant": "q8_0"},
         {"phase": "decode", "head_dim": 576, "v_head_dim": 512, "seqlen": 99, "heads": 128, "kv_heads": 1},
         {"head_dim": 128, "seqlen": 4096, "page_size": 16, "q_len": 512},
+        {"head_dim": 256, "seqlen": 8192, "heads": 16, "q_len": 200, "kv_quant": "q4_0"},
+        {"phase": "decode", "head_dim": 128, "seqlen": 9973, "batch": 23, "heads": 40, "kv_quant": "q5_0/fp8_e4m3"},
         {"head_dim": 16, "seqlen": 17, "heads": 8},
         {"head_dim": 32, "seqlen": 384, "dtype": "int8", "batch": 128, "min_seqlen": 1},
     )

@@ -1,7 +1,16 @@
 """Ranks configs that cannot be timed, by a rough model of one multiprocessor fed with the compiler's figures."""
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER, Tiling, ceil_div, math_warpgroups, matmul_rows, tile_widths
+from autotune_kernels.attention.tiling import (
+    HOPPER,
+    HOPPER_TRANSPOSED,
+    TRANSPOSED,
+    Tiling,
+    ceil_div,
+    math_warps,
+    matmul_rows,
+    tile_widths,
+)
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config, Resources
@@ -50,7 +59,7 @@ _LAST_WAVE = 0.32
 def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
     tiling = Tiling.of(problem, config, target)
     block_m, block_n = matmul_rows(config), config["block_n"]
-    warps = config.get("warps") or 4 * math_warpgroups(config)
+    warps = math_warps(problem, config)
     programs = tiling.kv_heads * tiling.jobs_per_kv_head * tiling.splits
     resident = min(_resident_programs(warps, resources, target), ceil_div(programs, target.multiprocessors))
 
@@ -61,7 +70,8 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     compute = _compute_cycles(problem, config, target, resources, warps)
     busy = _overlapped(compute, _memory_cycles(problem, config, target, tiling), _SHOWING_UNDER_MEMORY)
     running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
-    alone = _overlapped(running, _LOAD_LATENCY / max(config["stages"] - 1, 1), _SHOWING_UNDER_LATENCY)
+    tiles_ahead = config["stages"] if config["variant"] == TRANSPOSED else max(config["stages"] - 1, 1)
+    alone = _overlapped(running, _LOAD_LATENCY / tiles_ahead, _SHOWING_UNDER_LATENCY)
 
     # A program's first tile also waits for its instructions, and a second loop has to fill the pipeline again.
     start_up = _START_UP + _FIRST_TILE * running + _SECOND_LOOP * config.get("unmasked_loop", False)
@@ -70,8 +80,8 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     waves = waves + _LAST_WAVE * min(-waves % 1, waves - 1) if waves > 1 else 1
     cycles = waves * (start_up + tiles * _overlapped(resident * busy, alone, _SHOWING_UNDER_OTHERS))
     cycles = max(cycles, start_up + most_tiles * _overlapped(busy, alone, _SHOWING_UNDER_OTHERS))
-    if config["variant"] == HOPPER:
-        cycles += _HOPPER_START_UP * (1 if config["persistent"] else waves)
+    if config["variant"] in (HOPPER, HOPPER_TRANSPOSED):
+        cycles += _HOPPER_START_UP * (1 if config.get("persistent") else waves)
     return float(cycles + _other_launches_cycles(problem, config, target, tiling))
 
 

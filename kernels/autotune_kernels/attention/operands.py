@@ -68,6 +68,12 @@ def suits_tma(rows: Strided) -> bool:
     return bool(rows.data.data_ptr() % _VECTOR_BYTES == 0 and rows.token_stride > 0 and span < 8 * 2**31)
 
 
+def suits_async_copies(cache: Cache) -> bool:
+    """They move at least 4 bytes, and the compiler knows of an address only whether 16 divides it."""
+    parts = [cache.rows] if cache.block_scales is None else [cache.rows, cache.block_scales]
+    return all(part.alignment.value >= 2 and part.data.data_ptr() % _VECTOR_BYTES == 0 for part in parts)
+
+
 def lengths(call: AttentionCall) -> Lengths:
     return Lengths(
         call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k, call.cache_batch_idx, call.cache_leftpad, call.block_table

@@ -1,6 +1,7 @@
 """The launches that solve an attention problem under a config."""
 
 import functools
+import importlib
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.tiling import (
+    HOPPER,
     STAGING_TILE,
     TILED,
+    TRANSPOSED,
     Tiling,
     ceil_div,
     math_warpgroups,
@@ -72,10 +75,11 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         "BLOCK_N": config["block_n"],
     }
     claimed = Scratch(tiling.splits, torch.int32) if spec.claims_jobs else None
-    if config["variant"] == TILED:
-        attend = _tiled(problem, config, {**arguments, **table, "k": k, "v": v})
-    else:
+    if config["variant"] == HOPPER:
         attend = _hopper(problem, config, {**arguments, "k": k.rows, "v": v.rows, "claimed": claimed})
+    else:
+        launch_of = _tiled if config["variant"] == TILED else _transposed
+        attend = launch_of(problem, config, {**arguments, **table, "k": k, "v": v})
 
     launches = []
     for first in range(0, tiling.kv_heads, tiling.kv_heads_per_launch):
@@ -112,14 +116,24 @@ def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any])
     return Launch(tiled_attention, (), {**arguments, **constants}, options)
 
 
-def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
-    # Gluon is experimental. If a later Triton changes it, only this variant is lost.
+def _gluon_kernel(variant: str) -> Any:
+    # Gluon is experimental. If a later Triton changes it, only these variants are lost.
     try:
-        from autotune_kernels.device.hopper import hopper_attention
+        module = importlib.import_module(f"autotune_kernels.device.{variant}")
     except (ImportError, AttributeError) as error:
-        raise UnsupportedError(f"the hopper variant does not load under this Triton: {error}") from error
+        raise UnsupportedError(f"the {variant} variant does not load under this Triton: {error}") from error
     if INTERPRETED:
-        raise UnsupportedError("the hopper variant does not run in Triton's interpreter")
+        raise UnsupportedError(f"the {variant} variant does not run in Triton's interpreter")
+    return getattr(module, f"{variant}_attention")
+
+
+def _warpgroup_options(problem: AttentionProblem, config: Config) -> dict[str, int]:
+    """Every warpgroup, the loader's too, starts with an equal share of the registers."""
+    return {"num_warps": 4, "maxnreg": 512 // (math_warpgroups(problem, config) + 1) // 8 * 8}
+
+
+def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
+    kernel = _gluon_kernel(HOPPER)
     for name in "qkv":
         if not operands.suits_tma(arguments[name]):
             raise UnsupportedError(f"the hopper variant needs {name} in contiguous rows that are aligned to 16 bytes")
@@ -130,9 +144,22 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
         "K": _cache_spec(UNQUANTIZED, problem.head_dim, 16, False),
         "V": _cache_spec(UNQUANTIZED, problem.v_head_dim, 16, False),
     }
-    # Every warpgroup, the loader's too, starts with an equal share of the registers.
-    registers = 512 // (math_warpgroups(config) + 1) // 8 * 8
-    return Launch(hopper_attention, (), {**arguments, **constants}, {"num_warps": 4, "maxnreg": registers})
+    return Launch(kernel, (), {**arguments, **constants}, _warpgroup_options(problem, config))
+
+
+def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
+    variant = config["variant"]
+    kernel = _gluon_kernel(variant)
+    for name in "kv":
+        if not operands.suits_async_copies(arguments[name]):
+            raise UnsupportedError(f"the {variant} variant needs {name}'s codes and scales aligned to 16 bytes")
+    constants = {
+        "K": _cache_spec(problem.k_quant, problem.head_dim, 16, False),
+        "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),
+    }
+    if variant == TRANSPOSED:
+        return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, {"num_warps": 1})
+    return Launch(kernel, (), {**arguments, **constants}, _warpgroup_options(problem, config))
 
 
 def _reset_claims(claimed: Scratch, options: dict[str, bool]) -> Launch:

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from autotune_kernels.attention import transposed_space
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
     HOPPER,
@@ -46,6 +47,7 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "staged": _BOOL,
         "splits_per_sm": (0, 1),
     },
+    **transposed_space.CHOICES,
 }
 _INT8_CHOICES: dict[str, Sequence[Any]] = {**_CHOICES[TILED], "integer_values": _BOOL}
 _FEW_ROWS = 32
@@ -61,6 +63,8 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
         return False
     if config["staged"] and not (_needs_gathering(problem) and problem.phase == "prefill"):
         return False
+    if variant in transposed_space.CHOICES:
+        return transposed_space.can_read(problem, variant, target)
     if variant == HOPPER:
         if config["claims_jobs"] and not config["persistent"]:
             return False
@@ -78,7 +82,8 @@ def space(problem: AttentionProblem, target: Target) -> list[Config]:
     if problem.dtype == "int8":
         tiled = ({**config, "integer_values": choice} for config in tiled for choice in _BOOL)
     distinct: dict[tuple[Any, ...], Config] = {}
-    for config in itertools.chain(default_configs(problem, target)[:1], tiled, _hopper_configs(problem, target)):
+    in_gluon = itertools.chain(_hopper_configs(problem, target), transposed_space.configs(problem, target))
+    for config in itertools.chain(default_configs(problem, target)[:1], tiled, in_gluon):
         if is_legal(problem, config, target):
             splits = Tiling.of(problem, config, target).splits
             if splits > 1 or config["splits_per_sm"] == 0 or problem.phase == "decode" or few_rows or not distinct:
@@ -115,7 +120,8 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
         hopper = _hopper(*tile, 2, width <= 128, *schedule)
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
-    return configs
+    transposed = [config for config in transposed_space.defaults(problem, target) if is_legal(problem, config, target)]
+    return transposed[:1] + configs
 
 
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:

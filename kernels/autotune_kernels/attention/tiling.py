@@ -7,7 +7,7 @@ from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
-TILED, HOPPER = "tiled", "hopper"
+TILED, HOPPER, TRANSPOSED, HOPPER_TRANSPOSED = "tiled", "hopper", "transposed", "hopper_transposed"
 MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
@@ -45,13 +45,22 @@ def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
 
 
 def matmul_rows(config: Config) -> int:
-    """Tensor cores multiply 16 rows, however few the tile has."""
-    return max(int(config["block_m"]), 16)
+    """Tensor cores multiply 16 rows, however few the tile has, or 8 as their right operand."""
+    return max(int(config["block_m"]), 8 if config["variant"] == TRANSPOSED else 16)
 
 
-def math_warpgroups(config: Config) -> int:
-    """Of the Hopper variant: one for each 64 rows, or two that share 64 rows and divide V's channels."""
+def math_warpgroups(problem: AttentionProblem, config: Config) -> int:
+    """Of the two variants for Hopper."""
+    if config["variant"] == HOPPER_TRANSPOSED:
+        return 1 + problem.v_head_dim // 128
+    # One for each 64 rows, or two that share 64 rows and divide V's channels.
     return max(int(config["block_m"]) // 64, 2)
+
+
+def math_warps(problem: AttentionProblem, config: Config) -> int:
+    if config["variant"] in (HOPPER, HOPPER_TRANSPOSED):
+        return 4 * math_warpgroups(problem, config)
+    return int(config.get("warps", 1))
 
 
 def query_stages(problem: AttentionProblem) -> int:
@@ -77,7 +86,7 @@ class Tiling:
         if config["staged"]:
             head_bytes = 2 * staged_tokens(problem) * (problem.head_dim + problem.v_head_dim)
             per_launch = ceil_div(kv_heads, ceil_div(kv_heads, max(STAGING_BYTES // head_bytes, 1)))
-        packed_heads = problem.group_size if config["variant"] == TILED else 1
+        packed_heads = 1 if config["variant"] == HOPPER else problem.group_size
         rows = problem.q_len * packed_heads
         row_tiles = ceil_div(rows, config["block_m"])
         jobs = row_tiles * problem.group_size // packed_heads

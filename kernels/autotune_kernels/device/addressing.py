@@ -48,6 +48,12 @@ def locate_tile(
 
 
 @triton.jit
+def locate_rows(numbers: tl.tensor, kv_head: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The token and head of each row, where a KV head's rows are its group's heads, for one token after another."""
+    return numbers // SPEC.group_size, kv_head * SPEC.group_size + numbers % SPEC.group_size
+
+
+@triton.jit
 def locate_sequence(
     lengths: Lengths, batch: tl.tensor, q_len: tl.tensor, seqlen: tl.tensor, appended: tl.tensor, SPEC: tl.constexpr
 ) -> Sequence:
@@ -115,14 +121,14 @@ def locate_keys(
     table_stride: tl.tensor,
     sequence: Sequence,
     first_key: tl.tensor,
+    steps: tl.tensor,
     present: tl.tensor,
-    BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The (batch, token) of a tile of keys: of its first key, or in a paged cache the (page, slot) of each."""
+    """The (batch, token) of `first_key`, or in a paged cache the (page, slot) of each key `steps` after it."""
     batch, token = sequence.k_batch, tl.cast(sequence.k_start + first_key, tl.int32)
     if block_table is not None:
-        tokens = (token + tl.arange(0, BLOCK_N)).to(tl.uint32)
+        tokens = (token + steps).to(tl.uint32)
         table_row = block_table + tl.cast(sequence.k_batch, tl.int64) * table_stride
         batch = tl.load(table_row + (tokens // SPEC.page_size).to(tl.int32), present)
         token = (tokens % SPEC.page_size).to(tl.int32)
@@ -131,12 +137,11 @@ def locate_keys(
 
 @triton.jit
 def key_rows(
-    tensor: Strided, data: tl.tensor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, BLOCK_N: tl.constexpr
+    tensor: Strided, data: tl.tensor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, steps: tl.tensor
 ) -> tl.tensor:
-    """[BLOCK_N] pointers to the rows that `locate_keys` found."""
+    """Pointers to the rows that `locate_keys` found."""
     rows = data + row_offsets(tensor, batch, token, head)
     if len(token.shape) == 0:
-        steps = tl.arange(0, BLOCK_N)
         if tensor.wide:
             steps = steps.to(tl.int64)
         rows += steps * aligned(tensor.token_stride, tensor)

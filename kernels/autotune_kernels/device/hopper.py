@@ -23,7 +23,7 @@ from autotune_kernels.device.hopper_jobs import (
     next_job,
 )
 from autotune_kernels.device.hopper_loading import load_tiles
-from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_tile, make_ring, release_tile
+from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_tile, make_ring, product_layout, release_tile
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, visible_keys
 from autotune_kernels.device.numerics import LOG2_E, LOWEST
 from autotune_kernels.device.results import normalize, store_partial, store_rows
@@ -45,11 +45,6 @@ class State(NamedTuple):
     row_sum: Any
     turn: Any
     """How many tiles this warpgroup has finished, in all its jobs."""
-
-
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
 @gluon.constexpr_function

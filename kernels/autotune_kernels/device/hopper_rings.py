@@ -1,4 +1,4 @@
-"""The buffers in shared memory through which the Hopper kernel's warps hand each other their work."""
+"""The buffers in shared memory through which the Hopper kernels' warps hand each other their work."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,12 @@ class Ring(NamedTuple):
     buffers: Any
     full: Any
     free: Any
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """Of what a warpgroup's matmul with one of these buffers returns."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
 @gluon.jit

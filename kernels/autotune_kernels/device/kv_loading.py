@@ -69,13 +69,14 @@ def load_kv(
     joined, they would take a round trip through shared memory.
     """
     PLANES: tl.constexpr = CACHE.planes
+    steps = tl.arange(0, BLOCK_N)
     if PLANES == 1:
-        rows = key_rows(cache.rows, cache.rows.data, batch, token, head, BLOCK_N)
+        rows = key_rows(cache.rows, cache.rows.data, batch, token, head, steps)
         planes: tl.tuple = (load_columns(cache.rows, rows, present, FIRST, WIDTH, CACHE.dim),)
     else:
         WORDS: tl.constexpr = WIDTH // PLANES
         ROW_WORDS: tl.constexpr = CACHE.dim // PLANES
-        rows = key_rows(cache.rows, cache.rows.data.to(tl.pointer_type(tl.int16)), batch, token, head, BLOCK_N)
+        rows = key_rows(cache.rows, cache.rows.data.to(tl.pointer_type(tl.int16)), batch, token, head, steps)
         words = load_columns(cache.rows, rows, present, FIRST // PLANES, WORDS, ROW_WORDS)
 
         fifth_bits, scales, minimums = None, None, None
@@ -84,7 +85,7 @@ def load_kv(
             fifth_bits = repeat_columns(packed, 4) >> (tl.arange(0, WORDS) % 4 * 4).to(tl.int16)[None, :]
         if cache.block_scales is not None:
             BLOCKS: tl.constexpr = CACHE.dim // 32
-            rows = key_rows(cache.block_scales, cache.block_scales.data, batch, token, head, BLOCK_N)
+            rows = key_rows(cache.block_scales, cache.block_scales.data, batch, token, head, steps)
             scales = load_columns(cache.block_scales, rows, present, FIRST // 32, WIDTH // 32, BLOCKS)
             scales = repeat_columns(scales, 32 // PLANES)
             if CACHE.format == "q4_1" or CACHE.format == "q5_1":

@@ -9,6 +9,7 @@ import triton.language as tl
 from autotune_kernels.kv import codec, formats
 
 BLOCK_SIZE = tl.constexpr(formats.BLOCK_SIZE)
+Q8_ZERO_CODE = tl.constexpr(formats.Q8_ZERO_CODE)
 TABLE = tl.constexpr(formats.IQ4_NL_VALUES)
 TABLE_MIDPOINTS = tl.constexpr(codec.IQ4_NL_MIDPOINTS)
 MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
@@ -19,7 +20,8 @@ def encode_q8(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scales = tl.div_rn(tl.abs(_signed_peak(x)), 127.0)
     scaled = x * _reciprocal(scales)[:, None]
     whole = scaled.to(tl.int32)
-    return whole + (2 * (scaled - whole)).to(tl.int32), scales  # halves round away from zero
+    rounded = whole + (2 * (scaled - whole)).to(tl.int32)  # halves go away from zero
+    return rounded + Q8_ZERO_CODE, scales
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels, row_offsets, tile_pointers
-from autotune_kernels.device.arguments import Outputs, Strided
+from autotune_kernels.device.arguments import Outputs, Sequence, Strided
 from autotune_kernels.device.numerics import LOWEST, round_to
 from autotune_kernels.device.softmax import softmax_finish
 
@@ -70,6 +70,32 @@ def store_partial(
     tl.store(pointers, total, wanted[:, None] & (channels < DIM)[None, :])
     tl.store(outputs.partial_stats + 2 * slots, row_max, wanted)
     tl.store(outputs.partial_stats + 2 * slots + 1, row_sum, wanted)
+
+
+@triton.jit
+def store_results(
+    outputs: Outputs,
+    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    sequence: Sequence,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    channels: tl.tensor,
+    q_len: tl.tensor,
+    kv_heads: tl.tensor,
+    DIM: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> None:
+    """Stores the rows that the sequence has: finished, or as this split's share. `q_len` is the call's."""
+    wanted = tokens < sequence.q_len
+    tokens += sequence.q_start
+    if SPEC.may_split and tl.num_programs(1) > 1:
+        call_rows = (sequence.q_batch * q_len + tokens) * (kv_heads * SPEC.group_size) + heads
+        store_partial(outputs, total, row_max, row_sum, call_rows, wanted, channels, DIM)
+    else:
+        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, heads, wanted)
+        store_rows(outputs.out, values, sequence.q_batch, tokens, heads, wanted, channels, DIM)
 
 
 @triton.jit

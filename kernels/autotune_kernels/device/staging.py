@@ -77,10 +77,11 @@ def stage_kv(
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
     begin, _ = visible_keys(sequence, 0, window_left, 0, SPEC)
 
-    steps = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    columns = tl.arange(0, BLOCK_N)
+    steps = tile * BLOCK_N + columns
     present = begin + steps < sequence.k_len
     rows, token = locate_keys(
-        lengths.block_table, table_stride, sequence, begin + tile * BLOCK_N, present, BLOCK_N, SPEC
+        lengths.block_table, table_stride, sequence, begin + tile * BLOCK_N, columns, present, SPEC
     )
     stage_tile(k, k_scratch, rows, token, head, present, slot, steps, BLOCK_N, K)
     stage_tile(v, v_scratch, rows, token, head, present, slot, steps, BLOCK_N, V)

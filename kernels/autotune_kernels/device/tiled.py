@@ -14,6 +14,7 @@ from autotune_kernels.device.addressing import (
     await_earlier_kernels,
     divide,
     locate_keys,
+    locate_rows,
     locate_sequence,
     locate_tile,
     row_offsets,
@@ -23,7 +24,7 @@ from autotune_kernels.device.codes import merge_planes, split_planes
 from autotune_kernels.device.kv_loading import load_columns, load_kv, tensor_scale
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
 from autotune_kernels.device.numerics import INTERPRETED, LOG2_E, LOWEST, matmul, round_to, rows_to_fp16
-from autotune_kernels.device.results import normalize, store_partial, store_rows
+from autotune_kernels.device.results import store_results
 from autotune_kernels.device.softmax import softmax_step
 from autotune_kernels.device.staging import staged_sequence
 
@@ -93,7 +94,7 @@ def attend_tile(
     sequence, kv_head = keys.sequence, keys.kv_head
     columns = tl.arange(0, BLOCK_N)
     present = None if end is None else columns < end - first_key
-    batch, token = locate_keys(keys.block_table, keys.table_stride, sequence, first_key, present, BLOCK_N, SPEC)
+    batch, token = locate_keys(keys.block_table, keys.table_stride, sequence, first_key, columns, present, SPEC)
 
     pieces = load_kv(k, batch, token, kv_head, present, BLOCK_N, 0, K.width, K)
     if K.tail_width > 0:
@@ -169,8 +170,7 @@ def tiled_attention(
         sequence = staged_sequence(sequence, slot, window_left, SPEC)
     keys = Keys(sequence, kv_head, table_stride, None if SPEC.staged else lengths.block_table)
 
-    row_numbers = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    tokens, heads = row_numbers // SPEC.group_size, kv_head * SPEC.group_size + row_numbers % SPEC.group_size
+    tokens, heads = locate_rows(row_tile * BLOCK_M + tl.arange(0, BLOCK_M), kv_head, SPEC)
     wanted = tokens < sequence.q_len
     q_rows = q.data + row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
     queries, scale = load_queries(q, q_rows, wanted, K)
@@ -203,10 +203,4 @@ def tiled_attention(
     if SPEC.integer_values:
         total *= 1 / INT8_WEIGHT
     channels = tl.arange(0, V_WIDTH)
-    tokens += sequence.q_start
-    if SPEC.may_split and tl.num_programs(1) > 1:
-        call_rows = (sequence.q_batch * q_len + tokens) * (kv_heads * SPEC.group_size) + heads
-        store_partial(outputs, total, row_max, row_sum, call_rows, wanted, channels, V.dim)
-    else:
-        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, heads, wanted)
-        store_rows(outputs.out, values, sequence.q_batch, tokens, heads, wanted, channels, V.dim)
+    store_results(outputs, total, row_max, row_sum, sequence, tokens, heads, channels, q_len, kv_heads, V.dim, SPEC)

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from autotune_kernels.kv.formats import BLOCK_SIZE, IQ4_NL_VALUES, KVFormat
+from autotune_kernels.kv.formats import BLOCK_SIZE, IQ4_NL_VALUES, Q8_ZERO_CODE, KVFormat
 
 FP8_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 IQ4_NL_MIDPOINTS = tuple((low + high) / 2 for low, high in itertools.pairwise(IQ4_NL_VALUES))
@@ -23,7 +23,7 @@ def encode_blocks(values: Tensor, kv_format: KVFormat) -> tuple[Tensor, Tensor]:
     top_code = 2**kv_format.code_bits - 1
     if kv_format.name == "q8_0":
         scales = blocks.abs().amax(-1, keepdim=True) / 127
-        codes = _round_half_away(blocks * _reciprocal(scales)).to(torch.int8).view(torch.uint8)
+        codes = _round_half_away(blocks * _reciprocal(scales)).to(torch.int8).view(torch.uint8) ^ Q8_ZERO_CODE
     elif kv_format.name == "iq4_nl":
         codes, scales = _fit_table(blocks)
     elif kv_format.scales_per_block == 2:
@@ -45,7 +45,7 @@ def decode(codes: Tensor, scales: Tensor, kv_format: KVFormat) -> Tensor:
     blocks = torch.unflatten(unpack_codes(codes, kv_format), -1, (-1, BLOCK_SIZE))
     scales = scales.float().unsqueeze(-1)
     if kv_format.name == "q8_0":
-        values = blocks.view(torch.int8) * scales
+        values = (blocks ^ Q8_ZERO_CODE).view(torch.int8) * scales
     elif kv_format.name == "iq4_nl":
         values = scales.new_tensor(IQ4_NL_VALUES)[blocks.int()] * scales
     elif kv_format.scales_per_block == 2:

@@ -4,7 +4,8 @@ A quantized cache is two tensors with the leading dimensions of the values that 
 
 `codes` is uint8. A row holds each channel's code in channel order: a byte each, or for 4 and 5 bits a nibble each, with
 the even channel in the low one. In a 5-bit format the fifth bits follow, channel c's in bit c % 8 of byte c // 8.
-Codes are ggml's own (signed in q8_0, unsigned elsewhere); only their order differs.
+Codes are ggml's own in another order, but for q8_0's, which have 128 added: unsigned, a byte becomes a float in one
+instruction less.
 
 `scales` is fp16. A row holds each block's `d`, then each block's `m` where the format has one. In the fp8 formats it is
 instead one fp32 number for the whole cache.
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from autotune_kernels.errors import InvalidInputError
 
 BLOCK_SIZE = 32
+Q8_ZERO_CODE = 128
 UNQUANTIZED = "none"
 IQ4_NL_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 

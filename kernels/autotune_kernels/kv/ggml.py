@@ -1,14 +1,14 @@
-"""Reorders bytes between our codes and scales and ggml's blocks.
+"""Converts between our codes and scales and ggml's blocks.
 
 A ggml block is its fp16 scales, then the fifth bits if any, then the codes. Of 4-bit codes, byte j holds value j in its
-low nibble and value j + 16 in its high one.
+low nibble and value j + 16 in its high one. Its 8-bit codes are signed.
 """
 
 import torch
 from torch import Tensor
 
 from autotune_kernels.kv.codec import pack_bits, pack_codes, unpack_bits, unpack_codes
-from autotune_kernels.kv.formats import BLOCK_SIZE, KVFormat
+from autotune_kernels.kv.formats import BLOCK_SIZE, Q8_ZERO_CODE, KVFormat
 
 
 def join_blocks(codes: Tensor, scales: Tensor, kv_format: KVFormat) -> Tensor:
@@ -20,6 +20,8 @@ def join_blocks(codes: Tensor, scales: Tensor, kv_format: KVFormat) -> Tensor:
     if kv_format.code_bits < 8:
         low, high = blocks.chunk(2, dim=-1)
         blocks = (low & 15) | (high << 4)
+    else:
+        blocks = blocks ^ Q8_ZERO_CODE
     return torch.cat([*fields, blocks], dim=-1).flatten(-2)
 
 
@@ -33,4 +35,6 @@ def split_blocks(rows: Tensor, kv_format: KVFormat) -> tuple[Tensor, Tensor]:
         codes = torch.cat([nibbles & 15, nibbles >> 4], dim=-1)
         if kv_format.code_bits == 5:
             codes = codes | (unpack_bits(fifth_bits, 1) << 4)
+    else:
+        codes = codes ^ Q8_ZERO_CODE
     return pack_codes(codes.flatten(-2), kv_format), scales.transpose(-1, -2).flatten(-2)

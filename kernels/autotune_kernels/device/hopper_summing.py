@@ -1,0 +1,130 @@
+"""The warpgroups of `hopper_transposed_attention` that sum weighted values, each for its own 128 channels."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from autotune_kernels.device.arguments import Cache, Outputs
+from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, ONE_EACH, Handover, side_by_side
+from autotune_kernels.device.hopper_rings import await_tile, place_in, product_layout, release_tile
+from autotune_kernels.device.kv_loading import tensor_scale
+from autotune_kernels.device.transposed_jobs import Job, store_tile
+from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
+
+STEP = gl.constexpr(16)
+"""Keys that are dequantized together. The sums leave registers for no more."""
+STORED_ROWS = gl.constexpr(16)
+STORE_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.constexpr_function
+def step_layout(planes: int) -> gl.DistributedLinearLayout:
+    """[keys, words] of codes as the left operand has them when transposed, with one block for each warp."""
+    block = 32 // planes
+    registers = [[1, 0], [0, 8], [8, 0]] if block > 8 else [[1, 0], [8, 0]]
+    lanes = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, block], [0, 2 * block]], [], [STEP.value, 4 * block])
+
+
+@gluon.jit
+def cut_columns(tile: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    if PIECES == 1:
+        pieces: gl.tuple = (tile,)
+    else:
+        left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        pieces = cut_columns(left, PIECES // 2) + cut_columns(right, PIECES // 2)
+    return pieces
+
+
+@gluon.jit
+def read_step(values: gl.tuple, FIRST_KEY: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    return read_tile([part.slice(FIRST_KEY, STEP) for part in values], step_layout(V.planes))
+
+
+@gluon.jit
+def as_operands(held: gl.tuple, LAYOUT: gl.constexpr, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The even and the odd channels, each [64, keys]. `in_channel_order` undoes their order."""
+    planes = dequantize(held, V)
+    if V.planes == 4:
+        planes = (side_by_side(planes[0], planes[2], 8), side_by_side(planes[1], planes[3], 8))
+    return gl.convert_layout(planes[0].T, LAYOUT, True), gl.convert_layout(planes[1].T, LAYOUT, True)
+
+
+@gluon.jit
+def in_channel_order(even: gl.tensor, odd: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """[rows, channels]."""
+    ROWS: gl.constexpr = even.shape[1]
+    total = gl.join(even.T, odd.T)
+    if V.planes == 4:
+        total = total.reshape(ROWS, 4, 2, 8, 2).permute(0, 1, 3, 2, 4)
+    return total.reshape(ROWS, GROUP_CHANNELS)
+
+
+@gluon.jit
+def sum_in_each_thread(weights: gl.tensor) -> gl.tensor:
+    """Of [rows, keys] as a left operand: a sum for each of the four threads that share a row."""
+    first, second, third, fourth = cut_columns(weights, 4)
+    fours = ((first + second) + (third + fourth)).to(gl.float32)
+    return gl.sum(gl.sum(fours.reshape(weights.shape[0], 2, 4, 2), 3), 1)
+
+
+@gluon.jit
+def sum_values(
+    v: Cache,
+    buffers: gl.tuple,
+    handover: Handover,
+    outputs: Outputs,
+    job: Job,
+    GROUP: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """It also sums the weights of its share of the rows, for which the warpgroup that makes them has no registers."""
+    BLOCK_N: gl.constexpr = buffers[0].shape[1]
+    BLOCK_M: gl.constexpr = handover.row_max.shape[0]
+    OWN_ROWS: gl.constexpr = BLOCK_M * GROUP_CHANNELS // V.dim
+    FIRST_ROW: gl.constexpr = GROUP * OWN_ROWS
+    FIRST_CHANNEL: gl.constexpr = GROUP * GROUP_CHANNELS
+    PRODUCT: gl.constexpr = product_layout(BLOCK_M)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
+    even = gl.zeros([GROUP_CHANNELS // 2, BLOCK_M], gl.float32, PRODUCT)
+    odd = gl.zeros_like(even)
+    row_sum = sum_in_each_thread(gl.zeros([OWN_ROWS, BLOCK_N], gl.float16, OPERAND))
+    mbarrier.wait(handover.started.index(0), 0)
+
+    stage = 0
+    for tile in range(job.tiles):
+        values = some_channels(tile_at(buffers, stage), FIRST_CHANNEL, GROUP_CHANNELS, V)
+        even_values, odd_values = as_operands(read_step(values, 0, V), OPERAND, V)
+        weights = await_tile(handover.weights, tile)
+        slot, _phase = place_in(handover.weights, tile)
+        if gl.max(handover.has_shrunk.index(slot).load(ONE_EACH), 0) != 0:
+            shrink = handover.shrink.index(slot)
+            each_row = shrink.load(gl.SliceLayout(0, PRODUCT))[None, :]
+            even, odd = even * each_row, odd * each_row
+            row_sum *= shrink.slice(FIRST_ROW, OWN_ROWS).load(gl.SliceLayout(1, row_sum.type.layout))[:, None]
+        for first_key in gl.static_range(0, BLOCK_N, STEP):
+            if first_key + STEP < BLOCK_N:
+                held = read_step(values, first_key + STEP, V)
+            pending_even = warpgroup_mma(even_values, weights.slice(first_key, STEP), even, is_async=True)
+            pending_odd = warpgroup_mma(odd_values, weights.slice(first_key, STEP), odd, is_async=True)
+            even, odd, even_values, odd_values = warpgroup_mma_wait(
+                0, deps=[pending_even, pending_odd, even_values, odd_values]
+            )
+            if first_key + STEP < BLOCK_N:
+                even_values, odd_values = as_operands(held, OPERAND, V)
+        row_sum += sum_in_each_thread(weights.slice(FIRST_ROW, OWN_ROWS, dim=1).permute((1, 0)).load(OPERAND))
+        release_tile(handover.weights, tile)
+        stage = next_stage(buffers, stage)
+
+    handover.row_sum.slice(FIRST_ROW, OWN_ROWS).store(gl.sum(row_sum, 1))
+    mbarrier.arrive(handover.finished.index(0))
+    mbarrier.wait(handover.finished.index(0), 0)
+    # A few rows at a time, or their addresses would not fit beside the sums. Taken first to last, they make ptxas 12.9
+    # run out of registers in the loop.
+    evens, odds = cut_columns(even, BLOCK_M // STORED_ROWS), cut_columns(odd, BLOCK_M // STORED_ROWS)
+    for piece in gl.static_range(len(evens) - 1, -1, -1):
+        total = gl.convert_layout(in_channel_order(evens[piece], odds[piece], V), STORE_LAYOUT) * tensor_scale(v, V)
+        maxima = handover.row_max.slice(piece * STORED_ROWS, STORED_ROWS).load(gl.SliceLayout(1, STORE_LAYOUT))
+        sums = handover.row_sum.slice(piece * STORED_ROWS, STORED_ROWS).load(gl.SliceLayout(1, STORE_LAYOUT))
+        store_tile(outputs, total, maxima, sums, job, piece * STORED_ROWS, FIRST_CHANNEL, V.dim, SPEC)

@@ -1,0 +1,228 @@
+"""The warpgroup of `hopper_transposed_attention` that turns keys into weights.
+
+Its tiles are [keys, rows], so a row's largest score is spread over 32 threads of four warps, and is slow to find. So
+the matmul subtracts an earlier maximum, and a new one is found only when some weight would pass 2**HEADROOM.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from autotune_kernels.device.arguments import Cache, ScoreTerms, Strided
+from autotune_kernels.device.hopper_handover import ONE_EACH, Handover, make_vectors, side_by_side
+from autotune_kernels.device.hopper_rings import await_vacancy, place_in, product_layout
+from autotune_kernels.device.kv_loading import tensor_scale
+from autotune_kernels.device.numerics import LOWEST, rows_to_fp16
+from autotune_kernels.device.transposed_jobs import Job, load_queries, mask_scores
+from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
+
+HEADROOM = gl.constexpr(8.0)
+FP16_LIMIT = gl.constexpr(2.0**15)
+RUN = gl.constexpr(64)
+"""Channels of K that are read together. They are dequantized and multiplied half at a time."""
+TERMS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
+
+# Gluon has no vote. This one leaves its result in a named register, where a second statement finds it as a scalar.
+DECLARE_VOTE = gl.constexpr(".reg .pred vote; mov.b32 $0, 0;")
+CAST_VOTE = gl.constexpr("setp.ne.s32 vote, $1, 0; barrier.red.or.pred vote, 15, 128, vote; mov.b32 $0, 0;")
+READ_VOTE = gl.constexpr("vote.sync.any.pred vote, vote, -1; selp.b32 $0, 1, 0, vote;")
+
+
+class Queries(NamedTuple):
+    """In shared memory."""
+
+    tile: Any
+    """fp16 [rows, channels], with each run of channels in the order of K's planes."""
+    scale: Any
+    """What takes each row's products to base-2 scores."""
+    offset: Any
+    """What the matmul adds to each row's products."""
+    offset_terms: Any
+    """The same as fp16 [rows, 16], for the matmul to sum."""
+
+
+@gluon.jit
+def in_any_thread(condition: gl.tensor) -> gl.tensor:
+    """Of one condition for each thread. It is a barrier too."""
+    gl.inline_asm_elementwise(CAST_VOTE, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+    return gl.inline_asm_elementwise(READ_VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
+def any_exceeds(products: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    """Of a positive limit. Compares the floats' bits, since integers are compared three at a time."""
+    ROWS: gl.constexpr = products.shape[1]
+    bits = products.to(gl.int32, bitcast=True).reshape(4, 2, 8, ROWS // 8, 4, 2)
+    by_thread = bits.permute(0, 2, 4, 1, 3, 5).reshape(128, 4, ROWS // 8)
+    return in_any_thread(gl.max(gl.max(by_thread, 2), 1) > limit.to(gl.int32, bitcast=True))
+
+
+@gluon.jit
+def store_offsets(queries: Queries, offset: gl.tensor) -> None:
+    """Three fp16 terms hold all of an fp32's bits."""
+    queries.offset.store(offset)
+    rest = gl.convert_layout(offset, gl.SliceLayout(1, TERMS_LAYOUT), True)[:, None]
+    columns = gl.arange(0, 16, gl.SliceLayout(0, TERMS_LAYOUT))[None, :]
+    terms = gl.zeros([offset.shape[0], 16], gl.float16, TERMS_LAYOUT)
+    for column in gl.static_range(3):
+        term = rest.to(gl.float16)
+        terms = gl.where(columns == column, term, terms)
+        rest -= term.to(gl.float32)
+    queries.offset_terms.store(terms)
+    fence_async_shared()
+
+
+@gluon.jit
+def share_queries(
+    q: Strided, job: Job, scale: gl.tensor, BLOCK_M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr
+) -> tuple[Queries, gl.tensor]:
+    """Also returns the usual one of the rows' scales.
+
+    bf16 queries gain three bits as fp16, so they take the scale in at once, which spares a multiplication a score.
+    """
+    ROWS: gl.constexpr = 64
+    DIM: gl.constexpr = K.dim
+    PLANES: gl.constexpr = K.planes
+    IS_BF16: gl.constexpr = q.data.dtype.element_ty == gl.bfloat16
+    queries = Queries(
+        gl.allocate_shared_memory(gl.float16, [BLOCK_M, DIM], gl.NVMMASharedLayout(128, 16)),
+        make_vectors([BLOCK_M]),
+        make_vectors([BLOCK_M]),
+        gl.allocate_shared_memory(gl.float16, [BLOCK_M, 16], gl.NVMMASharedLayout(32, 16)),
+    )
+    for first in gl.static_range(0, BLOCK_M, ROWS):
+        rows = load_queries(q, job, first, ROWS, DIM, SPEC)
+        if IS_BF16:
+            rows = rows.to(gl.float32) * scale
+            _, powers = rows_to_fp16((rows,))
+            row_scale = gl.where(powers < FP16_LIMIT, 1.0, powers)
+            rows = (rows * (1 / row_scale)[:, None]).to(gl.float16)
+        else:
+            row_scale = gl.full([ROWS], scale, gl.float32, ONE_EACH)
+        by_plane = rows.reshape(ROWS, DIM // RUN, RUN // PLANES, PLANES).permute(0, 1, 3, 2).reshape(ROWS, DIM)
+        queries.tile.slice(first, ROWS).store(by_plane)
+        queries.scale.slice(first, ROWS).store(row_scale)
+    store_offsets(queries, gl.zeros([BLOCK_M], gl.float32, ONE_EACH))
+    return queries, 1.0 if IS_BF16 else scale
+
+
+@gluon.jit
+def half_of_run(held: gl.tuple, HALF: gl.constexpr, LAYOUT: gl.constexpr, K: gl.constexpr) -> gl.tensor:
+    planes = dequantize(held, K)
+    half = planes[HALF] if K.planes == 2 else side_by_side(planes[2 * HALF], planes[2 * HALF + 1], RUN // 4)
+    return gl.convert_layout(half, LAYOUT, True)
+
+
+@gluon.jit
+def start_products(keys: gl.tuple, first_run: gl.tuple, queries: Queries, K: gl.constexpr) -> gl.tensor:
+    """K·Qᵀ plus the offsets. While one half of a run is multiplied, the next is dequantized."""
+    BLOCK_N: gl.constexpr = keys[0].shape[0]
+    BLOCK_M: gl.constexpr = queries.tile.shape[0]
+    OPERAND: gl.constexpr = first_run[0].type.layout
+    HALVES: gl.constexpr = 2 * K.dim // RUN
+    ones = gl.full([BLOCK_N, 16], 1.0, gl.float16, OPERAND)
+    pending = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, product_layout(BLOCK_M))
+    pending = warpgroup_mma(ones, queries.offset_terms.permute((1, 0)), pending, use_acc=False, is_async=True)
+    run = first_run
+    operands: gl.tuple = ()
+    for half in gl.static_range(HALVES):
+        if half >= 2:
+            warpgroup_mma_wait(1, deps=[operands[half - 2]])
+        operands += (half_of_run(run, half % 2, OPERAND, K),)
+        if half % 2 == 1 and half + 1 < HALVES:
+            run = read_tile(some_channels(keys, (half + 1) * RUN // 2, RUN, K), OPERAND)
+        channels = queries.tile.slice(half * RUN // 2, RUN // 2, dim=1)
+        pending = warpgroup_mma(operands[half], channels.permute((1, 0)), pending, is_async=True)
+    return pending
+
+
+@gluon.jit
+def take_turn(
+    scores: gl.tensor, keys: gl.tuple, tile: gl.tensor, queries: Queries, handover: Handover, K: gl.constexpr
+) -> gl.tensor:
+    """Hands over the weights for the previous tile's scores, and returns this tile's products."""
+    ring = handover.weights
+    previous, _ = place_in(ring, tile + 1)
+    first_run = read_tile(some_channels(keys, 0, RUN, K), gl.DotOperandLayout(0, scores.type.layout, 2))
+    ring.buffers.index(previous).reshape(scores.shape).store(gl.exp2(scores).to(gl.float16))
+    pending = start_products(keys, first_run, queries, K)
+    # Only now, so that the tensor cores sum those values while this warpgroup takes the next exponentials.
+    fence_async_shared()
+    slot = await_vacancy(ring, tile)
+    mbarrier.arrive(ring.full.index(previous), pred=tile > 0)
+    handover.has_shrunk.index(slot).store(gl.zeros([1], gl.int32, ONE_EACH))
+    return warpgroup_mma_wait(0, deps=[pending])
+
+
+@gluon.jit
+def find_maxima(
+    products: gl.tensor,
+    tile: gl.tensor,
+    usual_scale: gl.tensor,
+    queries: Queries,
+    handover: Handover,
+    terms: ScoreTerms,
+    job: Job,
+    SPEC: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """A whole step of the softmax. Returns scores less their rows' maxima, and whether the offsets match those."""
+    PRODUCT: gl.constexpr = products.type.layout
+    ROWS: gl.constexpr = gl.SliceLayout(0, PRODUCT)
+    scores = (products - queries.offset.load(ROWS)[None, :]) * queries.scale.load(ROWS)[None, :]
+    scores = gl.convert_layout(mask_scores(scores.T, terms, job, tile, SPEC).T, PRODUCT, True)
+    old_max = handover.row_max.load(ONE_EACH)
+    new_max = gl.maximum(old_max, gl.convert_layout(gl.max(scores, 0), ONE_EACH))
+    slot, _ = place_in(handover.weights, tile)
+    handover.has_shrunk.index(slot).store(gl.full([1], 1, gl.int32, ONE_EACH))
+    handover.shrink.index(slot).store(gl.exp2(old_max - new_max))
+    handover.row_max.store(new_max)
+
+    # A row that has seen no key yet is out of range too.
+    offset = -new_max / usual_scale
+    is_usual = (gl.abs(offset) < FP16_LIMIT) & (queries.scale.load(ONE_EACH) == usual_scale) & (not terms.scale_first)
+    store_offsets(queries, gl.where(is_usual, offset, 0.0))
+    are_usual = not in_any_thread(~is_usual)
+    return scores - handover.row_max.load(ROWS)[None, :], are_usual
+
+
+@gluon.jit
+def weigh_keys(
+    q: Strided,
+    k: Cache,
+    buffers: gl.tuple,
+    handover: Handover,
+    terms: ScoreTerms,
+    job: Job,
+    scale: gl.tensor,
+    K: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """Takes one turn more than there are tiles: the first hands nothing over, and the last one's keys are zeros."""
+    BLOCK_N: gl.constexpr = buffers[0].shape[1]
+    BLOCK_M: gl.constexpr = handover.row_max.shape[0]
+    gl.inline_asm_elementwise(DECLARE_VOTE, "=r", [], gl.int32, is_pure=False, pack=1)
+    queries, usual_scale = share_queries(q, job, scale * tensor_scale(k, K), BLOCK_M, K, SPEC)
+    handover.row_max.store(gl.full([BLOCK_M], LOWEST, gl.float32, ONE_EACH))
+    mbarrier.wait(handover.started.index(0), 0)
+    tl.debug_barrier()
+
+    scores = gl.full([BLOCK_N, BLOCK_M], float("-inf"), gl.float32, product_layout(BLOCK_M))
+    tile, stage, steady_end = 0, 0, 0
+    while tile <= job.tiles:
+        scale_left, is_steady = 1.0, True
+        while is_steady:
+            scores = take_turn(scores * scale_left, tile_at(buffers, stage), tile, queries, handover, K)
+            is_steady = (not any_exceeds(scores, HEADROOM / usual_scale)) & (tile < steady_end)
+            tile, stage, scale_left = tile + 1, next_stage(buffers, stage), usual_scale
+        if tile <= job.tiles:
+            scores, are_usual = find_maxima(scores, tile - 1, usual_scale, queries, handover, terms, job, SPEC)
+            steady_end = gl.where(are_usual & (tile >= job.clear_begin), job.clear_end, 0)
+    mbarrier.arrive(handover.finished.index(0))

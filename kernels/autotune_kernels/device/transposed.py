@@ -1,0 +1,153 @@
+"""Decode from a quantized cache, in Gluon, for every architecture. A program is one warp.
+
+It computes K·Qᵀ and Vᵀ·Pᵀ. Tensor cores pad their left operand to 16 rows but their right one to only 8 columns, so a
+few queries on the right take half the matmuls, scores and sums, and leave registers for longer tiles.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels
+from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
+from autotune_kernels.device.codes import merge_planes, split_planes
+from autotune_kernels.device.kv_loading import tensor_scale
+from autotune_kernels.device.numerics import LOG2_E, LOWEST, rows_to_fp16
+from autotune_kernels.device.softmax import softmax_step
+from autotune_kernels.device.transposed_jobs import (
+    Job,
+    Sizes,
+    has_rows,
+    load_queries,
+    locate_job,
+    mask_scores,
+    store_tile,
+)
+from autotune_kernels.device.transposed_loading import (
+    dequantize,
+    fetch_tile,
+    make_buffers,
+    next_stage,
+    read_tile,
+    tile_at,
+)
+
+PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
+LEFT = gl.constexpr(gl.DotOperandLayout(0, PRODUCT.value, 2))
+RIGHT = gl.constexpr(gl.DotOperandLayout(1, PRODUCT.value, 2))
+
+
+@gluon.jit
+def take_planes(
+    buffers: gl.tuple,
+    stage: gl.tensor,
+    cache: Cache,
+    lengths: Lengths,
+    job: Job,
+    tile: gl.tensor,
+    LAYOUT: gl.constexpr,
+    CACHE: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """Waits for a tile, and refills its buffer as soon as it is in registers. K's and V's copies alternate."""
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    async_copy.wait_group(2 * STAGES - 1)
+    parts = tile_at(buffers, stage)
+    held = read_tile(parts, LAYOUT)
+    fetch_tile(parts, cache, lengths, job, tile + STAGES, CACHE, SPEC)
+    return dequantize(held, CACHE)
+
+
+@gluon.jit
+def score(keys: gl.tuple, queries: gl.tuple) -> gl.tensor:
+    """[rows, keys], from the planes of each."""
+    product = gl.zeros([keys[0].shape[0], queries[0].shape[1]], gl.float32, PRODUCT)
+    for plane in gl.static_range(len(keys)):
+        product = mma_v2(keys[plane], queries[plane], product)
+    return product.T
+
+
+@gluon.jit
+def add_values(total: gl.tuple, shrink: gl.tensor, weights: gl.tensor, values: gl.tuple) -> gl.tuple:
+    """`total` has a [channels, rows] tile for each plane."""
+    weights = gl.convert_layout(weights.to(gl.float16).T, RIGHT)
+    shrink = gl.convert_layout(shrink, gl.SliceLayout(0, PRODUCT), True)[None, :]
+    new_total: gl.tuple = ()
+    for plane in gl.static_range(len(values)):
+        new_total += (mma_v2(gl.convert_layout(values[plane].T, LEFT, True), weights, total[plane] * shrink),)
+    return new_total
+
+
+@gluon.jit(do_not_specialize=Sizes._fields)
+def transposed_attention(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: gl.tensor,
+    q_len: gl.tensor,
+    seqlen: gl.tensor,
+    appended: gl.tensor,
+    window_left: gl.tensor,
+    window_right: gl.tensor,
+    table_stride: gl.tensor,
+    kv_heads: gl.tensor,
+    first_head: gl.tensor,
+    sections: gl.tensor,
+    row_tiles: gl.tensor,
+    section_heads: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """Takes its arguments as `tiled_attention` does."""
+    V_PLANES: gl.constexpr = V.planes
+    V_WORDS: gl.constexpr = V.dim // V.planes
+    V_LAYOUT: gl.constexpr = gl.zeros([V_WORDS, BLOCK_N], gl.int16, LEFT).T.type.layout
+    ROWS: gl.constexpr = gl.SliceLayout(1, gl.zeros([BLOCK_N, BLOCK_M], gl.float32, PRODUCT).T.type.layout)
+    sizes = Sizes(
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
+        section_heads,
+    )  # fmt: skip
+    await_earlier_kernels(SPEC.dependent_launch)
+    if SPEC.may_split and gl.num_programs(1) > 1:
+        admit_next_kernel(SPEC.dependent_launch)
+    job = locate_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    if not has_rows(job, SPEC):
+        return
+    k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
+    for first_tile in gl.static_range(STAGES):
+        fetch_tile(tile_at(k_buffers, first_tile), k, lengths, job, first_tile, K, SPEC)
+        fetch_tile(tile_at(v_buffers, first_tile), v, lengths, job, first_tile, V, SPEC)
+
+    rows = (load_queries(q, job, 0, BLOCK_M, K.dim, SPEC),)
+    scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
+    if rows[0].dtype == gl.bfloat16:
+        rows, powers = rows_to_fp16(rows)
+        scale *= gl.convert_layout(powers, ROWS)
+    queries = [gl.convert_layout(piece.T, RIGHT) for piece in split_planes(rows[0], K.planes)]
+
+    row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale)
+    total: gl.tuple = ()
+    for _ in gl.static_range(V_PLANES):
+        total += (gl.zeros([V_WORDS, BLOCK_M], gl.float32, PRODUCT),)
+    stage = 0
+    for tile in range(job.tiles):
+        scores, scale_left = score(take_planes(k_buffers, stage, k, lengths, job, tile, LEFT, K, SPEC), queries), scale
+        if terms.scale_first:
+            scores, scale_left = scores * scale[:, None], gl.full_like(scale, 1.0)
+        scores = mask_scores(scores, terms, job, tile, SPEC)
+        weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
+        values = take_planes(v_buffers, stage, v, lengths, job, tile, V_LAYOUT, V, SPEC)
+        total = add_values(total, shrink, weights, values)
+        stage = next_stage(k_buffers, stage)
+
+    async_copy.wait_group(0)
+    admit_next_kernel(SPEC.dependent_launch)
+    merged = merge_planes([plane.T for plane in total]) * tensor_scale(v, V)
+    store_tile(outputs, merged, row_max, row_sum, job, 0, 0, V.dim, SPEC)

@@ -1,0 +1,157 @@
+"""The two transposed variants, which the interpreter cannot run. Each case is one binary, run at several sizes."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+import autotune
+from autotune.devices import local_gpu
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiling import HOPPER_TRANSPOSED, TRANSPOSED
+from autotune_kernels.targets import KNOWN_TARGETS
+from tests.kernels.oracle import assert_attention, int32, randn
+from tests.kernels.solving import assert_solves
+
+SIZES = {
+    TRANSPOSED: [(2, 2, 2), (3, 2, 65), (2, 5, 3), (7, 3, 1300)],
+    HOPPER_TRANSPOSED: [(2, 17, 17), (2, 129, 129), (2, 300, 70), (3, 70, 1500), (40, 131, 515)],
+}
+"""(batch, q_len, seqlen), among them: under a tile, just over one, rows that see nothing, and many tiles."""
+
+RAGGED = {"varlen": True, "min_seqlen": 1}
+CASES = {
+    "q8_0": {"head_dim": 256, "kv_quant": "q8_0"},
+    "splits": {"head_dim": 256, "kv_quant": "q4_0", "dtype": "fp16", "sinks": True},
+    "packed": {"head_dim": 128, "kv_quant": "q4_1/q5_0", "causal": False, **RAGGED},
+    "pages": {"head_dim": 256, "kv_quant": "q5_1/iq4_nl", "page_size": 16, "dtype": "fp16", **RAGGED},
+    "window": {"head_dim": 128, "kv_quant": "fp8_e4m3/q8_0", "window": [300, 0], "heads": 6},
+    "two-sided window, splits": {"head_dim": 128, "kv_quant": "iq4_nl/fp8_e5m2", "window": [15, 9], "causal": False},
+    "score terms": {"head_dim": 128, "kv_quant": "q5_0/q4_1", "softcap": True, "bias": "alibi"},
+    "narrower values": {"head_dim": 256, "v_head_dim": 128, "kv_quant": "fp8_e5m2/q5_1", "heads": 10},
+    "wider values": {"head_dim": 128, "v_head_dim": 256, "kv_quant": "q4_0/fp8_e4m3", "heads": 2},
+}
+NARROW_CASES = {
+    "head_dim 64": {"head_dim": 64, "kv_quant": "q8_0/q4_0", "heads": 12},
+    "head_dim 64, fifth bits": {"head_dim": 64, "kv_quant": "q5_1/q5_0", "page_size": 32},
+}
+ALL_CASES = [(variant, case) for variant in SIZES for case in CASES] + [(TRANSPOSED, case) for case in NARROW_CASES]
+
+
+def problem_of(case, batch, q_len, seqlen, **changes):
+    sizes = {"heads": 4, "kv_heads": 2, "batch": batch, "q_len": q_len, "seqlen": seqlen, "min_seqlen": 1}
+    return AttentionProblem.from_fields(sizes | (CASES | NARROW_CASES)[case] | changes)
+
+
+def config_of(variant, case, target):
+    """Drawn anew for each case, so that the choices are all met."""
+    space = ATTENTION.space(problem_of(case, 512, 2 if variant == TRANSPOSED else 64, 32768), target)
+    return random.Random(case).choice([config for config in space if config["variant"] == variant])
+
+
+def target_for(variant):
+    target = local_gpu(0).target
+    if variant == HOPPER_TRANSPOSED and target.capability != 90:
+        pytest.skip("needs an sm90 GPU")
+    return target
+
+
+@pytest.mark.parametrize(("variant", "case"), ALL_CASES)
+def test_each_case_is_legal_at_every_size(variant, case):
+    target = KNOWN_TARGETS["sm86" if variant == TRANSPOSED else "sm90"]
+    config = config_of(variant, case, target)
+    assert all(ATTENTION.is_legal(problem_of(case, *sizes), config, target) for sizes in SIZES[variant])
+
+
+@pytest.mark.parametrize("change", [{"kv_quant": "none/q8_0"}, {"head_dim": 96}, {"bias": "mask"}])
+@pytest.mark.parametrize("variant", SIZES)
+def test_what_they_cannot_read_is_not_legal(variant, change):
+    target = KNOWN_TARGETS["sm90"]
+    assert not ATTENTION.is_legal(problem_of("q8_0", 1, 64, 4096, **change), config_of(variant, "q8_0", target), target)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize(("variant", "case"), ALL_CASES)
+def test_against_the_reference(variant, case):
+    target = target_for(variant)
+    config = config_of(variant, case, target)
+    for sizes in SIZES[variant]:
+        problem = problem_of(case, *sizes)
+        call = ATTENTION.make_inputs(problem, "cuda", 0)
+        lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device="cuda")
+        call = dataclasses.replace(call, lse=lse, num_splits=3 if case.endswith("splits") else 1)
+        assert_solves(problem, config, call, target)
+
+
+def with_keys_along_the_queries(call, kv_quant, heights):
+    """Every query then scores about heights[j] with key j."""
+    call.q[..., 0] = 4
+    keys = torch.randn(call.k.shape, device="cuda")
+    keys[..., 0] = heights[:, None] / (4 * call.softmax_scale)
+    return dataclasses.replace(call, k=autotune.quantize_kv(keys, kv_quant))
+
+
+HEIGHTS = {
+    "rising slowly": lambda keys: keys / 50,
+    "rising in steps": lambda keys: keys // 200 * 30,
+    "far below zero": lambda keys: keys * 0 - 300,
+    "from far below to zero": lambda keys: (keys < 400) * -10_000.0,
+    "beyond fp16": lambda keys: (keys == 333) * 12_000.0,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_maxima_that_move(dtype):
+    target = target_for(HOPPER_TRANSPOSED)
+    problem = problem_of("q8_0", 2, 70, 1000, dtype=dtype, min_seqlen=1000)
+    for heights in HEIGHTS.values():
+        call = ATTENTION.make_inputs(problem, "cuda", 0)
+        call = with_keys_along_the_queries(call, "q8_0", heights(torch.arange(1000.0, device="cuda")))
+        call = dataclasses.replace(call, num_splits=1)
+        assert_solves(problem, config_of(HOPPER_TRANSPOSED, "q8_0", target), call, target)
+
+
+def long_cache(q_len):
+    """Inputs for which the default is transposed."""
+    q = randn(3, q_len, 16, 256, device="cuda", dtype=torch.bfloat16)
+    k, v = (autotune.quantize_kv(torch.randn(3, 9000, 8, 256, device="cuda"), "q4_0") for _ in "kv")
+    sizes = {"batch": 3, "heads": 16, "head_dim": 256, "seqlen": 9000, "q_len": q_len, "kv_quant": "q4_0"}
+    variant = TRANSPOSED if q_len == 1 else HOPPER_TRANSPOSED
+    assert ATTENTION.default_configs(AttentionProblem.from_fields(sizes), target_for(variant))[0]["variant"] == variant
+    return q, k, v
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:autotune skips")
+@pytest.mark.parametrize("q_len", [1, 50])
+def test_a_captured_call_follows_its_lengths_and_keeps_its_rows_apart(q_len):
+    q, k, v = long_cache(q_len)
+    lengths = int32([0] * 3, "cuda")
+    assert (autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, causal=True) == 0).all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, causal=True)
+    q[:, 0, 0] *= 1e7  # beyond fp16
+    q[:, 0, 14] = torch.nan
+    for length in (8999, 77):
+        lengths.fill_(length)
+        graph.replay()
+        assert out[:, 0, 14].isnan().all()
+        sound = q.nan_to_num()
+        for head in (0, 1, 15):
+            own, shared = slice(head, head + 1), slice(head // 2, head // 2 + 1)
+            assert_attention(
+                out[:, :, own], sound[:, :, own], k[:, :length, shared], v[:, :length, shared], causal=True
+            )
+
+
+@pytest.mark.gpu
+def test_the_dispatcher_steps_aside_for_scales_that_are_not_aligned():
+    q = randn(3, 1, 32, 128, device="cuda")
+    k, v = (autotune.quantize_kv(torch.randn(3, 9000, 8, 128, device="cuda"), "q8_0")[:, 1:] for _ in "kv")
+    with pytest.warns(RuntimeWarning, match="codes and scales aligned to 16 bytes"):
+        assert_attention(autotune.flash_attn_func(q, k, v), q, k, v)
