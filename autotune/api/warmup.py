@@ -14,7 +14,7 @@ from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of,
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_sweeps import load_workload
@@ -87,6 +87,9 @@ def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProble
     for exponent in reversed(range((problem.seqlen - 1).bit_length())):
         seqlen = 2**exponent
         yield problem.replace(seqlen=seqlen, q_len=min(problem.q_len, seqlen), min_seqlen=None)
+    if problem.phase == "prefill" and problem.q_len < problem.seqlen:  # a prompt's last chunk may be short
+        for exponent in range(MAX_DECODE_Q_LEN.bit_length(), (problem.q_len - 1).bit_length()):
+            yield problem.replace(q_len=2**exponent)
 
 
 def _load_all_forms(problem: AttentionProblem, gpu: Gpu) -> None:

@@ -98,7 +98,8 @@ def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[looku
                 _warn_of_skipped(op, problem, choice, error)
         except UnsupportedError as error:  # of these tensors only, such as ones that TMA cannot read
             obstacle = f": {error}"
-            _warn_of_skipped(op, problem, choice, error)
+            if gpu is not _INTERPRETED_GPU:  # which lacks Gluon, and has no speed to lose
+                _warn_of_skipped(op, problem, choice, error)
         except Exception as error:
             if choice.source == "default" and _is_last_kernel(op, problem, choice.config, gpu):
                 raise

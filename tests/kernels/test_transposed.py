@@ -1,7 +1,6 @@
 """The two transposed variants, which the interpreter cannot run. Each case is one binary, run at several sizes."""
 
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from autotune.devices import local_gpu
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import HOPPER_TRANSPOSED, TRANSPOSED
+from autotune_kernels.launching import run_plan
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.solving import assert_solves
@@ -27,6 +27,7 @@ CASES = {
     "splits": {"head_dim": 256, "kv_quant": "q4_0", "dtype": "fp16", "sinks": True},
     "packed": {"head_dim": 128, "kv_quant": "q4_1/q5_0", "causal": False, **RAGGED},
     "pages": {"head_dim": 256, "kv_quant": "q5_1/iq4_nl", "page_size": 16, "dtype": "fp16", **RAGGED},
+    "packed, by TMA": {"head_dim": 256, "kv_quant": "q5_1/fp8_e4m3", "window": [700, 0], **RAGGED},
     "window": {"head_dim": 128, "kv_quant": "fp8_e4m3/q8_0", "window": [300, 0], "heads": 6},
     "two-sided window, splits": {"head_dim": 128, "kv_quant": "iq4_nl/fp8_e5m2", "window": [15, 9], "causal": False},
     "score terms": {"head_dim": 128, "kv_quant": "q5_0/q4_1", "softcap": True, "bias": "alibi"},
@@ -37,6 +38,16 @@ NARROW_CASES = {
     "head_dim 64": {"head_dim": 64, "kv_quant": "q8_0/q4_0", "heads": 12},
     "head_dim 64, fifth bits": {"head_dim": 64, "kv_quant": "q5_1/q5_0", "page_size": 32},
 }
+WARP_TILES = {
+    "q8_0": (8, 32, 1),
+    "splits": (8, 16, 2),
+    "packed": (16, 32, 3),
+    "pages": (8, 16, 3),
+    "window": (8, 64, 1),
+    "two-sided window, splits": (16, 16, 2),
+    "head_dim 64": (16, 64, 3),
+}
+"""(block_m, block_n, stages) of the one-warp variant, where not (8, 16, 1)."""
 ALL_CASES = [(variant, case) for variant in SIZES for case in CASES] + [(TRANSPOSED, case) for case in NARROW_CASES]
 
 
@@ -45,10 +56,10 @@ def problem_of(case, batch, q_len, seqlen, **changes):
     return AttentionProblem.from_fields(sizes | (CASES | NARROW_CASES)[case] | changes)
 
 
-def config_of(variant, case, target):
-    """Drawn anew for each case, so that the choices are all met."""
-    space = ATTENTION.space(problem_of(case, 512, 2 if variant == TRANSPOSED else 64, 32768), target)
-    return random.Random(case).choice([config for config in space if config["variant"] == variant])
+def config_of(variant, case):
+    block_m, block_n, stages = WARP_TILES.get(case, (8, 16, 1)) if variant == TRANSPOSED else (128, 64, 3)
+    tile = {"block_m": block_m, "block_n": block_n, "stages": stages}
+    return {"variant": variant, **tile, "staged": False, "splits_per_sm": 4}
 
 
 def target_for(variant):
@@ -61,7 +72,7 @@ def target_for(variant):
 @pytest.mark.parametrize(("variant", "case"), ALL_CASES)
 def test_each_case_is_legal_at_every_size(variant, case):
     target = KNOWN_TARGETS["sm86" if variant == TRANSPOSED else "sm90"]
-    config = config_of(variant, case, target)
+    config = config_of(variant, case)
     assert all(ATTENTION.is_legal(problem_of(case, *sizes), config, target) for sizes in SIZES[variant])
 
 
@@ -69,7 +80,7 @@ def test_each_case_is_legal_at_every_size(variant, case):
 @pytest.mark.parametrize("variant", SIZES)
 def test_what_they_cannot_read_is_not_legal(variant, change):
     target = KNOWN_TARGETS["sm90"]
-    assert not ATTENTION.is_legal(problem_of("q8_0", 1, 64, 4096, **change), config_of(variant, "q8_0", target), target)
+    assert not ATTENTION.is_legal(problem_of("q8_0", 1, 64, 4096, **change), config_of(variant, "q8_0"), target)
 
 
 @pytest.mark.gpu
@@ -77,7 +88,7 @@ def test_what_they_cannot_read_is_not_legal(variant, change):
 @pytest.mark.parametrize(("variant", "case"), ALL_CASES)
 def test_against_the_reference(variant, case):
     target = target_for(variant)
-    config = config_of(variant, case, target)
+    config = config_of(variant, case)
     for sizes in SIZES[variant]:
         problem = problem_of(case, *sizes)
         call = ATTENTION.make_inputs(problem, "cuda", 0)
@@ -88,9 +99,9 @@ def test_against_the_reference(variant, case):
 
 def with_keys_along_the_queries(call, kv_quant, heights):
     """Every query then scores about heights[j] with key j."""
-    call.q[..., 0] = 4
+    call.q[..., 0] = 16
     keys = torch.randn(call.k.shape, device="cuda")
-    keys[..., 0] = heights[:, None] / (4 * call.softmax_scale)
+    keys[..., 0] = heights[:, None] / (16 * call.softmax_scale)
     return dataclasses.replace(call, k=autotune.quantize_kv(keys, kv_quant))
 
 
@@ -99,20 +110,26 @@ HEIGHTS = {
     "rising in steps": lambda keys: keys // 200 * 30,
     "far below zero": lambda keys: keys * 0 - 300,
     "from far below to zero": lambda keys: (keys < 400) * -10_000.0,
-    "beyond fp16": lambda keys: (keys == 333) * 12_000.0,
+    "beyond fp16": lambda keys: (keys == 333) * 30_000.0,
 }
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_maxima_that_move(dtype):
-    target = target_for(HOPPER_TRANSPOSED)
+    target, config = target_for(HOPPER_TRANSPOSED), config_of(HOPPER_TRANSPOSED, "q8_0")
     problem = problem_of("q8_0", 2, 70, 1000, dtype=dtype, min_seqlen=1000)
     for heights in HEIGHTS.values():
         call = ATTENTION.make_inputs(problem, "cuda", 0)
         call = with_keys_along_the_queries(call, "q8_0", heights(torch.arange(1000.0, device="cuda")))
-        call = dataclasses.replace(call, num_splits=1)
-        assert_solves(problem, config_of(HOPPER_TRANSPOSED, "q8_0", target), call, target)
+        call = dataclasses.replace(call, lse=torch.empty(2, problem.heads, 70, device="cuda"), num_splits=1)
+        assert_solves(problem, config, call, target)
+        # Plain PyTorch is so far off here that its tolerance would let zeros pass.
+        call = dataclasses.replace(call, v=autotune.quantize_kv(torch.ones(call.v.shape, device="cuda"), "q8_0"))
+        run_plan(ATTENTION.plan(problem, config, call, target))
+        torch.testing.assert_close(
+            call.out, torch.ones_like(call.out), atol=2 * torch.finfo(call.out.dtype).eps, rtol=0
+        )
 
 
 def long_cache(q_len):
@@ -150,8 +167,24 @@ def test_a_captured_call_follows_its_lengths_and_keeps_its_rows_apart(q_len):
 
 
 @pytest.mark.gpu
-def test_the_dispatcher_steps_aside_for_scales_that_are_not_aligned():
-    q = randn(3, 1, 32, 128, device="cuda")
-    k, v = (autotune.quantize_kv(torch.randn(3, 9000, 8, 128, device="cuda"), "q8_0")[:, 1:] for _ in "kv")
-    with pytest.warns(RuntimeWarning, match="codes and scales aligned to 16 bytes"):
+@pytest.mark.filterwarnings("error:autotune skips")
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_view_may_start_at_any_token(head_dim):
+    q = randn(3, 1, 32, head_dim, device="cuda")
+    k, v = (autotune.quantize_kv(torch.randn(3, 9000, 8, head_dim, device="cuda"), "q8_0")[:, 1:] for _ in "kv")
+    assert_attention(autotune.flash_attn_func(q, k, v), q, k, v)
+
+
+@pytest.mark.gpu
+def test_the_dispatcher_steps_aside_for_rows_that_are_not_aligned():
+    q, pool = randn(3, 1, 32, 128, device="cuda"), torch.randn(3, 9000, 8, 130, device="cuda")
+    k = v = autotune.QuantizedKV.from_fp8(pool.to(torch.float8_e4m3fn)[..., 2:])
+    with pytest.warns(RuntimeWarning, match="rows of k that are 4n bytes apart"):
         assert_attention(autotune.flash_attn_func(q, k, v), q, k, v)
+
+
+@pytest.mark.filterwarnings("error:autotune skips")
+def test_a_long_decode_gives_no_warning_in_the_interpreter_either(device):
+    q, cache = randn(8, 1, 1, 64, device=device), autotune.quantize_kv(randn(8, 1024, 1, 64, device=device), "q4_0")
+    out = autotune.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=9)
+    assert_attention(out, q, cache[:, :9], cache[:, :9])

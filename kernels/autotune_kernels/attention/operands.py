@@ -68,10 +68,14 @@ def suits_tma(rows: Strided) -> bool:
     return bool(rows.data.data_ptr() % _VECTOR_BYTES == 0 and rows.token_stride > 0 and span < 8 * 2**31)
 
 
+def strided_parts(cache: Cache) -> list[Strided]:
+    return [cache.rows] if cache.block_scales is None else [cache.rows, cache.block_scales]
+
+
 def suits_async_copies(cache: Cache) -> bool:
-    """They move at least 4 bytes, and the compiler knows of an address only whether 16 divides it."""
-    parts = [cache.rows] if cache.block_scales is None else [cache.rows, cache.block_scales]
-    return all(part.alignment.value >= 2 and part.data.data_ptr() % _VECTOR_BYTES == 0 for part in parts)
+    """They move at least 4 bytes. The kernels take the start to be as aligned as the strides are."""
+    steps = [(2 * part.alignment.value, part.data.data_ptr()) for part in strided_parts(cache)]
+    return all(step >= 4 and address % step == 0 for step, address in steps)
 
 
 def lengths(call: AttentionCall) -> Lengths:

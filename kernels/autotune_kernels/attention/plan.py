@@ -152,14 +152,21 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
     kernel = _gluon_kernel(variant)
     for name in "kv":
         if not operands.suits_async_copies(arguments[name]):
-            raise UnsupportedError(f"the {variant} variant needs {name}'s codes and scales aligned to 16 bytes")
+            raise UnsupportedError(
+                f"the {variant} variant needs rows of {name} that are 4n bytes apart, and start as aligned as that"
+            )
     constants = {
         "K": _cache_spec(problem.k_quant, problem.head_dim, 16, False),
         "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),
     }
     if variant == TRANSPOSED:
         return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, {"num_warps": 1})
-    return Launch(kernel, (), {**arguments, **constants}, _warpgroup_options(problem, config))
+    # TMA needs rows of 16 bytes, as the scales of 256 channels are.
+    parts = [part for name in "kv" for part in operands.strided_parts(arguments[name])]
+    by_tma = (
+        not problem.page_size and problem.head_dim == problem.v_head_dim == 256 and all(map(operands.suits_tma, parts))
+    )
+    return Launch(kernel, (), {**arguments, **constants, "BY_TMA": by_tma}, _warpgroup_options(problem, config))
 
 
 def _reset_claims(claimed: Scratch, options: dict[str, bool]) -> Launch:

@@ -1,7 +1,7 @@
 """The shared memory through which the warpgroups of `hopper_transposed_attention` hand each other their work.
 
-One ring orders it all. A buffer of weights is `full` once the next tile's keys have been read too, and `free` once its
-own values are summed and the loader's copies so far have landed. So K's and V's buffers need no barriers of their own.
+One ring orders it all. A buffer of weights is `full` only after the one before it is `free`, and `free` once its values
+are summed and the copies that it set off have landed. So K's and V's buffers need no barriers of their own.
 """
 
 from typing import Any, NamedTuple

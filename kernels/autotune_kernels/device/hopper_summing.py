@@ -61,11 +61,39 @@ def in_channel_order(even: gl.tensor, odd: gl.tensor, V: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def sum_in_each_thread(weights: gl.tensor) -> gl.tensor:
-    """Of [rows, keys] as a left operand: a sum for each of the four threads that share a row."""
-    first, second, third, fourth = cut_columns(weights, 4)
-    fours = ((first + second) + (third + fourth)).to(gl.float32)
-    return gl.sum(gl.sum(fours.reshape(weights.shape[0], 2, 4, 2), 3), 1)
+def sum_in_each_thread(weights: gl.tensor, HALVINGS: gl.constexpr) -> gl.tensor:
+    """Of [rows, keys] as a left operand: a sum for each of the four threads that share a row. It starts in fp16."""
+    for _ in gl.static_range(HALVINGS):
+        left, right = cut_columns(weights, 2)
+        weights = left + right
+    return gl.sum(gl.sum(weights.to(gl.float32).reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def add_tile(
+    even: gl.tensor,
+    odd: gl.tensor,
+    first_operands: gl.tuple,
+    values: gl.tuple,
+    weights: gl.shared_memory_descriptor,
+    V: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """While the even channels are multiplied, the odd ones are dequantized, and the other way round."""
+    BLOCK_N: gl.constexpr = weights.shape[0]
+    even_values, odd_values = first_operands
+    OPERAND: gl.constexpr = even_values.type.layout
+    even = warpgroup_mma(even_values, weights.slice(0, STEP), even, is_async=True)
+    for next_key in gl.static_range(STEP, BLOCK_N, STEP):
+        held = read_step(values, next_key, V)
+        odd = warpgroup_mma(odd_values, weights.slice(next_key - STEP, STEP), odd, is_async=True)
+        warpgroup_mma_wait(1 if len(values) <= 2 else 0, deps=[even_values])  # more parts need more registers
+        even_values = as_operands(held, OPERAND, V)[0]
+        even = warpgroup_mma(even_values, weights.slice(next_key, STEP), even, is_async=True)
+        warpgroup_mma_wait(1, deps=[odd_values])
+        odd_values = as_operands(held, OPERAND, V)[1]
+    odd = warpgroup_mma(odd_values, weights.slice(BLOCK_N - STEP, STEP), odd, is_async=True)
+    even, odd = warpgroup_mma_wait(0, deps=[even, odd])
+    return even, odd
 
 
 @gluon.jit
@@ -87,15 +115,16 @@ def sum_values(
     FIRST_CHANNEL: gl.constexpr = GROUP * GROUP_CHANNELS
     PRODUCT: gl.constexpr = product_layout(BLOCK_M)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
+    HALVINGS: gl.constexpr = 3 if outputs.out.data.dtype.element_ty == gl.bfloat16 else 2  # each one rounds
     even = gl.zeros([GROUP_CHANNELS // 2, BLOCK_M], gl.float32, PRODUCT)
     odd = gl.zeros_like(even)
-    row_sum = sum_in_each_thread(gl.zeros([OWN_ROWS, BLOCK_N], gl.float16, OPERAND))
+    row_sum = sum_in_each_thread(gl.zeros([OWN_ROWS, BLOCK_N], gl.float16, OPERAND), HALVINGS)
     mbarrier.wait(handover.started.index(0), 0)
 
     stage = 0
     for tile in range(job.tiles):
         values = some_channels(tile_at(buffers, stage), FIRST_CHANNEL, GROUP_CHANNELS, V)
-        even_values, odd_values = as_operands(read_step(values, 0, V), OPERAND, V)
+        first_operands = as_operands(read_step(values, 0, V), OPERAND, V)
         weights = await_tile(handover.weights, tile)
         slot, _phase = place_in(handover.weights, tile)
         if gl.max(handover.has_shrunk.index(slot).load(ONE_EACH), 0) != 0:
@@ -103,17 +132,9 @@ def sum_values(
             each_row = shrink.load(gl.SliceLayout(0, PRODUCT))[None, :]
             even, odd = even * each_row, odd * each_row
             row_sum *= shrink.slice(FIRST_ROW, OWN_ROWS).load(gl.SliceLayout(1, row_sum.type.layout))[:, None]
-        for first_key in gl.static_range(0, BLOCK_N, STEP):
-            if first_key + STEP < BLOCK_N:
-                held = read_step(values, first_key + STEP, V)
-            pending_even = warpgroup_mma(even_values, weights.slice(first_key, STEP), even, is_async=True)
-            pending_odd = warpgroup_mma(odd_values, weights.slice(first_key, STEP), odd, is_async=True)
-            even, odd, even_values, odd_values = warpgroup_mma_wait(
-                0, deps=[pending_even, pending_odd, even_values, odd_values]
-            )
-            if first_key + STEP < BLOCK_N:
-                even_values, odd_values = as_operands(held, OPERAND, V)
-        row_sum += sum_in_each_thread(weights.slice(FIRST_ROW, OWN_ROWS, dim=1).permute((1, 0)).load(OPERAND))
+        even, odd = add_tile(even, odd, first_operands, values, weights, V)
+        own_weights = weights.slice(FIRST_ROW, OWN_ROWS, dim=1).permute((1, 0)).load(OPERAND)
+        row_sum += sum_in_each_thread(own_weights, HALVINGS)
         release_tile(handover.weights, tile)
         stage = next_stage(buffers, stage)
 

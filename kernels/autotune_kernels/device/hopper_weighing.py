@@ -20,7 +20,7 @@ from autotune_kernels.device.arguments import Cache, ScoreTerms, Strided
 from autotune_kernels.device.hopper_handover import ONE_EACH, Handover, make_vectors, side_by_side
 from autotune_kernels.device.hopper_rings import await_vacancy, place_in, product_layout
 from autotune_kernels.device.kv_loading import tensor_scale
-from autotune_kernels.device.numerics import LOWEST, rows_to_fp16
+from autotune_kernels.device.numerics import LOWEST
 from autotune_kernels.device.transposed_jobs import Job, load_queries, mask_scores
 from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
 
@@ -31,6 +31,7 @@ RUN = gl.constexpr(64)
 TERMS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
 
 # Gluon has no vote. This one leaves its result in a named register, where a second statement finds it as a scalar.
+# Triton numbers its own barriers from 0, so 15 is free, and 128 threads are this warpgroup.
 DECLARE_VOTE = gl.constexpr(".reg .pred vote; mov.b32 $0, 0;")
 CAST_VOTE = gl.constexpr("setp.ne.s32 vote, $1, 0; barrier.red.or.pred vote, 15, 128, vote; mov.b32 $0, 0;")
 READ_VOTE = gl.constexpr("vote.sync.any.pred vote, vote, -1; selp.b32 $0, 1, 0, vote;")
@@ -101,10 +102,9 @@ def share_queries(
     for first in gl.static_range(0, BLOCK_M, ROWS):
         rows = load_queries(q, job, first, ROWS, DIM, SPEC)
         if IS_BF16:
-            rows = rows.to(gl.float32) * scale
-            _, powers = rows_to_fp16((rows,))
-            row_scale = gl.where(powers < FP16_LIMIT, 1.0, powers)
-            rows = (rows * (1 / row_scale)[:, None]).to(gl.float16)
+            peak = gl.max(gl.abs(rows.to(gl.float32)), 1) * gl.abs(scale)
+            row_scale = gl.where(peak < FP16_LIMIT, 1.0, peak)
+            rows = (rows.to(gl.float32) * (scale / row_scale)[:, None]).to(gl.float16)
         else:
             row_scale = gl.full([ROWS], scale, gl.float32, ONE_EACH)
         by_plane = rows.reshape(ROWS, DIM // RUN, RUN // PLANES, PLANES).permute(0, 1, 3, 2).reshape(ROWS, DIM)

@@ -24,8 +24,18 @@ def parts_of(cache: CacheSpec) -> tuple[int, ...]:
 
 
 @gluon.constexpr_function
-def buffer_layout(words: int) -> gl.SwizzledSharedLayout:
+def first_word(cache: CacheSpec, part: int) -> int:
+    """Where a part starts in its row, of the codes or of the scales."""
+    if parts_of(cache)[part] == FIFTH_BITS.value:
+        return cache.dim // cache.planes
+    return cache.dim // 32 if part == 2 else 0
+
+
+@gluon.constexpr_function
+def buffer_layout(words: int, for_tma: bool) -> gl.SwizzledSharedLayout | gl.NVMMASharedLayout:
     """The same 16 bytes of eight keys lie in different banks."""
+    if for_tma:
+        return gl.NVMMASharedLayout(min(2 * words, 128) if words > 8 else 0, 16)
     return gl.SwizzledSharedLayout(min(words, 8), max(64 // words, 1), min(max(words // 8, 1), 8), [1, 0])
 
 
@@ -36,16 +46,16 @@ def copy_layout(words: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def make_buffer(STAGES: gl.constexpr, KEYS: gl.constexpr, WORDS: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.int16, [STAGES, KEYS, WORDS], buffer_layout(WORDS))
-
-
-@gluon.jit
-def make_buffers(STAGES: gl.constexpr, KEYS: gl.constexpr, CACHE: gl.constexpr) -> gl.tuple:
+def make_buffers(
+    STAGES: gl.constexpr, KEYS: gl.constexpr, CACHE: gl.constexpr, FOR_TMA: gl.constexpr = False
+) -> gl.tuple:
     PARTS: gl.constexpr = parts_of(CACHE)
     buffers: gl.tuple = ()
     for part in gl.static_range(len(PARTS)):
-        buffers += (make_buffer(STAGES, KEYS, CACHE.dim // PARTS[part]),)
+        buffer = gl.allocate_shared_memory(
+            gl.int16, [STAGES, KEYS, CACHE.dim // PARTS[part]], buffer_layout(CACHE.dim // PARTS[part], FOR_TMA)
+        )
+        buffers += (buffer,)
     return buffers
 
 
@@ -56,7 +66,7 @@ def tile_at(buffers: gl.tuple, stage: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def next_stage(buffers: gl.tuple, stage: gl.tensor) -> gl.tensor:
-    """Of a remainder, the compiler would make a counter for every address."""
+    """Not `%`, for which the compiler would keep a counter for every address."""
     return gl.where(stage + 1 < buffers[0].shape[0], stage + 1, 0)
 
 
@@ -73,6 +83,7 @@ def fetch_part(
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = copy_layout(buffer.shape[1], gl.num_warps())
     AT_ONCE: gl.constexpr = LAYOUT.threads_per_warp[0] * LAYOUT.warps_per_cta[0]
+    ALIGNMENT_BYTES: gl.constexpr = 2 * tensor.alignment
     first_key, steps = job.begin + tile * KEYS, gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     # A thread's keys are a constant distance apart. Kept apart from its first key, that needs no registers.
     first_steps, distances = steps % AT_ONCE, steps // AT_ONCE * AT_ONCE
@@ -83,6 +94,8 @@ def fetch_part(
     rows = key_rows(tensor, tensor.data.to(gl.pointer_type(gl.int16)), batch, token, job.kv_head, first_steps)
     if lengths.block_table is None:
         rows += row_offsets(tensor, 0, distances, 0)
+    # A view may start at any token, and of an address Triton by itself notices only whether 16 divides it.
+    rows = gl.multiple_of(rows, ALIGNMENT_BYTES)
     words = FIRST_WORD + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
     async_copy.async_copy_global_to_shared(buffer, rows[:, None] + words[None, :], present[:, None])
 
@@ -93,12 +106,11 @@ def fetch_tile(
 ) -> None:
     """Starts to copy one of the job's tiles, as one group of copies. Keys past the job's end become zeros."""
     PARTS: gl.constexpr = parts_of(CACHE)
-    fetch_part(parts[0], cache.rows, lengths, job, tile, 0, SPEC)
-    for part in gl.static_range(1, len(PARTS)):
+    for part in gl.static_range(len(PARTS)):
         if PARTS[part] == SCALES:
-            fetch_part(parts[part], cache.block_scales, lengths, job, tile, (part - 1) * CACHE.dim // SCALES, SPEC)
+            fetch_part(parts[part], cache.block_scales, lengths, job, tile, first_word(CACHE, part), SPEC)
         else:
-            fetch_part(parts[part], cache.rows, lengths, job, tile, CACHE.dim // CACHE.planes, SPEC)
+            fetch_part(parts[part], cache.rows, lengths, job, tile, first_word(CACHE, part), SPEC)
     async_copy.commit_group()
 
 
