@@ -13,7 +13,7 @@ from autotune.devices import Gpu, local_gpu
 from autotune.dispatch.state import failed_compiles, warn_once
 from autotune.ops import AnyOp
 from autotune_kernels import torch_internals
-from autotune_kernels.errors import AutotuneError, UnsupportedError
+from autotune_kernels.errors import AutotuneError, NotInterpretedError, UnsupportedError
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.targets import KNOWN_TARGETS
 
@@ -98,7 +98,7 @@ def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[looku
                 _warn_of_skipped(op, problem, choice, error)
         except UnsupportedError as error:  # of these tensors only, such as ones that TMA cannot read
             obstacle = f": {error}"
-            if gpu is not _INTERPRETED_GPU:  # which lacks Gluon, and has no speed to lose
+            if not isinstance(error, NotInterpretedError):  # the interpreter has no speed to lose
                 _warn_of_skipped(op, problem, choice, error)
         except Exception as error:
             if choice.source == "default" and _is_last_kernel(op, problem, choice.config, gpu):

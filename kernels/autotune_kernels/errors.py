@@ -11,3 +11,7 @@ class InvalidInputError(AutotuneError, ValueError):
 
 class UnsupportedError(AutotuneError, NotImplementedError):
     """The request is well formed, but is something that autotune does not do, such as gradients or dropout."""
+
+
+class NotInterpretedError(UnsupportedError):
+    """A kernel that Triton's interpreter cannot run."""

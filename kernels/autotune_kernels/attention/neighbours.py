@@ -2,7 +2,7 @@
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import default_configs
-from autotune_kernels.attention.tiling import TRANSPOSED, Tiling, matmul_rows
+from autotune_kernels.attention.tiling import Tiling, matmul_rows
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -25,7 +25,5 @@ def _waste(config: Config, problem: AttentionProblem, target: Target) -> tuple[f
     """Reads of each key, copies of it, rows multiplied with it, and multiprocessors for each one that has work."""
     tiling = Tiling.of(problem, config, target)
     programs = tiling.kv_heads_per_launch * tiling.jobs_per_kv_head * tiling.splits
-    if config["variant"] == TRANSPOSED:
-        programs = max(programs // 4, 1)  # of one warp each
     rows = tiling.jobs_per_kv_head * matmul_rows(config)
     return tiling.jobs_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / programs, 1)

@@ -28,7 +28,7 @@ from autotune_kernels.device.arguments import AttentionSpec, Cache, CacheSpec, O
 from autotune_kernels.device.numerics import INTERPRETED
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
-from autotune_kernels.errors import UnsupportedError
+from autotune_kernels.errors import NotInterpretedError, UnsupportedError
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Launch, Scratch
 from autotune_kernels.targets import Target
@@ -123,7 +123,7 @@ def _gluon_kernel(variant: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(f"the {variant} variant does not load under this Triton: {error}") from error
     if INTERPRETED:
-        raise UnsupportedError(f"the {variant} variant does not run in Triton's interpreter")
+        raise NotInterpretedError(f"the {variant} variant does not run in Triton's interpreter")
     return getattr(module, f"{variant}_attention")
 
 

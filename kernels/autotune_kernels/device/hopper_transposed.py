@@ -1,7 +1,7 @@
 """A chunk of queries against a quantized cache on Hopper, in Gluon, with no 16-bit copy of K or V in any memory.
 
 It computes K·Qᵀ and Vᵀ·Pᵀ, since only the left operand of Hopper's matmul can come from registers, where K and V are
-dequantized. Some warps load, one warpgroup turns keys into weights, and one for each 128 of V's channels sums the values.
+dequantized. One warpgroup turns keys into weights, one for each 128 of V's channels sums the values, and a last loads.
 """
 
 from triton.experimental import gluon
