@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import autotune
+from autotune.api.warmup import _with_shorter_lengths
 from autotune.devices import local_gpu
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -81,6 +82,13 @@ def test_each_case_is_legal_at_every_size(variant, case):
 def test_what_they_cannot_read_is_not_legal(variant, change):
     target = KNOWN_TARGETS["sm90"]
     assert not ATTENTION.is_legal(problem_of("q8_0", 1, 64, 4096, **change), config_of(variant, "q8_0"), target)
+
+
+def test_warmup_reaches_the_variant_of_a_prompts_short_last_chunk():
+    chunk = AttentionProblem.from_fields({"head_dim": 128, "kv_quant": "q8_0", "seqlen": 32768, "q_len": 2048})
+    defaults = [ATTENTION.default_configs(each, KNOWN_TARGETS["sm90"])[0] for each in _with_shorter_lengths(chunk)]
+    assert defaults[0]["variant"] != HOPPER_TRANSPOSED
+    assert HOPPER_TRANSPOSED in [config["variant"] for config in defaults]
 
 
 @pytest.mark.gpu
