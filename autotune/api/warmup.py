@@ -14,7 +14,7 @@ from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of,
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
+from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_sweeps import load_workload
@@ -84,12 +84,16 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     """A shorter call may get another config, or need no step to combine splits."""
     yield problem
-    for exponent in reversed(range((problem.seqlen - 1).bit_length())):
-        seqlen = 2**exponent
-        yield problem.replace(seqlen=seqlen, q_len=min(problem.q_len, seqlen), min_seqlen=None)
-    if problem.phase == "prefill" and problem.q_len < problem.seqlen:  # a prompt's last chunk may be short
-        for exponent in range(MAX_DECODE_Q_LEN.bit_length(), (problem.q_len - 1).bit_length()):
-            yield problem.replace(q_len=2**exponent)
+    for seqlen in _and_powers_of_two_below(problem.seqlen):
+        q_len = min(problem.q_len, seqlen)
+        # A prompt's last chunk may be short, wherever the prompt ends.
+        for shorter in _and_powers_of_two_below(q_len) if problem.q_len < problem.seqlen else [q_len]:
+            if (shorter, seqlen) != (problem.q_len, problem.seqlen):
+                yield problem.replace(seqlen=seqlen, q_len=shorter, min_seqlen=None)
+
+
+def _and_powers_of_two_below(length: int) -> list[int]:
+    return [length, *(2**exponent for exponent in reversed(range((length - 1).bit_length())))]
 
 
 def _load_all_forms(problem: AttentionProblem, gpu: Gpu) -> None:

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import autotune
-from autotune.api.warmup import _with_shorter_lengths
 from autotune.devices import local_gpu
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -82,13 +81,6 @@ def test_each_case_is_legal_at_every_size(variant, case):
 def test_what_they_cannot_read_is_not_legal(variant, change):
     target = KNOWN_TARGETS["sm90"]
     assert not ATTENTION.is_legal(problem_of("q8_0", 1, 64, 4096, **change), config_of(variant, "q8_0"), target)
-
-
-def test_warmup_reaches_the_variant_of_a_prompts_short_last_chunk():
-    chunk = AttentionProblem.from_fields({"head_dim": 128, "kv_quant": "q8_0", "seqlen": 32768, "q_len": 2048})
-    defaults = [ATTENTION.default_configs(each, KNOWN_TARGETS["sm90"])[0] for each in _with_shorter_lengths(chunk)]
-    assert defaults[0]["variant"] != HOPPER_TRANSPOSED
-    assert HOPPER_TRANSPOSED in [config["variant"] for config in defaults]
 
 
 @pytest.mark.gpu
@@ -172,6 +164,20 @@ def test_a_captured_call_follows_its_lengths_and_keeps_its_rows_apart(q_len):
             assert_attention(
                 out[:, :, own], sound[:, :, own], k[:, :length, shared], v[:, :length, shared], causal=True
             )
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:autotune skips")
+@pytest.mark.parametrize("q_len", [1, 50])
+def test_sequences_may_start_anywhere_in_any_row_of_the_cache(q_len):
+    q, k, v = long_cache(q_len)
+    rows, starts, ends = [2, 0, 2], [0, 77, 8001], [8999, 4000, 8100]
+    where = {"cache_batch_idx": rows, "cache_leftpad": starts, "cache_seqlens": ends}
+    where = {name: int32(values, q.device) for name, values in where.items()}
+    out = autotune.flash_attn_with_kvcache(q, k, v, **where, causal=True)
+    for index, (row, start, end) in enumerate(zip(rows, starts, ends, strict=True)):
+        own, keys = slice(index, index + 1), (slice(row, row + 1), slice(start, end))
+        assert_attention(out[own], q[own], k[keys], v[keys], causal=True)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,28 @@
+"""Whether the lengths that `warmup` compiles for reach the binaries of the lengths between them."""
+
+import random
+
+import pytest
+
+from autotune.api.warmup import _with_shorter_lengths
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.space import binary_key
+from autotune_kernels.targets import KNOWN_TARGETS
+
+
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+@pytest.mark.parametrize(("heads", "head_dim"), [(16, 256), (40, 128), (96, 128)])
+def test_the_last_chunk_of_any_prompt_finds_its_default_compiled(arch, heads, head_dim):
+    sizes = {"heads": heads, "kv_heads": 8, "head_dim": head_dim, "q_len": 512, "seqlen": 32768}
+    chunk = AttentionProblem.from_fields({"kv_quant": "q8_0", **sizes})
+
+    def binary_of(problem):
+        return binary_key(ATTENTION.default_configs(problem, KNOWN_TARGETS[arch])[0])
+
+    warmed = set(map(binary_of, _with_shorter_lengths(chunk)))
+    draw = random.Random(0)
+    for _ in range(300):
+        seqlen = round(chunk.seqlen ** draw.random())
+        last = chunk.replace(seqlen=seqlen, q_len=round(min(chunk.q_len, seqlen) ** draw.random()))
+        assert binary_of(last) in warmed, last.describe()
