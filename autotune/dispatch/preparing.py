@@ -84,7 +84,7 @@ def prepare(
 
 
 def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[lookup.Choice], Loaded]) -> Loaded:
-    """A config that `load` fails on is skipped with one warning. A default that is too large just shrinks."""
+    """A config that `load` fails on is skipped with one warning, unless a default only has to shrink."""
     obstacle = ""  # not the error itself, whose traceback would keep the call's tensors alive
     failed = []
     for choice in lookup.choices(op, problem, gpu):
@@ -94,14 +94,14 @@ def first_that_launches(op: AnyOp, problem: Any, gpu: Gpu, load: Callable[[looku
             loaded = load(choice)
         except DoesNotFitError as error:
             obstacle = f": {error}"
-            if choice.source != "default":
+            if not _is_default_of_last_kernel(op, problem, choice, gpu):
                 _warn_of_skipped(op, problem, choice, error)
         except UnsupportedError as error:  # of these tensors only, such as ones that TMA cannot read
             obstacle = f": {error}"
             if not isinstance(error, NotInterpretedError):  # the interpreter has no speed to lose
                 _warn_of_skipped(op, problem, choice, error)
         except Exception as error:
-            if choice.source == "default" and _is_last_kernel(op, problem, choice.config, gpu):
+            if _is_default_of_last_kernel(op, problem, choice, gpu):
                 raise
             obstacle = f": {_cause(error)}"
             if not isinstance(error, AutotuneError):
@@ -141,9 +141,11 @@ def _compile_key(op: AnyOp, problem: Any, config: Config, gpu: Gpu) -> tuple[Any
     return op.name, gpu.target, op.compile_key(problem, config)
 
 
-def _is_last_kernel(op: AnyOp, problem: Any, config: Config, gpu: Gpu) -> bool:
-    """Whether the later defaults run the same code, and so would fail alike."""
-    return op.source_hash(config) == op.source_hash(op.default_configs(problem, gpu.target)[-1])
+def _is_default_of_last_kernel(op: AnyOp, problem: Any, choice: lookup.Choice, gpu: Gpu) -> bool:
+    """Whether all later choices run the same code, only in smaller tiles."""
+    if choice.source != "default":
+        return False
+    return op.source_hash(choice.config) == op.source_hash(op.default_configs(problem, gpu.target)[-1])
 
 
 def _cause(error: Exception) -> str:

@@ -340,17 +340,34 @@ def test_a_compiler_error_is_remembered_and_a_refusal_of_some_tensors_is_not(gpu
     assert (len(warned), len(failures)) == (1, attempts)
 
 
-def test_a_hopper_default_that_does_not_compile_gives_way_to_plain_triton(gpu):
+@pytest.mark.parametrize("error", [RuntimeError("no such layout"), DoesNotFitError("too much shared memory")])
+def test_a_hopper_default_that_fails_gives_way_to_plain_triton_with_a_warning(gpu, error):
     hopper_card = Gpu.card("NVIDIA H200", KNOWN_TARGETS["sm90"], 0)
     problem = AttentionProblem.from_fields({"head_dim": 128, "seqlen": 4096})
 
     def load(choice):
         if choice.config["variant"] == "hopper":
-            raise RuntimeError("no such layout")
+            raise error
         return choice
 
-    with pytest.warns(RuntimeWarning, match="no such layout"):
+    with pytest.warns(RuntimeWarning, match=str(error)):
         assert first_that_launches(ATTENTION, problem, hopper_card, load).config["variant"] == "tiled"
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_a_quantized_cache_of_any_size_is_fed_by_tma(batch):
+    target, sizes = KNOWN_TARGETS["sm90"], {"batch": batch, "heads": 16, "q_len": 64, "seqlen": 2**17}
+    problem = AttentionProblem.from_fields({"head_dim": 256, "kv_quant": "q8_0", **sizes})
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert ATTENTION.plan(problem, config, ATTENTION.make_inputs(problem, "meta", 0), target)[0].arguments["BY_TMA"]
+
+
+def test_the_hopper_variant_names_a_tensor_that_is_too_large_for_it():
+    target = KNOWN_TARGETS["sm90"]
+    problem = AttentionProblem.from_fields({"head_dim": 128, "batch": 64, "seqlen": 2**17})
+    config = ATTENTION.default_configs(problem, target)[0]
+    with pytest.raises(UnsupportedError, match="q to lie within 32 GiB"):
+        ATTENTION.plan(problem, config, ATTENTION.make_inputs(problem, "meta", 0), target)
 
 
 def test_a_call_that_fails_under_every_config_costs_later_calls_no_winner(gpu, monkeypatch):

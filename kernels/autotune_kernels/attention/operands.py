@@ -59,13 +59,17 @@ def staging_scratch(heads: int, tokens: int, dim: int, dtype: torch.dtype) -> St
 
 
 def suits_tma(rows: Strided) -> bool:
-    """TMA moves aligned 16-byte steps, and counts them in 32 bits."""
+    """TMA moves aligned 16-byte steps."""
     if rows.alignment.value < 8 or rows.channel_stride != 1:
         return False
+    return isinstance(rows.data, Scratch) or bool(rows.data.data_ptr() % _VECTOR_BYTES == 0 and rows.token_stride > 0)
+
+
+def fits_one_descriptor(rows: Strided) -> bool:
+    """A descriptor of a whole 16-bit tensor counts those steps in 32 bits."""
     if isinstance(rows.data, Scratch):
         return True
-    span = sum(size * stride for size, stride in zip(rows.data.shape, rows.data.stride(), strict=True))
-    return bool(rows.data.data_ptr() % _VECTOR_BYTES == 0 and rows.token_stride > 0 and span < 8 * 2**31)
+    return bool(sum(size * stride for size, stride in zip(rows.data.shape, rows.data.stride(), strict=True)) < 2**34)
 
 
 def strided_parts(cache: Cache) -> list[Strided]:

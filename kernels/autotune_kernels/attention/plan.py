@@ -137,6 +137,8 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
     for name in "qkv":
         if not operands.suits_tma(arguments[name]):
             raise UnsupportedError(f"the hopper variant needs {name} in contiguous rows that are aligned to 16 bytes")
+        if not operands.fits_one_descriptor(arguments[name]):
+            raise UnsupportedError(f"the hopper variant needs {name} to lie within 32 GiB")
     constants = {
         "STAGES": config["stages"],
         "Q_STAGES": query_stages(problem),
