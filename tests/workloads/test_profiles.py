@@ -227,15 +227,21 @@ def test_the_bound_allows_for_rows_that_a_table_leaves_out(save, capsys):
     assert (result["attention_share"], result["sweep_command"]) == (0.3, None)
 
 
-def test_our_own_kernels_count_as_attention():
-    pytest.importorskip("triton")
-    from autotune_kernels.attention.op import ATTENTION
-    from autotune_kernels.targets import target_named
+PRINT_OUR_KERNELS = """
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.targets import target_named
 
-    names, target = set(), target_named("sm86")
-    for problem in load_workload(["default"]).problems:
-        tensors = ATTENTION.make_inputs(problem, "meta", 0)
-        for config in ATTENTION.space(problem, target)[::7]:
-            names |= {launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, tensors, target)}
-    assert len(names) > 1
+target = target_named("sm90")
+for q_len in (1, 512):
+    problem = ATTENTION.problem_from_json(dict(batch=8, head_dim=128, q_len=q_len, seqlen=8192, kv_quant="q8_0"))
+    tensors = ATTENTION.make_inputs(problem, "meta", 0)
+    for config in ATTENTION.space(problem, target):
+        print(*(launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, tensors, target)))
+"""
+
+
+def test_our_own_kernels_count_as_attention(run_compiling):
+    pytest.importorskip("triton")
+    names = set(run_compiling("-c", PRINT_OUR_KERNELS).split())  # the interpreter plans no Gluon kernel
+    assert names > {"tiled_attention", "hopper_attention", "transposed_attention", "hopper_transposed_attention"}
     assert {name: category_of(name) for name in names} == dict.fromkeys(names, "attention")
