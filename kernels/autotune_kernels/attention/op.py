@@ -27,14 +27,12 @@ _VARIANT_SOURCES = {
     HOPPER: ("hopper", "hopper_jobs", "hopper_loading", "hopper_rings"),
     TRANSPOSED: ("transposed", *_TRANSPOSED_SOURCES),
     HOPPER_TRANSPOSED: (
-        *(
-            "hopper_transposed",
-            "hopper_feeding",
-            "hopper_handover",
-            "hopper_summing",
-            "hopper_weighing",
-            "hopper_rings",
-        ),
+        "hopper_transposed",
+        "hopper_feeding",
+        "hopper_handover",
+        "hopper_summing",
+        "hopper_weighing",
+        "hopper_rings",
         *_TRANSPOSED_SOURCES,
     ),
 }

@@ -13,6 +13,7 @@ from typing import Any
 from autotune_kernels.attention import transposed_space
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
+    FEW_ROWS,
     HOPPER,
     TILED,
     Tiling,
@@ -50,8 +51,6 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
     **transposed_space.CHOICES,
 }
 _INT8_CHOICES: dict[str, Sequence[Any]] = {**_CHOICES[TILED], "integer_values": _BOOL}
-_FEW_ROWS = 32
-"""Up to this many rows for each KV head, a problem is bound by memory."""
 
 
 def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Target) -> bool:
@@ -77,7 +76,7 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
 
 def space(problem: AttentionProblem, target: Target) -> list[Config]:
     """The first default, and one config for each other binary and grid."""
-    few_rows = problem.q_len * problem.group_size <= _FEW_ROWS
+    few_rows = problem.q_len * problem.group_size <= FEW_ROWS
     tiled = _streaming_configs(problem, target) if few_rows else _matmul_configs(problem, target)
     if problem.dtype == "int8":
         tiled = ({**config, "integer_values": choice} for config in tiled for choice in _BOOL)
@@ -127,7 +126,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
     rows = problem.q_len * problem.group_size
     width = max(tile_widths(problem))
-    if rows <= _FEW_ROWS and problem.phase == "decode":
+    if rows <= FEW_ROWS and problem.phase == "decode":
         block_m = max(next_power_of_two(rows), 4)
         # Dequantizing needs more programs to hide it, and a large batch more again for them to end together.
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors

@@ -8,6 +8,8 @@ from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
 TILED, HOPPER, TRANSPOSED, HOPPER_TRANSPOSED = "tiled", "hopper", "transposed", "hopper_transposed"
+FEW_ROWS = 32
+"""Up to this many rows for each KV head, a problem is bound by memory."""
 MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
