@@ -54,13 +54,13 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         "seqlen": problem.seqlen,
         "appended": call.appended,
         "window_left": problem.reach[0],
+        "table_stride": 0 if call.block_table is None else call.block_table.stride(0),
         "kv_heads": problem.kv_heads,
         "SPEC": spec,
     }
-    table = {"table_stride": 0 if call.block_table is None else call.block_table.stride(0)}
     staging: dict[str, Any] = {}
     if spec.staged:
-        staging = {**common, **table, **_staging_arguments(problem, call, tiling), "k": k, "v": v}
+        staging = {**common, **_staging_arguments(problem, call, tiling), "k": k, "v": v}
         k, v = Cache(staging["k_scratch"], None, None), Cache(staging["v_scratch"], None, None)
     heads_each = problem.group_size // tiling.packed_heads
     arguments = {
@@ -79,7 +79,7 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         attend = _hopper(problem, config, {**arguments, "k": k.rows, "v": v.rows, "claimed": claimed})
     else:
         launch_of = _tiled if config["variant"] == TILED else _transposed
-        attend = launch_of(problem, config, {**arguments, **table, "k": k, "v": v})
+        attend = launch_of(problem, config, {**arguments, "k": k, "v": v})
 
     launches = []
     for first in range(0, tiling.kv_heads, tiling.kv_heads_per_launch):

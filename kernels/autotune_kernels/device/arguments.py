@@ -61,6 +61,22 @@ class Outputs(NamedTuple):
     """fp32 [rows, splits, 2]: each split's largest score and sum of weights."""
 
 
+class Sizes(NamedTuple):
+    """A Gluon kernel's integer arguments. Bundled on the device."""
+
+    q_len: Any
+    seqlen: Any
+    appended: Any
+    window_left: Any
+    window_right: Any
+    table_stride: Any
+    kv_heads: Any
+    first_head: Any
+    sections: Any
+    row_tiles: Any
+    section_heads: Any
+
+
 class Sequence(NamedTuple):
     """Where one sequence's queries and keys lie. Made on the device."""
 

@@ -11,10 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels
-from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Sequence, Strided
+from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Sequence, Sizes, Strided
 from autotune_kernels.device.hopper_jobs import (
     Job,
-    Sizes,
     claim_jobs,
     first_key_of,
     job_count,
@@ -280,6 +279,7 @@ def hopper_attention(
     appended: gl.tensor,
     window_left: gl.tensor,
     window_right: gl.tensor,
+    table_stride: gl.tensor,
     kv_heads: gl.tensor,
     first_head: gl.tensor,
     sections: gl.tensor,
@@ -310,8 +310,9 @@ def hopper_attention(
         make_tickets(GROUPS + LOADERS),
     )
     sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, kv_heads, first_head, sections, row_tiles, section_heads
-    )
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
+        section_heads,
+    )  # fmt: skip
     scale = softmax_scale * LOG2_E
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)

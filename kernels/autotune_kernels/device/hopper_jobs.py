@@ -16,23 +16,10 @@ from autotune_kernels.device.addressing import (
     locate_tile,
     starts_at_last_rows,
 )
-from autotune_kernels.device.arguments import Lengths, Sequence
+from autotune_kernels.device.arguments import Lengths, Sequence, Sizes
 from autotune_kernels.device.hopper_rings import Ring, await_vacancy, barriers, place_in, release_tile
 from autotune_kernels.device.masking import key_tiles
 from autotune_kernels.device.staging import staged_sequence
-
-
-class Sizes(NamedTuple):
-    q_len: Any
-    seqlen: Any
-    appended: Any
-    window_left: Any
-    window_right: Any
-    kv_heads: Any
-    first_head: Any
-    sections: Any
-    row_tiles: Any
-    section_heads: Any
 
 
 class Job(NamedTuple):

@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from autotune_kernels.device.addressing import row_offsets
-from autotune_kernels.device.arguments import Lengths, Strided
-from autotune_kernels.device.hopper_jobs import Sizes, first_key_of, job_count, locate_job, next_job
+from autotune_kernels.device.arguments import Lengths, Sizes, Strided
+from autotune_kernels.device.hopper_jobs import first_key_of, job_count, locate_job, next_job
 from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_vacancy
 
 TMA_STEP = gl.constexpr(8)

@@ -8,13 +8,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels
-from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
+from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
 from autotune_kernels.device.hopper_feeding import feed
 from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, STAGES, make_handover
 from autotune_kernels.device.hopper_summing import sum_values
 from autotune_kernels.device.hopper_weighing import weigh_keys
 from autotune_kernels.device.numerics import LOG2_E
-from autotune_kernels.device.transposed_jobs import Sizes, has_rows, locate_job
+from autotune_kernels.device.transposed_jobs import has_rows, locate_job
 from autotune_kernels.device.transposed_loading import make_buffers
 
 

@@ -9,14 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels
-from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
+from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
 from autotune_kernels.device.codes import merge_planes, split_planes
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.numerics import LOG2_E, LOWEST, rows_to_fp16
 from autotune_kernels.device.softmax import softmax_step
 from autotune_kernels.device.transposed_jobs import (
     Job,
-    Sizes,
     has_rows,
     load_queries,
     locate_job,

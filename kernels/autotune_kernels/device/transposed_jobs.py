@@ -13,23 +13,9 @@ from autotune_kernels.device.addressing import (
     row_offsets,
     tile_pointers,
 )
-from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Strided
+from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Sizes, Strided
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
 from autotune_kernels.device.results import store_results
-
-
-class Sizes(NamedTuple):
-    q_len: Any
-    seqlen: Any
-    appended: Any
-    window_left: Any
-    window_right: Any
-    table_stride: Any
-    kv_heads: Any
-    first_head: Any
-    sections: Any
-    row_tiles: Any
-    section_heads: Any
 
 
 class Job(NamedTuple):
