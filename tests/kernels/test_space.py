@@ -46,6 +46,15 @@ def test_a_damaged_config_is_not_legal(damage):
     assert not ATTENTION.is_legal(PROBLEMS[0], {**ATTENTION.default_configs(PROBLEMS[0], target)[0], **damage}, target)
 
 
+@pytest.mark.parametrize(("batch", "seqlen"), [(32, 8192), (23, 9973)])
+def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memory(batch, seqlen):
+    problem = ATTENTION.problem_from_json({"phase": "decode", "head_dim": 128, "seqlen": seqlen, "batch": batch})
+    target = KNOWN_TARGETS["sm90"]
+    grids = {(each["block_n"], Tiling.of(problem, each, target).splits) for each in ATTENTION.space(problem, target)}
+    assert {(64, 1), (32, 2)} <= grids
+    assert (32, 1) not in grids
+
+
 def test_staging_takes_more_launches_and_no_more_memory():
     problem = ATTENTION.problem_from_json({"head_dim": 256, "seqlen": 131072, "q_len": 512, "kv_quant": "q8_0"})
     target = KNOWN_TARGETS["sm86"]

@@ -24,6 +24,5 @@ def _waste_over_default(config: Config, problem: AttentionProblem, target: Targe
 def _waste(config: Config, problem: AttentionProblem, target: Target) -> tuple[float, ...]:
     """Reads of each key, copies of it, rows multiplied with it, and multiprocessors for each one that has work."""
     tiling = Tiling.of(problem, config, target)
-    programs = tiling.kv_heads_per_launch * tiling.jobs_per_kv_head * tiling.splits
     rows = tiling.jobs_per_kv_head * matmul_rows(config)
-    return tiling.jobs_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / programs, 1)
+    return tiling.jobs_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / tiling.programs, 1)

@@ -177,6 +177,9 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
     rows = next_power_of_two(problem.q_len * problem.group_size)
     k_width, v_width = tile_widths(problem)
     stage_choices = (3, 5, 7) if problem.page_size else (2, 3, 4)
+    # Smaller steps keep up with memory at full clocks at best, so they tie in a sweep and lose on a busy card.
+    # Cards with more shared memory also have more bandwidth to fill.
+    least_step = min(target.shared_memory / 10, 0.75 * _step_values(problem, _first_tiled(problem, target), target))
     for block_m, block_n, warps, stages, splits in itertools.product(
         sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, _SPLITS_PER_SM[1:]
     ):
@@ -184,8 +187,15 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
         values_per_thread = block_n * (k_width + v_width) // (32 * warps)
         sums_per_thread = max(block_m, 16) * v_width // (32 * warps)
         is_busy = block_n >= 8 * warps and values_per_thread >= min(64, k_width)
-        if is_busy and values_per_thread <= 288 and sums_per_thread <= 128 and _may_fit(problem, config, target):
+        fits = values_per_thread <= 288 and sums_per_thread <= 128 and _may_fit(problem, config, target)
+        if is_busy and fits and _step_values(problem, config, target) >= least_step:
             yield config
+
+
+def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
+    """The values of K and V that one tile of every program adds up to, for each multiprocessor."""
+    programs = Tiling.of(problem, config, target).programs
+    return float(programs * config["block_n"] * sum(tile_widths(problem)) / target.multiprocessors)
 
 
 def _matmul_configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:

@@ -82,6 +82,11 @@ class Tiling:
     jobs_per_kv_head: int
     splits: int
 
+    @property
+    def programs(self) -> int:
+        """Of one launch, if each takes one job."""
+        return self.kv_heads_per_launch * self.jobs_per_kv_head * self.splits
+
     @classmethod
     def of(cls, problem: AttentionProblem, config: Config, target: Target, num_splits: int = 0) -> "Tiling":
         kv_heads = per_launch = problem.batch * problem.kv_heads
