@@ -71,6 +71,7 @@ class Target(NamedTuple):
     lowest: float | None = None
     mean: float | None = None
     note: str = ""
+    lacks_fa3: bool = False
 
     def cells(self) -> list[str]:
         known = [ratio for ratio in self.ratios if ratio is not None]
@@ -82,7 +83,9 @@ class Target(NamedTuple):
         mean, lowest = statistics.geometric_mean(known), min(known)
         verdict = "met" if mean >= (self.mean or 0) and lowest >= (self.lowest or 0) else "SHORT"
         if len(known) < len(self.ratios):
-            verdict += f" on {len(known)} of {len(self.ratios)}"
+            verdict = f"INCOMPLETE: {len(known)} of {len(self.ratios)}"
+        elif self.lacks_fa3:
+            verdict = "INCOMPLETE: no FA3"
         return [self.work, wanted, f"{mean:.2f}", f"{lowest:.2f}", verdict if wanted else "", self.note]
 
 
@@ -106,8 +109,13 @@ def against_peers(rows: Rows, problems: Iterable[AttentionProblem], *names: str)
     return [over(fastest(problem), our_time(rows, problem)) for problem in problems]
 
 
+def headline(work: str, rows: Rows, problems: Sequence[AttentionProblem], lowest: float, mean: float) -> Target:
+    lacks_fa3 = not any(against_peers(rows, problems, "fa3"))
+    return Target(f"{work}, against the fastest peer", against_peers(rows, problems), lowest, mean, lacks_fa3=lacks_fa3)
+
+
 def decode_targets(rows: Rows, device: str) -> Iterator[Target]:
-    yield Target("fp16 decode, four shapes, against the fastest peer", against_peers(rows, DECODE), 0.98, 1.10)
+    yield headline("fp16 decode, four shapes", rows, DECODE, 0.98, 1.10)
     byte_bound, nibble_bound = (1.45, 2.0) if "H200" in device else (1.7, 2.6)
     for name, dtype in itertools.product(("q8_0", "fp8_e4m3", "q4_0"), ("fp16", "bf16")):
         ratios = against_peers(rows, in_formats((problem.replace(dtype=dtype) for problem in LONG_DECODE), name))
@@ -124,7 +132,7 @@ def decode_targets(rows: Rows, device: str) -> Iterator[Target]:
 
 
 def prefill_targets(rows: Rows) -> Iterator[Target]:
-    yield Target("prefill, nine shapes, against the fastest peer", against_peers(rows, PREFILL), 0.88, 1.05)
+    yield headline("prefill, nine shapes", rows, PREFILL, 0.88, 1.05)
     ragged = shape(16, 32, 8, 4096, 128, min_seqlen=1, varlen=True)
     yield Target("a ragged batch, against FA3", against_peers(rows, [ragged], "fa3"), 0.90)
     windowed = shape(2, 32, 8, 8192, 128, window=(1023, 0))

@@ -200,8 +200,22 @@ def test_the_command_on_a_gpu(capsys):
     assert row["speedup"] == row["peers"]["flash"]["latency_us"] / row["latency_us"]
 
 
-def test_the_presets_hold_every_problem_that_a_target_names():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "targets.py"))
+@pytest.fixture
+def script():
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "targets.py"))
+
+
+@pytest.mark.parametrize(
+    ("peer", "shapes", "verdict"),
+    [("fa3", 4, "met"), ("fa3", 3, "INCOMPLETE: 3 of 4"), ("flash", 4, "INCOMPLETE: no FA3")],
+)
+def test_a_target_is_met_only_on_all_its_shapes_and_against_fa3(script, peer, shapes, verdict):
+    row = {"latency_us": 10.0, "peers": {peer: {"latency_us": 15.0}}}
+    rows = dict.fromkeys(script["DECODE"][:shapes], row)
+    assert next(script["decode_targets"](rows, "NVIDIA H100")).cells()[4] == verdict
+
+
+def test_the_presets_hold_every_problem_that_a_target_names(script):
     row = {"latency_us": 10.0, "peers": {"fa3": {"latency_us": 15.0}, "flash": {"latency_us": 20.0}}}
     rows = dict.fromkeys(load_workload(["benchmark", "fmha"]).problems, row)
     targets = [*script["decode_targets"](rows, "NVIDIA H100"), *script["prefill_targets"](rows)]
