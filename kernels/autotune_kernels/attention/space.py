@@ -28,6 +28,7 @@ from autotune_kernels.targets import Target
 
 _BOOL = (False, True)
 _SPLITS_PER_SM = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32)
+_AMPLE_STEP = 32 * 1024
 _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
     TILED: {
         "block_m": (4, 8, 16, 32, 64, 128, 256),
@@ -177,9 +178,7 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
     rows = next_power_of_two(problem.q_len * problem.group_size)
     k_width, v_width = tile_widths(problem)
     stage_choices = (3, 5, 7) if problem.page_size else (2, 3, 4)
-    # Smaller steps keep up with memory at full clocks at best, so they tie in a sweep and lose on a busy card.
-    # Cards with more shared memory also have more bandwidth to fill.
-    least_step = min(target.shared_memory / 10, 0.75 * _step_values(problem, _first_tiled(problem, target), target))
+    least_step = _least_step(problem, target)
     for block_m, block_n, warps, stages, splits in itertools.product(
         sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, _SPLITS_PER_SM[1:]
     ):
@@ -190,6 +189,14 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
         fits = values_per_thread <= 288 and sums_per_thread <= 128 and _may_fit(problem, config, target)
         if is_busy and fits and _step_values(problem, config, target) >= least_step:
             yield config
+
+
+def _least_step(problem: AttentionProblem, target: Target) -> float:
+    """Smaller steps keep up with Hopper's memory only at full clocks: they tie in a sweep, and lose on a busy card."""
+    if target.capability != 90:
+        return 0
+    default = next(config for config in default_configs(problem, target) if config["variant"] == TILED)
+    return 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
