@@ -87,7 +87,8 @@ def test_a_config_is_offered_once():
 
 def test_cards_are_kept_apart_and_borrow_within_an_architecture_only():
     cards = (H100, H100_PCIE, H100_SLICE, RTX_3060, RTX_3060_LAPTOP)
-    winners = keep(*(attention_winner(card, nth=nth, latency_us=1.0 + nth) for nth, card in enumerate(cards)))
+    configs = [attention_winner(nth=nth).config for nth in range(len(cards))]  # from one space, so that they differ
+    winners = keep(*(attention_winner(card, config=configs[n], latency_us=1.0 + n) for n, card in enumerate(cards)))
     for winner in winners:
         assert (first(winner.device).source, first(winner.device).latency_us) == ("measured", winner.latency_us)
 
