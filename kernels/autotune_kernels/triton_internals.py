@@ -11,7 +11,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +72,11 @@ class _StubDriver:
     """As much of a driver as compiling asks for."""
 
     target: Any
+    replaced: Any = field(compare=False)
+
+    @property
+    def utils(self) -> Any:
+        return self.replaced.utils  # a loaded binary that is collected meanwhile unloads itself through these
 
     def get_current_target(self) -> Any:
         return self.target
@@ -84,13 +89,13 @@ class _StubDriver:
 
 
 @contextlib.contextmanager
-def _active_driver(stub: _StubDriver) -> Iterator[None]:
+def _stub_driver(target: Any) -> Iterator[_StubDriver]:
     with _driver_lock:
-        previous, driver._active = driver._active, stub
+        driver._active = stub = _StubDriver(target, driver._active)
         try:
-            yield
+            yield stub
         finally:
-            driver._active = previous
+            driver._active = stub.replaced
 
 
 def settle_hash(function: Any, callers: tuple[int, ...] = ()) -> None:
@@ -132,8 +137,7 @@ def compile_for_target(kernel: Any, arguments: Mapping[str, Any], options: Mappi
         # Under the override a launch generates the target's code, but assembles and caches it for the real card.
         major, minor = torch.cuda.get_device_capability()
         capability = 10 * major + minor
-    stub = _StubDriver(GPUTarget("cuda", capability, WARP_SIZE))
-    with _active_driver(stub):
+    with _stub_driver(GPUTarget("cuda", capability, WARP_SIZE)) as stub:
         try:
             # Naming the architecture keeps an override for another one out of it.
             return compile_for_current_device(kernel, arguments, {**options, "arch": target.arch})

@@ -426,6 +426,15 @@ def test_compiling_ahead_makes_the_binary_that_a_launch_wants(gpu, monkeypatch, 
     assert (launched[0].grid_and_block[:3], launched[0].parameters[:2]) == ((3, 2, 1), (4096, 5))
 
 
+def test_a_loaded_binary_can_be_collected_while_compiling_for_another_card(gpu, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        triton_internals, "compile_for_current_device", lambda *_: seen.append(triton.runtime.driver.active.utils)
+    )
+    triton_internals.compile_for_target(new_kernel(), {}, {}, KNOWN_TARGETS["sm90"])
+    assert seen == [triton.runtime.driver.active.utils]
+
+
 def test_binding_refuses_a_tensor_that_it_could_not_find_again(gpu):
     out = half(32)
     with pytest.raises(ValueError, match="not views or copies"):
