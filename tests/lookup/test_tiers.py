@@ -197,6 +197,14 @@ def test_a_neighbour_that_would_leave_the_card_idle_is_passed_over():
     assert (first(seqlen=5000).source, first(batch=2).source) == ("nearest", "default")
 
 
+def test_a_neighbour_whose_steps_are_too_small_for_hoppers_memory_is_passed_over():
+    short = {"seqlen": 500, "kv_quant": "none"}
+    winner = attention_winner(H100, problem=short)
+    keep(dataclasses.replace(winner, config=winner.config | {"block_m": 4, "block_n": 16, "splits_per_sm": 2}))
+    assert first(H100, **short | {"seqlen": 400}).source == "nearest"
+    assert first(H100, **short | {"batch": 16}).source == "default"
+
+
 def test_the_database_is_read_once_until_a_reload(store, location, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_DB", location)
     store.add([attention_winner(), attention_winner(problem={"kv_quant": "q4_0"})])

@@ -1,7 +1,7 @@
 """Whether one problem's winner suits another size. Close sizes can still need quite different tiles."""
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.space import default_configs
+from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
 from autotune_kernels.attention.tiling import Tiling, matmul_rows
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -10,7 +10,9 @@ _TOO_WASTEFUL = 1.5
 
 
 def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
-    """False where, against the default, it wastes half as much again as on the problem that it won."""
+    """False where its steps are too small, or where it wastes half as much again over the default as when it won."""
+    if not keeps_up_with_memory(problem, config, target):
+        return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
     return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
 

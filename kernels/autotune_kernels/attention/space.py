@@ -77,7 +77,7 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
 
 def space(problem: AttentionProblem, target: Target) -> list[Config]:
     """The first default, and one config for each other binary and grid."""
-    few_rows = problem.q_len * problem.group_size <= FEW_ROWS
+    few_rows = _has_few_rows(problem)
     tiled = _streaming_configs(problem, target) if few_rows else _matmul_configs(problem, target)
     if problem.dtype == "int8":
         tiled = ({**config, "integer_values": choice} for config in tiled for choice in _BOOL)
@@ -127,7 +127,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
     rows = problem.q_len * problem.group_size
     width = max(tile_widths(problem))
-    if rows <= FEW_ROWS and problem.phase == "decode":
+    if _has_few_rows(problem) and problem.phase == "decode":
         block_m = max(next_power_of_two(rows), 4)
         # Dequantizing needs more programs to hide it, and a large batch more again for them to end together.
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
@@ -139,6 +139,10 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
     if width > 256:
         return _tiled(64 if target.shared_memory > 200_000 else 32, 32, 8, 2, False, staged, 1)
     return _tiled(64, 32, 4, 2, False, staged, 1)
+
+
+def _has_few_rows(problem: AttentionProblem) -> bool:
+    return problem.q_len * problem.group_size <= FEW_ROWS
 
 
 def _needs_gathering(problem: AttentionProblem) -> bool:
@@ -178,7 +182,6 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
     rows = next_power_of_two(problem.q_len * problem.group_size)
     k_width, v_width = tile_widths(problem)
     stage_choices = (3, 5, 7) if problem.page_size else (2, 3, 4)
-    least_step = _least_step(problem, target)
     for block_m, block_n, warps, stages, splits in itertools.product(
         sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, _SPLITS_PER_SM[1:]
     ):
@@ -187,16 +190,16 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
         sums_per_thread = max(block_m, 16) * v_width // (32 * warps)
         is_busy = block_n >= 8 * warps and values_per_thread >= min(64, k_width)
         fits = values_per_thread <= 288 and sums_per_thread <= 128 and _may_fit(problem, config, target)
-        if is_busy and fits and _step_values(problem, config, target) >= least_step:
+        if is_busy and fits and keeps_up_with_memory(problem, config, target):
             yield config
 
 
-def _least_step(problem: AttentionProblem, target: Target) -> float:
-    """Smaller steps keep up with Hopper's memory only at full clocks: they tie in a sweep, and lose on a busy card."""
-    if target.capability != 90:
-        return 0
-    default = next(config for config in default_configs(problem, target) if config["variant"] == TILED)
-    return 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
+def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
+    """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card."""
+    if target.capability != 90 or config["variant"] != TILED or not _has_few_rows(problem):
+        return True
+    default = next(each for each in default_configs(problem, target) if each["variant"] == TILED)
+    return _step_values(problem, config, target) >= 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
