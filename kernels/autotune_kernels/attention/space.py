@@ -13,10 +13,10 @@ from typing import Any
 from autotune_kernels.attention import transposed_space
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
-    FEW_ROWS,
     HOPPER,
     TILED,
     Tiling,
+    has_few_rows,
     next_power_of_two,
     padded_width,
     query_stages,
@@ -77,7 +77,7 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
 
 def space(problem: AttentionProblem, target: Target) -> list[Config]:
     """The first default, and one config for each other binary and grid."""
-    few_rows = _has_few_rows(problem)
+    few_rows = has_few_rows(problem)
     tiled = _streaming_configs(problem, target) if few_rows else _matmul_configs(problem, target)
     if problem.dtype == "int8":
         tiled = ({**config, "integer_values": choice} for config in tiled for choice in _BOOL)
@@ -127,7 +127,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
     rows = problem.q_len * problem.group_size
     width = max(tile_widths(problem))
-    if _has_few_rows(problem) and problem.phase == "decode":
+    if has_few_rows(problem) and problem.phase == "decode":
         block_m = max(next_power_of_two(rows), 4)
         # Dequantizing needs more programs to hide it, and a large batch more again for them to end together.
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
@@ -139,10 +139,6 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
     if width > 256:
         return _tiled(64 if target.shared_memory > 200_000 else 32, 32, 8, 2, False, staged, 1)
     return _tiled(64, 32, 4, 2, False, staged, 1)
-
-
-def _has_few_rows(problem: AttentionProblem) -> bool:
-    return problem.q_len * problem.group_size <= FEW_ROWS
 
 
 def _needs_gathering(problem: AttentionProblem) -> bool:
@@ -196,10 +192,15 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
 
 def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
     """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card."""
-    if target.capability != 90 or config["variant"] != TILED or not _has_few_rows(problem):
+    if target.capability != 90 or config["variant"] != TILED or not has_few_rows(problem):
         return True
-    default = next(each for each in default_configs(problem, target) if each["variant"] == TILED)
-    return _step_values(problem, config, target) >= 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
+    return _step_values(problem, config, target) >= _least_step(problem, target)
+
+
+@functools.lru_cache(maxsize=256)
+def _least_step(problem: AttentionProblem, target: Target) -> float:
+    default = next(config for config in default_configs(problem, target) if config["variant"] == TILED)
+    return 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:

@@ -8,8 +8,6 @@ from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
 TILED, HOPPER, TRANSPOSED, HOPPER_TRANSPOSED = "tiled", "hopper", "transposed", "hopper_transposed"
-FEW_ROWS = 32
-"""Up to this many rows for each KV head, a problem is bound by memory."""
 MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
@@ -22,6 +20,11 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
+
+
+def has_few_rows(problem: AttentionProblem) -> bool:
+    """So few for each KV head that the problem is bound by memory."""
+    return problem.q_len * problem.group_size <= 32
 
 
 def narrowest_tile(problem: AttentionProblem, kv_quant: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import FEW_ROWS, HOPPER_TRANSPOSED, TRANSPOSED
+from autotune_kernels.attention.tiling import HOPPER_TRANSPOSED, TRANSPOSED, has_few_rows
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -39,8 +39,7 @@ def can_read(problem: AttentionProblem, variant: str, target: Target) -> bool:
 
 
 def configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
-    rows = problem.q_len * problem.group_size
-    if rows > FEW_ROWS:
+    if not has_few_rows(problem):
         yield from (
             _config(HOPPER_TRANSPOSED, *values) for values in itertools.product(*CHOICES[HOPPER_TRANSPOSED].values())
         )
