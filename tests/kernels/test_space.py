@@ -1,6 +1,7 @@
 """The config space, the count of work and the source hash. None of it needs Triton."""
 
 import itertools
+import math
 
 import pytest
 
@@ -53,6 +54,29 @@ def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memo
     grids = {(each["block_n"], Tiling.of(problem, each, target).splits) for each in ATTENTION.space(problem, target)}
     assert {(64, 1), (32, 2)} <= grids
     assert (32, 1) not in grids
+
+
+def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):
+    problem = ATTENTION.problem_from_json({"heads": 16, "head_dim": 256, "q_len": q_len, "seqlen": seqlen} | fields)
+    target = KNOWN_TARGETS["sm90"]
+    return Tiling.of(problem, ATTENTION.default_configs(problem, target)[0] | (changes or {}), target, num_splits)
+
+
+@pytest.mark.parametrize("kv_quant", ["none", "q8_0"])
+@pytest.mark.parametrize("q_len", [301, 512, 601, 700, 1400])
+def test_a_chunk_against_a_long_cache_fills_its_last_wave(q_len, kv_quant):
+    waves = tiling_of_chunk(q_len, 27001, kv_quant=kv_quant).programs / KNOWN_TARGETS["sm90"].multiprocessors
+    assert waves <= 3
+    assert waves / math.ceil(waves) > 0.85
+
+
+def test_waves_are_filled_only_where_that_pays_and_is_allowed():
+    assert tiling_of_chunk(601, 27001).splits == 3
+    assert tiling_of_chunk(601, 3001).splits == 1
+    assert tiling_of_chunk(601, 27001, window=[1023, 0]).splits == 1
+    assert tiling_of_chunk(601, 27001, {"splits_per_sm": 0}).splits == 1
+    assert tiling_of_chunk(601, 27001, num_splits=1).splits == 1
+    assert tiling_of_chunk(128, 2**21, heads=1, kv_heads=1).splits == KNOWN_TARGETS["sm90"].multiprocessors
 
 
 def test_staging_takes_more_launches_and_no_more_memory():

@@ -2,7 +2,8 @@
 
 Every config has `variant`, `block_m` rows and `block_n` keys a tile, `stages` of prefetch, `staged` (K and V are first
 dequantized or gathered into scratch), and `splits_per_sm`: the keys are split until there are that many programs for
-each multiprocessor, so that one config suits other batches and cards. 0 is a binary that never splits.
+each multiprocessor, so that one config suits other batches and cards. `Tiling` may split further, to fill a last wave.
+0 is a binary that never splits.
 """
 
 import functools

@@ -12,6 +12,8 @@ MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
 STAGING_TILE = 32
+_MOST_WAVES = 3
+"""Of split jobs. This bounds their partial results, and the loss on a cache that is far from full."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -104,9 +106,29 @@ class Tiling:
         to_fill = config["splits_per_sm"] * target.multiprocessors // (per_launch * jobs)
         # With fewer keys than this, a split's partial results cost more to move than its keys.
         fewest_keys = 4 * min(rows, config["block_m"])
-        wanted = num_splits or min(to_fill, problem.keys_read // fewest_keys)
-        splits = max(min(wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
+        wanted = max(min(to_fill, problem.keys_read // fewest_keys), 1)
+        if config["splits_per_sm"] and _runs_in_waves(problem, config):
+            wanted = _splits_to_fill_waves(wanted, per_launch * jobs, problem.keys_read / fewest_keys, target)
+        splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
         return cls(kv_heads, per_launch, packed_heads, row_tiles, jobs, splits)
+
+
+def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:
+    """A Hopper program has a multiprocessor to itself, and a chunk's jobs all read about as many keys."""
+    return config["variant"] in (HOPPER, HOPPER_TRANSPOSED) and problem.keys_read >= 4 * problem.q_len
+
+
+def _splits_to_fill_waves(splits: int, jobs: int, job_cost: float, target: Target) -> int:
+    """Splits further where that saves a tenth. `job_cost` is in units of what a split's partial results cost."""
+
+    def cost(count: int) -> float:
+        waves = ceil_div(jobs, target.multiprocessors // count)
+        return waves * (job_cost / count + (count > 1))
+
+    for count in range(splits + 1, _MOST_WAVES * target.multiprocessors // max(jobs, _MOST_WAVES) + 1):
+        if cost(count) < 0.9 * cost(splits):
+            splits = count
+    return splits
 
 
 def staged_tokens(problem: AttentionProblem) -> int:
