@@ -6,7 +6,7 @@ import math
 import pytest
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.tiling import STAGING_BYTES, Tiling
+from autotune_kernels.attention.tiling import PARTIALS_BYTES, STAGING_BYTES, Tiling, partial_bytes
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import KNOWN_TARGETS
@@ -66,13 +66,16 @@ def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):
 @pytest.mark.parametrize("q_len", [301, 512, 601, 700, 1400])
 def test_a_chunk_against_a_long_cache_fills_its_last_wave(q_len, kv_quant):
     waves = tiling_of_chunk(q_len, 27001, kv_quant=kv_quant).programs / KNOWN_TARGETS["sm90"].multiprocessors
-    assert waves <= 3
+    assert waves <= 4
     assert waves / math.ceil(waves) > 0.85
 
 
 def test_waves_are_filled_only_where_that_pays_and_is_allowed():
     assert tiling_of_chunk(601, 27001).splits == 3
     assert tiling_of_chunk(601, 3001).splits == 1
+    assert tiling_of_chunk(1101, 27001).splits == 3
+    assert tiling_of_chunk(1001, 27001).splits == 1
+    assert tiling_of_chunk(9001, 27001, heads=1, kv_heads=1).splits == 1
     assert tiling_of_chunk(601, 27001, window=[1023, 0]).splits == 1
     assert tiling_of_chunk(601, 27001, {"splits_per_sm": 0}).splits == 1
     assert tiling_of_chunk(601, 27001, num_splits=1).splits == 1
@@ -85,6 +88,15 @@ def test_staging_takes_more_launches_and_no_more_memory():
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
     assert tiling.kv_heads_per_launch == 2
     assert tiling.kv_heads_per_launch * 131072 * 2 * 256 * 2 <= STAGING_BYTES
+
+
+@pytest.mark.parametrize(("q_len", "seqlen"), [(601, 32768), (128, 131072)])
+def test_the_partial_results_of_many_staged_launches_are_bounded(q_len, seqlen):
+    fields = {"batch": 32, "heads": 16, "head_dim": 256, "q_len": q_len, "seqlen": seqlen, "page_size": 16}
+    problem, target = ATTENTION.problem_from_json(fields), KNOWN_TARGETS["sm90"]
+    for config in ATTENTION.space(problem, target):
+        splits = Tiling.of(problem, config, target).splits
+        assert splits == 1 or splits * partial_bytes(problem) <= PARTIALS_BYTES
 
 
 @pytest.mark.parametrize(("q_len", "seqlen"), [(20, 20), (18, 40), (40, 18), (1, 9)])

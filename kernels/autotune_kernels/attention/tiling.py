@@ -12,8 +12,10 @@ MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
 STAGING_TILE = 32
-_MOST_WAVES = 3
-"""Of split jobs. This bounds their partial results, and the loss on a cache that is far from full."""
+PARTIALS_BYTES = 256 * 2**20
+"""The splits' results take at most this much, unless the caller chooses `num_splits`."""
+_MOST_WAVES = 4
+"""Of split jobs. This bounds the loss on a cache that is far from full."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -106,11 +108,19 @@ class Tiling:
         to_fill = config["splits_per_sm"] * target.multiprocessors // (per_launch * jobs)
         # With fewer keys than this, a split's partial results cost more to move than its keys.
         fewest_keys = 4 * min(rows, config["block_m"])
-        wanted = max(min(to_fill, problem.keys_read // fewest_keys), 1)
+        # Staging takes turns with its scratch, but the partial results of all launches wait for one combine.
+        most_splits = PARTIALS_BYTES // partial_bytes(problem)
+        wanted = max(min(to_fill, problem.keys_read // fewest_keys, most_splits), 1)
         if config["splits_per_sm"] and _runs_in_waves(problem, config):
-            wanted = _splits_to_fill_waves(wanted, per_launch * jobs, problem.keys_read / fewest_keys, target)
+            job_cost = problem.keys_read / fewest_keys
+            wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
         splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
         return cls(kv_heads, per_launch, packed_heads, row_tiles, jobs, splits)
+
+
+def partial_bytes(problem: AttentionProblem) -> int:
+    """Of one split: each row's sums, maximum and total weight, in fp32."""
+    return 4 * problem.batch * problem.q_len * problem.heads * (problem.v_head_dim + 2)
 
 
 def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:
@@ -118,15 +128,16 @@ def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:
     return config["variant"] in (HOPPER, HOPPER_TRANSPOSED) and problem.keys_read >= 4 * problem.q_len
 
 
-def _splits_to_fill_waves(splits: int, jobs: int, job_cost: float, target: Target) -> int:
-    """Splits further where that saves a tenth. `job_cost` is in units of what a split's partial results cost."""
+def _splits_to_fill_waves(splits: int, most_splits: int, jobs: int, job_cost: float, target: Target) -> int:
+    """Splits further where that saves 7%. `job_cost` is in units of what a split's partial results cost."""
 
     def cost(count: int) -> float:
         waves = ceil_div(jobs, target.multiprocessors // count)
         return waves * (job_cost / count + (count > 1))
 
-    for count in range(splits + 1, _MOST_WAVES * target.multiprocessors // max(jobs, _MOST_WAVES) + 1):
-        if cost(count) < 0.9 * cost(splits):
+    most_splits = min(most_splits, _MOST_WAVES * target.multiprocessors // max(jobs, _MOST_WAVES))
+    for count in range(splits + 1, most_splits + 1):
+        if cost(count) < 0.93 * cost(splits):
             splits = count
     return splits
 
