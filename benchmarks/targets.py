@@ -33,7 +33,7 @@ from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import TILED, Tiling
+from autotune_kernels.attention.tiling import TILED, Tiling, partial_bytes
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Json
 from autotune_sweeps import load_workload
@@ -60,6 +60,7 @@ PREFILL = [
     *(shape(*sizes, causal=False) for sizes in ((2, 16, 16, 8192, 128), (4, 32, 32, 4096, 64), (1, 8, 8, 1024, 64))),
     *(shape(batch, 16, 16, *sizes, causal=False) for batch, *sizes in ((128, 128, 64), (128, 512, 32), (32, 512, 512))),
 ]
+WIDEST_PEER_HEAD = 256
 SCRATCH_PADDING = 4096
 HOST_CALLS = 200
 
@@ -71,7 +72,7 @@ class Target(NamedTuple):
     lowest: float | None = None
     mean: float | None = None
     note: str = ""
-    lacks_fa3: bool = False
+    missing_peers: Sequence[str] = ()
 
     def cells(self) -> list[str]:
         known = [ratio for ratio in self.ratios if ratio is not None]
@@ -84,8 +85,8 @@ class Target(NamedTuple):
         verdict = "met" if mean >= (self.mean or 0) and lowest >= (self.lowest or 0) else "SHORT"
         if len(known) < len(self.ratios):
             verdict = f"INCOMPLETE: {len(known)} of {len(self.ratios)}"
-        elif self.lacks_fa3:
-            verdict = "INCOMPLETE: no FA3"
+        elif self.missing_peers:
+            verdict = f"INCOMPLETE: no time for {' or '.join(self.missing_peers)}"
         return [self.work, wanted, f"{mean:.2f}", f"{lowest:.2f}", verdict if wanted else "", self.note]
 
 
@@ -109,30 +110,39 @@ def against_peers(rows: Rows, problems: Iterable[AttentionProblem], *names: str)
     return [over(fastest(problem), our_time(rows, problem)) for problem in problems]
 
 
-def headline(work: str, rows: Rows, problems: Sequence[AttentionProblem], lowest: float, mean: float) -> Target:
-    lacks_fa3 = not any(against_peers(rows, problems, "fa3"))
-    return Target(f"{work}, against the fastest peer", against_peers(rows, problems), lowest, mean, lacks_fa3=lacks_fa3)
+def missing(rows: Rows, problems: Sequence[AttentionProblem], *names: str) -> list[str]:
+    """The named peers that lack a time on a problem that they can run. Without them, "the fastest" flatters us."""
+    runnable = [problem for problem in problems if problem.head_dim <= WIDEST_PEER_HEAD]
+    return [name for name in names if None in against_peers(rows, runnable, name)]
+
+
+def against_fastest(
+    work: str, rows: Rows, problems: Sequence[AttentionProblem], lowest: float, mean: float | None = None
+) -> Target:
+    missing_peers = missing(rows, problems, "fa3", "cudnn")
+    work = f"{work}, against the fastest 16-bit peer"
+    return Target(work, against_peers(rows, problems), lowest, mean, missing_peers=missing_peers)
 
 
 def decode_targets(rows: Rows, device: str) -> Iterator[Target]:
-    yield headline("fp16 decode, four shapes", rows, DECODE, 0.98, 1.10)
+    yield against_fastest("fp16 decode, four shapes", rows, DECODE, 0.98, 1.10)
     byte_bound, nibble_bound = (1.45, 2.0) if "H200" in device else (1.7, 2.6)
     for name, dtype in itertools.product(("q8_0", "fp8_e4m3", "q4_0"), ("fp16", "bf16")):
-        ratios = against_peers(rows, in_formats((problem.replace(dtype=dtype) for problem in LONG_DECODE), name))
-        work = f"{name} with {dtype} queries, two long shapes, against the fastest 16-bit peer"
-        yield Target(work, ratios, nibble_bound if name == "q4_0" else byte_bound)
+        problems = in_formats((problem.replace(dtype=dtype) for problem in LONG_DECODE), name)
+        work = f"{name} with {dtype} queries, two long shapes"
+        yield against_fastest(work, rows, problems, nibble_bound if name == "q4_0" else byte_bound)
     for name in KV_FORMATS:
         if name != UNQUANTIZED:
-            yield Target(f"{name}, four shapes, against the same", against_peers(rows, in_formats(DECODE, name)), 1.0)
+            yield against_fastest(f"{name}, four shapes", rows, in_formats(DECODE, name), 1.0)
     groups = in_formats((LONG_DECODE[1].replace(heads=q, kv_heads=kv) for q, kv in ((28, 4), (64, 8))), "q8_0", "q4_0")
-    yield Target("q8_0 and q4_0 with 28/4 and 64/8 heads, against the same", against_peers(rows, groups), 1.0)
+    yield against_fastest("q8_0 and q4_0 with 28/4 and 64/8 heads", rows, groups, 1.0)
     contiguous = in_formats(LONG_DECODE[1:], UNQUANTIZED, "q8_0")
     ratios = [over(our_time(rows, problem), our_time(rows, problem.replace(page_size=16))) for problem in contiguous]
     yield Target("pages of 16, against our contiguous cache", ratios, 0.90)
 
 
 def prefill_targets(rows: Rows) -> Iterator[Target]:
-    yield headline("prefill, nine shapes", rows, PREFILL, 0.88, 1.05)
+    yield against_fastest("prefill, nine shapes", rows, PREFILL, 0.88, 1.05)
     ragged = shape(16, 32, 8, 4096, 128, min_seqlen=1, varlen=True)
     yield Target("a ragged batch, against FA3", against_peers(rows, [ragged], "fa3"), 0.90)
     windowed = shape(2, 32, 8, 8192, 128, window=(1023, 0))
@@ -149,7 +159,8 @@ def prefill_targets(rows: Rows) -> Iterator[Target]:
     for dtypes, mean in ((("fp16", "int8"), 1.2), (("fp16",), None), (("int8",), None)):
         chosen = [problem for problem in fmha if problem.dtype in dtypes]
         work = f"{len(chosen)} fmha problems in {' and '.join(dtypes)}, against the fastest SDPA back end"
-        yield Target(work, against_peers(rows, chosen, "cudnn", "flash", "efficient"), mean=mean)
+        ratios = against_peers(rows, chosen, "cudnn", "flash", "efficient")
+        yield Target(work, ratios, mean=mean, missing_peers=missing(rows, chosen, "cudnn"))
 
 
 def in_long_cache(problem: AttentionProblem, call: AttentionCall) -> Runner:
@@ -263,10 +274,8 @@ def memory_target(rows: Rows, track: Track | None) -> Target:
         return Target(work, [], 1.0)
     ratios = []
     for problem, row in decodes.items():
-        partials = (
-            problem.batch * problem.q_len * problem.heads * Tiling.of(problem, row["config"], track.gpu.target).splits
-        )
-        ratios.append((4 * partials * (problem.v_head_dim + 2) + SCRATCH_PADDING) / row["extra_bytes"])
+        splits = Tiling.of(problem, row["config"], track.gpu.target).splits
+        ratios.append((splits * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
     return Target(
         work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"
     )

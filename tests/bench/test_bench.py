@@ -158,6 +158,12 @@ def test_the_fused_back_ends_are_given_the_same_problem(peer, fields):
     assert_right(peer, problem_with(**fields), "cuda")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fields", [{}, {"q_len": 20, "min_seqlen": 20, "softcap": True, "bias": "alibi"}], ids=str)
+def test_flex_attention_is_given_the_same_problem(fields):
+    assert_right(pytorch_peers.flex, problem_with(**fields), "cuda")
+
+
 def test_the_fa3_package_is_used_where_it_is_installed(monkeypatch, device):
     def flash_attn_func(q, k, v, softmax_scale, causal, window_size, softcap, num_splits):
         assert num_splits == 0
@@ -205,22 +211,45 @@ def script():
     return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "targets.py"))
 
 
-@pytest.mark.parametrize(
-    ("peer", "shapes", "verdict"),
-    [("fa3", 4, "met"), ("fa3", 3, "INCOMPLETE: 3 of 4"), ("flash", 4, "INCOMPLETE: no FA3")],
-)
-def test_a_target_is_met_only_on_all_its_shapes_and_against_fa3(script, peer, shapes, verdict):
-    row = {"latency_us": 10.0, "peers": {peer: {"latency_us": 15.0}}}
-    rows = dict.fromkeys(script["DECODE"][:shapes], row)
-    assert next(script["decode_targets"](rows, "NVIDIA H100")).cells()[4] == verdict
+def row_with(**peers):
+    return {"latency_us": 10.0, "peers": {name: {"latency_us": time} for name, time in peers.items()}}
 
 
-def test_the_presets_hold_every_problem_that_a_target_names(script):
-    row = {"latency_us": 10.0, "peers": {"fa3": {"latency_us": 15.0}, "flash": {"latency_us": 20.0}}}
-    rows = dict.fromkeys(load_workload(["benchmark", "fmha"]).problems, row)
+def verdicts_of(script, rows):
     targets = [*script["decode_targets"](rows, "NVIDIA H100"), *script["prefill_targets"](rows)]
-    assert all(None not in target.ratios for target in targets)
-    verdicts = {target.work: target.cells()[2:5] for target in targets}
-    assert verdicts["fp16 decode, four shapes, against the fastest peer"] == ["1.50", "1.50", "met"]
-    assert verdicts["q4_0 with bf16 queries, two long shapes, against the fastest 16-bit peer"][2] == "SHORT"
-    assert verdicts["148 fmha problems in fp16 and int8, against the fastest SDPA back end"][0] == "2.00"
+    return {target.work.partition(", against")[0]: target.cells()[2:5] for target in targets}
+
+
+@pytest.fixture
+def full_rows():
+    return dict.fromkeys(load_workload(["benchmark", "fmha"]).problems, row_with(fa3=15.0, cudnn=20.0))
+
+
+def test_the_presets_hold_every_problem_that_a_target_names(script, full_rows):
+    verdicts = verdicts_of(script, full_rows)
+    assert {cells[2] for cells in verdicts.values()} == {"met", "SHORT", ""}
+    assert verdicts["fp16 decode, four shapes"] == ["1.50", "1.50", "met"]
+    assert verdicts["q4_0 with bf16 queries, two long shapes"][2] == "SHORT"
+    assert verdicts["148 fmha problems in fp16 and int8"][0] == "2.00"
+
+
+@pytest.mark.parametrize(
+    ("peers", "verdict"),
+    [
+        ({}, "INCOMPLETE: 3 of 4"),
+        ({"fa3": None, "cudnn": 20.0}, "INCOMPLETE: no time for fa3"),
+        ({"flash": 20.0}, "INCOMPLETE: no time for fa3 or cudnn"),
+    ],
+)
+@pytest.mark.parametrize(("kv_quant", "work"), [("none", "fp16 decode, four shapes"), ("q5_1", "q5_1, four shapes")])
+def test_a_target_needs_both_strong_peers_on_each_shape(script, full_rows, kv_quant, work, peers, verdict):
+    full_rows[script["DECODE"][2].replace(k_quant=kv_quant, v_quant=kv_quant)] = row_with(**peers)
+    assert verdicts_of(script, full_rows)[work][2] == verdict
+
+
+def test_peers_are_needed_only_up_to_the_head_size_that_they_run(script, full_rows):
+    for problem in (script["PREFILL"][-1], load_workload(["fmha"]).problems[0]):
+        full_rows[problem] = row_with(efficient=20.0)
+    verdicts = verdicts_of(script, full_rows)
+    assert verdicts["prefill, nine shapes"][2] == "met"
+    assert verdicts["148 fmha problems in fp16 and int8"][2] == "INCOMPLETE: no time for cudnn"
