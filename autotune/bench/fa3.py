@@ -43,6 +43,12 @@ def _mask(problem: AttentionProblem) -> tuple[bool, tuple[int, int]]:
     return problem.causal and problem.q_len > 1, problem.window or (UNBOUNDED, UNBOUNDED)
 
 
+def _tensors(problem: AttentionProblem, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+    """It reads a cache's last tile whole, so the NaN in our inputs' unused slots would reach its output."""
+    q, k, v = plain_tensors(call)
+    return (q, k.nan_to_num(), v.nan_to_num()) if is_ragged(problem) and call.seqused_k is not None else (q, k, v)
+
+
 def _from_package(problem: AttentionProblem, call: AttentionCall) -> Runner:
     try:
         package = importlib.import_module("flash_attn_interface")
@@ -51,7 +57,7 @@ def _from_package(problem: AttentionProblem, call: AttentionCall) -> Runner:
     refuse(problem, "sinks", "alibi", "mask")
     causal, window = _mask(problem)
     shared = {"softmax_scale": call.softmax_scale, "causal": causal, "window_size": window, "softcap": call.softcap}
-    q, k, v = plain_tensors(call)
+    q, k, v = _tensors(problem, call)
     if call.cu_seqlens_q is not None and is_ragged(problem):
         lengths = (call.cu_seqlens_q, call.cu_seqlens_k, problem.q_len, problem.seqlen)
         run = functools.partial(package.flash_attn_varlen_func, q, k, v, *lengths, **shared)
@@ -74,7 +80,7 @@ def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: b
     `prepared` spares it work in each call, as vLLM does: a cache's schedule is made ahead, and a prompt is not split.
     """
     refuse(problem, "alibi", "mask")
-    q, k, v = plain_tensors(call)
+    q, k, v = _tensors(problem, call)
     cu_seqlens_q, cu_seqlens_k, seqused_k = call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k
     if cu_seqlens_q is None:
         steps = torch.arange(problem.batch + 1, dtype=torch.int32, device=q.device)

@@ -177,6 +177,19 @@ def test_the_fa3_package_is_used_where_it_is_installed(monkeypatch, device):
     assert_right(fa3.forms()[0], problem_with(), device)
 
 
+def test_fa3_is_given_a_ragged_cache_with_no_nan_in_its_unused_slots(monkeypatch, device):
+    def flash_attn_with_kvcache(q, k, v, cache_seqlens, softmax_scale, **_):
+        seen = torch.arange(k.shape[1], device=device) < cache_seqlens[:, None, None, None]
+        heads_first = (part.transpose(1, 2).float() for part in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, seen, scale=softmax_scale, enable_gqa=True
+        ).transpose(1, 2)
+
+    package = types.SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", package)
+    assert_right(fa3.forms()[0], problem_with(q_len=1, min_seqlen=3), device)
+
+
 def test_a_file_that_is_no_fa3_library_is_refused(tmp_path):
     with pytest.raises(ValueError, match="there is no file"):
         fa3.load_library(tmp_path / "missing.so")
