@@ -6,9 +6,9 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.launching import run_plan
 
 
-def assert_solves(problem, config, call, target):
+def assert_solves(problem, config, call, target, repeats=3):
     check = ATTENTION.checker(problem, call)
-    for _ in range(3):  # a missing barrier shows only now and then
+    for _ in range(repeats):  # a missing barrier shows only now and then
         for output in ATTENTION.outputs(call):
             output.fill_(torch.nan)
         run_plan(ATTENTION.plan(problem, config, call, target))

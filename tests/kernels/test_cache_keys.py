@@ -1,6 +1,9 @@
 SCRIPT = """
 import sys
 from autotune_kernels.device.append import append_kernel
+from autotune_kernels.device.balanced_transposed import balanced_transposed_attention
+from autotune_kernels.device.balancing import balanced_tiled_attention
+from autotune_kernels.device.combining_pieces import combine_pieces
 from autotune_kernels.device.hopper import hopper_attention
 from autotune_kernels.device.hopper_transposed import hopper_transposed_attention
 from autotune_kernels.device.results import combine_splits
@@ -11,6 +14,7 @@ from autotune_kernels.triton_internals import settle_hash
 
 kernels = [append_kernel, hopper_attention, combine_splits, stage_kv, tiled_attention]
 kernels += [transposed_attention, hopper_transposed_attention]
+kernels += [balanced_tiled_attention, balanced_transposed_attention, combine_pieces]
 for kernel in kernels[:: int(sys.argv[1])]:
     settle_hash(kernel)
     kernel.cache_key

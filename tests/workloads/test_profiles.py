@@ -232,8 +232,8 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.targets import target_named
 
 target = target_named("sm90")
-for q_len in (1, 512):
-    problem = ATTENTION.problem_from_json(dict(batch=8, head_dim=128, q_len=q_len, seqlen=8192, kv_quant="q8_0"))
+for batch, q_len in ((1, 1), (8, 1), (8, 512)):
+    problem = ATTENTION.problem_from_json(dict(batch=batch, head_dim=128, q_len=q_len, seqlen=8192, kv_quant="q8_0"))
     tensors = ATTENTION.make_inputs(problem, "meta", 0)
     for config in ATTENTION.space(problem, target):
         print(*(launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, tensors, target)))

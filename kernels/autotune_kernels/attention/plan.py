@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autotune_kernels.attention import operands
+from autotune_kernels.attention import balanced_plan, operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.tiling import (
@@ -25,6 +25,7 @@ from autotune_kernels.attention.tiling import (
 )
 from autotune_kernels.device import results
 from autotune_kernels.device.arguments import AttentionSpec, Cache, CacheSpec, Outputs
+from autotune_kernels.device.balancing import balanced_tiled_attention
 from autotune_kernels.device.numerics import INTERPRETED
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
@@ -99,6 +100,9 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         }
         share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
+    if balanced_plan.applies(problem, config, call):
+        kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel(f"balanced_{TRANSPOSED}")
+        return balanced_plan.launches(problem, call, launches[0], kernel)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))

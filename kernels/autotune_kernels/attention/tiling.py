@@ -14,6 +14,8 @@ STAGING_BYTES = 256 * 2**20
 STAGING_TILE = 32
 PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
+_FEWEST_KEYS_TO_BALANCE = 1500
+"""With fewer, the longest sequence holds the others up by little more than balancing costs."""
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
 
@@ -109,7 +111,7 @@ class Tiling:
         # With fewer keys than this, a split's partial results cost more to move than its keys.
         fewest_keys = 4 * min(rows, config["block_m"])
         # Staging takes turns with its scratch, but the partial results of all launches wait for one combine.
-        most_splits = PARTIALS_BYTES // partial_bytes(problem)
+        most_splits = PARTIALS_BYTES // partial_bytes(problem) - may_balance(problem, config)
         wanted = max(min(to_fill, problem.keys_read // fewest_keys, most_splits), 1)
         if config["splits_per_sm"] and _runs_in_waves(problem, config):
             job_cost = problem.keys_read / fewest_keys
@@ -121,6 +123,15 @@ class Tiling:
 def partial_bytes(problem: AttentionProblem) -> int:
     """Of one split: each row's sums, maximum and total weight, in fp32."""
     return 4 * problem.batch * problem.q_len * problem.heads * (problem.v_head_dim + 2)
+
+
+def may_balance(problem: AttentionProblem, config: Config) -> bool:
+    """Whether sequences are split by their lengths, if the call has any. That takes room for one split more."""
+    if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
+        return False
+    is_worth_it = problem.batch > 1 and problem.keys_read >= _FEWEST_KEYS_TO_BALANCE
+    can_split = config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0
+    return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
 
 
 def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:

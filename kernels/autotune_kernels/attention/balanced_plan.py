@@ -1,0 +1,53 @@
+"""Turns the launch of a decode, which splits all sequences alike, into one that splits them by their lengths."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from autotune_kernels.attention import operands
+from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
+from autotune_kernels.attention.tiling import ceil_div, may_balance
+from autotune_kernels.device.balancing import Shares
+from autotune_kernels.device.combining_pieces import CHANNELS, combine_pieces
+from autotune_kernels.op import Config, Launch, Scratch
+
+
+def applies(problem: AttentionProblem, config: Config, call: AttentionCall) -> bool:
+    has_lengths = any(lengths is not None for lengths in (call.seqused_k, call.cu_seqlens_k, call.cache_leftpad))
+    return has_lengths and not call.num_splits and may_balance(problem, config)
+
+
+def launches(problem: AttentionProblem, call: AttentionCall, even: Launch, kernel: Any) -> list[Launch]:
+    """`kernel` is the balanced form of `even`'s."""
+    programs, splits = even.grid
+    rows = problem.batch * problem.q_len * problem.heads
+    shares = Shares(
+        Scratch((splits + 1) * rows * problem.v_head_dim, torch.float32),
+        Scratch((splits + 1) * rows, torch.float32),
+        Scratch(2 * problem.batch, torch.int32),
+    )
+    spec = dataclasses.replace(even.arguments["SPEC"], left_bounded=True, right_bounded=True, may_split=False)
+    left, right = problem.reach
+    attending = {
+        **even.arguments,
+        "outputs": shares,
+        "window_left": problem.seqlen if left == UNBOUNDED else left,
+        "window_right": problem.q_len if right == UNBOUNDED else right,
+        "SPEC": spec,
+    }
+    combining = {
+        "shares": shares,
+        "outputs": operands.outputs(problem, call, None),
+        "cu_seqlens_q": call.cu_seqlens_q,
+        "q_len": problem.q_len,
+        "head_count": problem.heads,
+        "DIM": problem.v_head_dim,
+        "DEPENDENT_LAUNCH": spec.dependent_launch,
+    }
+    options = {"num_warps": 1} | ({"launch_pdl": True} if spec.dependent_launch else {})
+    return [
+        Launch(kernel, (programs, splits + 1), attending, even.options),
+        Launch(combine_pieces, (rows, ceil_div(problem.v_head_dim, CHANNELS.value)), combining, options),
+    ]

@@ -1,0 +1,141 @@
+"""A decode over ragged lengths is split by those lengths. In the interpreter, short caches stand in for long ones."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+import autotune
+from autotune.dispatch.preparing import gpu_of
+from autotune_kernels.attention import inputs, tiling
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.launching import run_plan
+from tests.kernels.oracle import assert_attention, int32, randn
+from tests.kernels.solving import assert_solves
+
+TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
+TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "stages": 2}
+VARIANTS = [pytest.param(TILED, id="tiled"), pytest.param(TRANSPOSED, id="transposed", marks=pytest.mark.gpu)]
+CASES = {
+    "one token": {"dtype": "fp16"},
+    "causal tokens, sinks": {"q_len": 5, "sinks": True, "v_head_dim": 256},
+    "packed, pages": {"q_len": 3, "varlen": True, "page_size": 16},
+    "two-sided window, alibi": {"q_len": 16, "causal": False, "window": [130, 2], "bias": "alibi", "heads": 1},
+    "packed, full": {"q_len": 4, "varlen": True, "causal": False},
+}
+
+
+@pytest.fixture
+def target(device):
+    """A small card, so that there are few splits to share out."""
+    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4)
+
+
+@pytest.fixture
+def with_lengths(monkeypatch, device):
+    monkeypatch.setattr(tiling, "_FEWEST_KEYS_TO_BALANCE", 1)
+
+    def make(lengths, **fields):
+        sizes = {"phase": "decode", "batch": len(lengths), "seqlen": max(lengths), "min_seqlen": 1}
+        problem = AttentionProblem.from_fields(sizes | {"heads": 2, "kv_heads": 1, "head_dim": 64} | fields)
+        monkeypatch.setattr(inputs, "key_counts", lambda problem: lengths)
+        return problem, ATTENTION.make_inputs(problem, device, 0)
+
+    return make
+
+
+def config_of(tile, splits_per_sm=3):
+    return tile | {"staged": False, "splits_per_sm": splits_per_sm}
+
+
+def kernel_names(problem, config, call, target):
+    return [launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, call, target)]
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("tile", VARIANTS)
+@pytest.mark.parametrize("case", CASES)
+def test_against_the_reference(with_lengths, target, device, case, tile):
+    kv_quant = "q8_0/q4_0" if tile is TRANSPOSED else "none"
+    batches = [([2, 193, 65], 3)]
+    if device == "cuda":
+        batches += [([9000, 1, 700], 32), ([5000, *range(1, 700, 9)], 32), ([3001] * 33, 1)]
+    for lengths, splits_per_sm in batches:
+        problem, call = with_lengths(lengths, kv_quant=kv_quant, **CASES[case])
+        lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
+        call, config = dataclasses.replace(call, lse=lse), config_of(tile, splits_per_sm)
+        assert kernel_names(problem, config, call, target)[1] == "combine_pieces"
+        assert_solves(problem, config, call, target, repeats=3 if device == "cuda" else 1)
+
+
+def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, target):
+    problem, call = with_lengths([1, 16 * 35], head_dim=16, heads=1)
+    assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, target, repeats=1)
+
+
+def places_of(problem, config, call, target):
+    """Each sequence's first slot and number of pieces."""
+    attend, _ = ATTENTION.plan(problem, config, call, target)
+    places = torch.full((problem.batch, 2), -1, dtype=torch.int32, device=call.q.device)
+    arguments = attend.arguments | {"outputs": attend.arguments["outputs"]._replace(places=places)}
+    run_plan([dataclasses.replace(attend, arguments=arguments)])
+    return places.tolist(), problem.batch * attend.grid[1]
+
+
+@pytest.mark.parametrize("tile", VARIANTS)
+@pytest.mark.parametrize(
+    ("lengths", "pieces"),
+    [
+        ([192] * 4, [3] * 4),
+        ([20, 640, 64, 1], [1, 10, 1, 1]),
+        ([1] * 16 + [160] + [32] * 16, [1] * 16 + [3] + [1] * 16),
+    ],
+    ids=["equal", "skewed", "two teams"],
+)
+def test_pieces_follow_the_lengths_and_share_no_slot(with_lengths, target, tile, lengths, pieces):
+    problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
+    places, slots = places_of(problem, config_of(tile), call, target)
+    assert [count for _, count in places] == pieces
+    assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise([*places, (slots, 0)]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes", "first_kernel"),
+    [
+        ({}, {}, "balanced_tiled_attention"),
+        ({"batch": 1}, {}, "tiled_attention"),
+        ({"seqlen": 1024}, {}, "tiled_attention"),
+        ({"window": [255, 0]}, {}, "tiled_attention"),
+        ({"bias": "mask"}, {}, "tiled_attention"),
+        ({"batch": 2**16, "heads": 16}, {}, "tiled_attention"),
+        ({}, {"seqused_k": None}, "tiled_attention"),
+        ({}, {"num_splits": 2}, "tiled_attention"),
+    ],
+    ids=str,
+)
+def test_only_long_batches_with_lengths_are_balanced(target, fields, changes, first_kernel):
+    sizes = {"phase": "decode", "batch": 4, "seqlen": 4096, "heads": 8, "head_dim": 64}
+    problem = AttentionProblem.from_fields(sizes | fields)
+    call = dataclasses.replace(ATTENTION.make_inputs(problem, "meta", 0), **changes)
+    assert kernel_names(problem, config_of(TILED), call, target)[0] == first_kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:autotune skips")
+@pytest.mark.parametrize("kv_quant", ["none", "q8_0"])
+def test_a_captured_call_is_balanced_anew_at_each_replay(kv_quant):
+    q, (k, v) = randn(5, 1, 32, 128, device="cuda"), torch.randn(2, 5, 9000, 8, 128, device="cuda").half()
+    k, v = (part if kv_quant == "none" else autotune.quantize_kv(part, kv_quant) for part in (k, v))
+    lengths = int32([0] * 5, "cuda")
+    assert (autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths) == 0).all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+    for ends in ([9000, 3, 0, 500, 77], [1, 8999, 4000, 0, 8999]):
+        lengths.copy_(int32(ends, "cuda"))
+        graph.replay()
+        for index, end in enumerate(ends):
+            own = slice(index, index + 1)
+            assert_attention(out[own], q[own], k[own, :end], v[own, :end])
