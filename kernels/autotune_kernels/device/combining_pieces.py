@@ -54,7 +54,6 @@ def combine_pieces(
     batch, row = divide(tl.program_id(0), slot_rows)
     token, head = divide(row, head_count)
     await_earlier_kernels(DEPENDENT_LAUNCH)
-    admit_next_kernel(DEPENDENT_LAUNCH)
     first_slot, count = tl.load(shares.places + 2 * batch), tl.load(shares.places + 2 * batch + 1)
     if cu_seqlens_q is not None:
         token += tl.load(cu_seqlens_q + batch)
@@ -66,6 +65,8 @@ def combine_pieces(
         total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, FEW_PIECES, DIM)
     else:
         total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, MANY_PIECES, DIM)
+    # Not sooner: these programs fill the card, and the next kernel's would crowd where the first ones end.
+    admit_next_kernel(DEPENDENT_LAUNCH)
     # A packed output has a batch stride of 0.
     one_row = tl.zeros([1], tl.int32)
     tokens, heads, wanted = token + one_row, head + one_row, one_row == 0
