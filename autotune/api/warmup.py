@@ -15,6 +15,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_sweeps import load_workload
@@ -42,7 +43,7 @@ def warmup(workload: Source | Sequence[Source], device: torch.device | str | int
     if gpu is None or not gpu.is_local:
         warn_once("autotune.warmup has nothing to compile: kernels are compiled only for an NVIDIA GPU")
         return
-    ladder = dict.fromkeys(shorter for problem in problems for shorter in _with_shorter_lengths(problem))
+    ladder = dict.fromkeys(rung for problem in problems for rung in _ladder(problem))
     for_each_in_threads(list(ladder), gpu, lambda problem: _load_all_forms(problem, gpu))
 
 
@@ -79,6 +80,14 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
     if named != torch.device("cuda"):
         return named
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
+    """A long decode has one binary for a lone sequence, and another for a batch, which is balanced."""
+    for rung in _with_shorter_lengths(problem):
+        yield rung
+        if rung.phase == "decode" and rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
+            yield rung.replace(batch=2 if rung.batch == 1 else 1)
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

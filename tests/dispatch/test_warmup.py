@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from autotune.api.warmup import _with_shorter_lengths
+from autotune.api.warmup import _ladder
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import binary_key
@@ -20,9 +20,21 @@ def test_the_last_chunk_of_any_prompt_finds_its_default_compiled(arch, heads, he
     def binary_of(problem):
         return binary_key(ATTENTION.default_configs(problem, KNOWN_TARGETS[arch])[0])
 
-    warmed = set(map(binary_of, _with_shorter_lengths(chunk)))
+    warmed = set(map(binary_of, _ladder(chunk)))
     draw = random.Random(0)
     for _ in range(300):
         seqlen = round(chunk.seqlen ** draw.random())
         last = chunk.replace(seqlen=seqlen, q_len=round(min(chunk.q_len, seqlen) ** draw.random()))
         assert binary_of(last) in warmed, last.describe()
+
+
+@pytest.mark.parametrize("warmed_batch", [1, 8])
+def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch):
+    decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 256, "seqlen": 8192, "batch": warmed_batch})
+
+    def binary_of(problem):
+        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS["sm86"])[0])
+
+    others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (1, 3, 20) for seqlen in (700, 5000)}
+    assert len(others) == 2
+    assert others <= set(map(binary_of, _ladder(decode)))
