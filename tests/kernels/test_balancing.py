@@ -35,7 +35,7 @@ def target(device):
 
 @pytest.fixture
 def with_lengths(monkeypatch, device):
-    monkeypatch.setattr(tiling, "_FEWEST_KEYS_TO_BALANCE", 1)
+    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
 
     def make(lengths, **fields):
         sizes = {"phase": "decode", "batch": len(lengths), "seqlen": max(lengths), "min_seqlen": 1}
@@ -73,6 +73,28 @@ def test_against_the_reference(with_lengths, target, device, case, tile):
 def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, target):
     problem, call = with_lengths([1, 16 * 35], head_dim=16, heads=1)
     assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, target, repeats=1)
+
+
+@pytest.mark.ragged
+def test_an_append_to_padded_rows_of_a_cache(monkeypatch, device):
+    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+    (q, new_k, new_v), (k, v) = randn(3, 2, 2, 1, 32, device=device), randn(2, 3, 200, 1, 32, device=device)
+    rows, starts, ends = [2, 0], [5, 190], [198, 190]
+    where = {"cache_batch_idx": rows, "cache_leftpad": starts, "cache_seqlens": ends}
+    where = {name: int32(values, device) for name, values in where.items()}
+    out = autotune.flash_attn_with_kvcache(q, k, v, new_k, new_v, **where, causal=True)
+    for index, (row, start, end) in enumerate(zip(rows, starts, ends, strict=True)):
+        keys, values = (torch.cat([old[row, start:end], new[index]]) for old, new in ((k, new_k), (v, new_v)))
+        assert_attention(out[index], q[index], keys, values, causal=True)
+
+
+@pytest.mark.ragged
+def test_sequences_with_no_queries_or_too_many_do_not_harm_the_others(monkeypatch, device):
+    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+    q, (k, v) = randn(5, 1, 32, device=device), randn(2, 160, 1, 32, device=device)
+    query_starts, key_starts = int32([0, 1, 1, 5], device), int32([0, 70, 90, 160], device)
+    out = autotune.flash_attn_varlen_func(q, k, v, query_starts, key_starts, 1, 70)
+    assert_attention(out[:1], q[:1], k[:70], v[:70])
 
 
 def places_of(problem, config, call, target):

@@ -60,7 +60,7 @@ def problems(draw, longest, widest):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_any_config_solves_any_problem(device, shard, monkeypatch):
-    monkeypatch.setattr(tiling, "_FEWEST_KEYS_TO_BALANCE", 1)
+    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
     target = gpu_of(torch.device(device, 0)).target
 
     @seed(shard)

@@ -14,7 +14,7 @@ STAGING_BYTES = 256 * 2**20
 STAGING_TILE = 32
 PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
-_FEWEST_KEYS_TO_BALANCE = 1500
+FEWEST_KEYS_TO_BALANCE = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
@@ -129,7 +129,7 @@ def may_balance(problem: AttentionProblem, config: Config) -> bool:
     """Whether sequences are split by their lengths, if the call has any. That takes room for one split more."""
     if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
         return False
-    is_worth_it = problem.batch > 1 and problem.keys_read >= _FEWEST_KEYS_TO_BALANCE
+    is_worth_it = problem.batch > 1 and problem.keys_read >= FEWEST_KEYS_TO_BALANCE
     can_split = config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0
     return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
 

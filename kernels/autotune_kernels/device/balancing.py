@@ -123,6 +123,8 @@ def attend_to_piece(
     tl.store(shares.places + 2 * piece.batch, piece.slot - piece.number)
     tl.store(shares.places + 2 * piece.batch + 1, piece.out_of)
     sequence = locate_sequence(lengths, piece.batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
+    if sequence.q_len > sizes.q_len:  # a false bound, and its rows would overrun the slot
+        return
     left, right = window_of(piece, sequence, sizes, BLOCK_N)
     heads = sizes.kv_heads * SPEC.group_size
     first_row = (piece.slot * sizes.q_len - sequence.q_start).to(tl.int64) * heads
