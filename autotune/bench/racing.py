@@ -70,12 +70,16 @@ def held_bytes(problem: AttentionProblem) -> int:
     return sum(part.nbytes for part in (call.q, call.k, call.v, call.out))
 
 
-def race(lineup: Lineup, track: Track) -> dict[AttentionProblem, dict[str, Result]]:
+def race(
+    lineup: Lineup,
+    track: Track,
+    make_inputs: Callable[[AttentionProblem, str, int], AttentionCall] = ATTENTION.make_inputs,
+) -> dict[AttentionProblem, dict[str, Result]]:
     """A contender that fails or is wrong gets a reason in place of a time."""
     results: dict[AttentionProblem, dict[str, Result]] = {problem: {} for problem in lineup}
     entrants: list[_Entrant] = []
     for problem, contenders in lineup.items():
-        first = ATTENTION.make_inputs(problem, str(track.device), 0)
+        first = make_inputs(problem, str(track.device), 0)
         check = ATTENTION.checker(problem, first)
         spare_bytes = track.free_bytes // (3 * len(lineup))
         size = rotation_size(ATTENTION.bytes_moved(problem), held_bytes(problem), track.l2_bytes, spare_bytes)

@@ -266,3 +266,18 @@ def test_peers_are_needed_only_up_to_the_head_size_that_they_run(script, full_ro
     verdicts = verdicts_of(script, full_rows)
     assert verdicts["prefill, nine shapes"][2] == "met"
     assert verdicts["148 fmha problems in fp16 and int8"][2] == "INCOMPLETE: no time for cudnn"
+
+
+def test_the_ragged_decode_script_checks_and_times_each_contender(track, monkeypatch):
+    script, seen = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ragged_decode.py")), []
+
+    def dispatched(problem, call):
+        seen.append(call.seqused_k.tolist())
+        return track.clock.taking(2)(problem, call)
+
+    monkeypatch.setattr(ours, "dispatched", dispatched)
+    monkeypatch.setattr(ours, "with_config", lambda config, gpu: track.clock.taking(3))
+    shape = {"phase": "decode", "batch": 2, "seqlen": 40, "heads": 2, "kv_heads": 1, "head_dim": 32}
+    _fa3, *own = script["times"](shape, [40, 7], track)
+    assert [result.latency_us for result in own] == pytest.approx([2000, 3000] * 3)
+    assert {tuple(lengths) for lengths in seen} == {(40, 7)}
