@@ -33,7 +33,7 @@ from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import TILED, Tiling, partial_bytes
+from autotune_kernels.attention.tiling import TILED, Tiling, may_balance, partial_bytes
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Json
 from autotune_sweeps import load_workload
@@ -136,9 +136,10 @@ def decode_targets(rows: Rows, device: str) -> Iterator[Target]:
             yield against_fastest(f"{name}, four shapes", rows, in_formats(DECODE, name), 1.0)
     groups = in_formats((LONG_DECODE[1].replace(heads=q, kv_heads=kv) for q, kv in ((28, 4), (64, 8))), "q8_0", "q4_0")
     yield against_fastest("q8_0 and q4_0 with 28/4 and 64/8 heads", rows, groups, 1.0)
-    contiguous = in_formats(LONG_DECODE[1:], UNQUANTIZED, "q8_0")
+    contiguous = in_formats(LONG_DECODE, UNQUANTIZED, "q8_0", "q4_0")
     ratios = [over(our_time(rows, problem), our_time(rows, problem.replace(page_size=16))) for problem in contiguous]
-    yield Target("pages of 16, against our contiguous cache", ratios, 0.90)
+    note = " ".join(f"{ratio or 0:.2f}" for ratio in ratios)
+    yield Target("pages of 16, two long shapes, against our contiguous cache", ratios, 0.90, note=note)
 
 
 def prefill_targets(rows: Rows) -> Iterator[Target]:
@@ -274,7 +275,7 @@ def memory_target(rows: Rows, track: Track | None) -> Target:
         return Target(work, [], 1.0)
     ratios = []
     for problem, row in decodes.items():
-        splits = Tiling.of(problem, row["config"], track.gpu.target).splits
+        splits = Tiling.of(problem, row["config"], track.gpu.target).splits + may_balance(problem, row["config"])
         ratios.append((splits * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
     return Target(
         work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"

@@ -133,7 +133,8 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
         # Dequantizing needs more programs to hide it, and a large batch more again for them to end together.
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
         splits_per_sm = (8 if is_crowded else 3) if problem.is_quantized else 2
-        return _tiled(block_m, 64 if width <= 128 else 32, 4, 3, False, False, splits_per_sm)
+        stages = 5 if problem.page_size else 3  # half of them go to fetching the block table
+        return _tiled(block_m, 64 if width <= 128 else 32, 4, stages, False, False, splits_per_sm)
     staged = problem.is_quantized and problem.phase == "prefill" and rows > 256
     if width <= 128:
         return _tiled(64, 64, 4, 3, False, staged, 2 if problem.phase == "decode" else 1)
