@@ -81,6 +81,11 @@ def test_other_lengths_of_a_tuned_model_get_a_neighbour(monkeypatch, phase, seql
     assert served_on_the_tables_card(monkeypatch, **fields)[0].source == "nearest"
 
 
+def test_the_tables_card_gets_a_measured_winner_for_each_preset_problem(monkeypatch):
+    problems = problems_shipped_for("sm90")
+    assert {served_on_the_tables_card(monkeypatch, **each.to_json())[0].source for each in problems} == {"measured"}
+
+
 @pytest.mark.gpu
 def test_an_empty_database_serves_the_presets_from_the_package(monkeypatch):
     from autotune.bench.public import public_call
