@@ -82,8 +82,11 @@ def test_other_lengths_of_a_tuned_model_get_a_neighbour(monkeypatch, phase, seql
 
 
 def test_the_tables_card_gets_a_measured_winner_for_each_preset_problem(monkeypatch):
-    problems = problems_shipped_for("sm90")
-    assert {served_on_the_tables_card(monkeypatch, **each.to_json())[0].source for each in problems} == {"measured"}
+    monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
+    op, device = load_op(ATTENTION_OP), shipped_winners("sm90")[0].device
+    gpu = Gpu(device, target_of(device))
+    choices = [next(lookup.choices(op, problem, gpu)) for problem in problems_shipped_for("sm90")]
+    assert {(choice.source, "shipped" in choice.reason) for choice in choices} == {("measured", True)}
 
 
 @pytest.mark.gpu
