@@ -6,7 +6,7 @@ import math
 import pytest
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.tiling import PARTIALS_BYTES, STAGING_BYTES, Tiling, may_balance, partial_bytes
+from autotune_kernels.attention.tiling import PARTIALS_BYTES, STAGING_BYTES, Tiling, partial_bytes
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import KNOWN_TARGETS
@@ -54,14 +54,6 @@ def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memo
     grids = {(each["block_n"], Tiling.of(problem, each, target).splits) for each in ATTENTION.space(problem, target)}
     assert {(64, 1), (32, 2)} <= grids
     assert (32, 1) not in grids
-
-
-@pytest.mark.parametrize(
-    ("batch", "seqlen", "choices"), [(32, 8192, {True, False}), (4, 8192, {True}), (32, 1024, {False})]
-)
-def test_balancing_is_a_choice_for_a_batch_that_fills_the_card(batch, seqlen, choices):
-    problem = ATTENTION.problem_from_json({"phase": "decode", "head_dim": 128, "seqlen": seqlen, "batch": batch})
-    assert {may_balance(problem, each) for each in ATTENTION.space(problem, KNOWN_TARGETS["sm90"])} == choices
 
 
 def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):

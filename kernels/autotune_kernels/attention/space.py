@@ -3,7 +3,7 @@
 Every config has `variant`, `block_m` rows and `block_n` keys a tile, `stages` of prefetch, `staged` (K and V are first
 dequantized or gathered into scratch), and `splits_per_sm`: the keys are split until there are that many programs for
 each multiprocessor, so that one config suits other batches and cards. `Tiling` may split further, to fill a last wave.
-0 is a binary that never splits, and so never balances a decode.
+0 is a binary that never splits.
 """
 
 import functools
@@ -21,7 +21,6 @@ from autotune_kernels.attention.tiling import (
     next_power_of_two,
     padded_width,
     query_stages,
-    suits_balancing,
     tile_widths,
 )
 from autotune_kernels.kv.formats import KV_FORMATS
@@ -181,11 +180,8 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
     rows = next_power_of_two(problem.q_len * problem.group_size)
     k_width, v_width = tile_widths(problem)
     stage_choices = (3, 5, 7) if problem.page_size else (2, 3, 4)
-    # A batch that fills the card unsplit may do without balancing, which only costs where lengths are equal.
-    fills_card = problem.batch * problem.kv_heads >= target.multiprocessors
-    split_choices = _SPLITS_PER_SM if fills_card and suits_balancing(problem) else _SPLITS_PER_SM[1:]
     for block_m, block_n, warps, stages, splits in itertools.product(
-        sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, split_choices
+        sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, _SPLITS_PER_SM[1:]
     ):
         config = _tiled(block_m, block_n, warps, stages, False, False, splits)
         values_per_thread = block_n * (k_width + v_width) // (32 * warps)

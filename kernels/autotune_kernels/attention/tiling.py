@@ -125,16 +125,13 @@ def partial_bytes(problem: AttentionProblem) -> int:
     return 4 * problem.batch * problem.q_len * problem.heads * (problem.v_head_dim + 2)
 
 
-def suits_balancing(problem: AttentionProblem) -> bool:
-    if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
-        return False
-    has_room = 2 * partial_bytes(problem) <= PARTIALS_BYTES
-    return has_room and problem.batch > 1 and problem.keys_read >= FEWEST_KEYS_TO_BALANCE
-
-
 def may_balance(problem: AttentionProblem, config: Config) -> bool:
     """Whether sequences are split by their lengths, if the call has any. That takes room for one split more."""
-    return config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0 and suits_balancing(problem)
+    if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
+        return False
+    is_worth_it = problem.batch > 1 and problem.keys_read >= FEWEST_KEYS_TO_BALANCE
+    can_split = config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0
+    return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
 
 
 def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:
