@@ -19,7 +19,9 @@ def applies(problem: AttentionProblem, config: Config, call: AttentionCall) -> b
     return has_lengths and not call.num_splits and may_balance(problem, config)
 
 
-def launches(problem: AttentionProblem, call: AttentionCall, even: Launch, kernel: Any) -> list[Launch]:
+def launches(
+    problem: AttentionProblem, call: AttentionCall, even: Launch, kernel: Any, options: dict[str, bool]
+) -> list[Launch]:
     """`kernel` is the balanced form of `even`'s."""
     programs, splits = even.grid
     rows = problem.batch * problem.q_len * problem.heads
@@ -46,8 +48,8 @@ def launches(problem: AttentionProblem, call: AttentionCall, even: Launch, kerne
         "DIM": problem.v_head_dim,
         "DEPENDENT_LAUNCH": spec.dependent_launch,
     }
-    options = {"num_warps": 1} | ({"launch_pdl": True} if spec.dependent_launch else {})
+    combining_grid = (rows, ceil_div(problem.v_head_dim, CHANNELS.value))
     return [
         Launch(kernel, (programs, splits + 1), attending, even.options),
-        Launch(combine_pieces, (rows, ceil_div(problem.v_head_dim, CHANNELS.value)), combining, options),
+        Launch(combine_pieces, combining_grid, combining, {**options, "num_warps": 1}),
     ]
