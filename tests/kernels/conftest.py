@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from autotune_kernels.attention import tiling
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -17,3 +19,8 @@ def fresh_memory_is_nan(monkeypatch):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     monkeypatch.setattr(torch, "empty", poisoned)
+
+
+@pytest.fixture
+def short_caches_are_balanced(monkeypatch):
+    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)

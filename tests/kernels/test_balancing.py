@@ -8,7 +8,7 @@ import torch
 
 import autotune
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import inputs, tiling
+from autotune_kernels.attention import inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.launching import run_plan
@@ -34,9 +34,7 @@ def target(device):
 
 
 @pytest.fixture
-def with_lengths(monkeypatch, device):
-    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
-
+def with_lengths(monkeypatch, device, short_caches_are_balanced):
     def make(lengths, **fields):
         sizes = {"phase": "decode", "batch": len(lengths), "seqlen": max(lengths), "min_seqlen": 1}
         problem = AttentionProblem.from_fields(sizes | {"heads": 2, "kv_heads": 1, "head_dim": 64} | fields)
@@ -76,8 +74,7 @@ def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, targe
 
 
 @pytest.mark.ragged
-def test_an_append_to_padded_rows_of_a_cache(monkeypatch, device):
-    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+def test_an_append_to_padded_rows_of_a_cache(device, short_caches_are_balanced):
     (q, new_k, new_v), (k, v) = randn(3, 2, 2, 1, 32, device=device), randn(2, 3, 200, 1, 32, device=device)
     rows, starts, ends = [2, 0], [5, 190], [198, 190]
     where = {"cache_batch_idx": rows, "cache_leftpad": starts, "cache_seqlens": ends}
@@ -89,8 +86,7 @@ def test_an_append_to_padded_rows_of_a_cache(monkeypatch, device):
 
 
 @pytest.mark.ragged
-def test_sequences_with_no_queries_or_too_many_do_not_harm_the_others(monkeypatch, device):
-    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+def test_sequences_with_no_queries_or_too_many_do_not_harm_the_others(device, short_caches_are_balanced):
     q, (k, v) = randn(5, 1, 32, device=device), randn(2, 160, 1, 32, device=device)
     query_starts, key_starts = int32([0, 1, 1, 5], device), int32([0, 70, 90, 160], device)
     out = autotune.flash_attn_varlen_func(q, k, v, query_starts, key_starts, 1, 70)

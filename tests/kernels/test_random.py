@@ -8,7 +8,6 @@ from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import tiling
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.kv.formats import KV_FORMATS
@@ -59,8 +58,7 @@ def problems(draw, longest, widest):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_any_config_solves_any_problem(device, shard, monkeypatch):
-    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+def test_any_config_solves_any_problem(device, shard, short_caches_are_balanced):
     target = gpu_of(torch.device(device, 0)).target
 
     @seed(shard)

@@ -3,13 +3,14 @@
 import dataclasses
 
 import pytest
+import torch
 
 from autotune.devices import local_gpu
+from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention import tiling
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.device.staging import stage_kv
-from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.solving import assert_solves
 
 
@@ -30,7 +31,7 @@ CACHES = {"codes": {"kv_quant": "q8_0"}, "ragged pages": {"page_size": 16, "varl
 def test_tiled(monkeypatch, device, cache, num_splits):
     sizes = {"batch": 3, "heads": 2, "kv_heads": 1, "head_dim": 32, "q_len": 18, "seqlen": 150}
     problem = AttentionProblem.from_fields(sizes | CACHES[cache])
-    target = local_gpu(0).target if device == "cuda" else KNOWN_TARGETS["sm86"]
+    target = gpu_of(torch.device(device, 0)).target
     config = next(each for each in ATTENTION.default_configs(problem, target) if each["variant"] == tiling.TILED)
     call = dataclasses.replace(ATTENTION.make_inputs(problem, device, 0), num_splits=num_splits)
     assert_solves_two_heads_at_a_time(monkeypatch, problem, config | {"staged": True}, call, target)

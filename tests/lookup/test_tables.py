@@ -55,10 +55,15 @@ def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeyp
         assert {answer.device.arch for answer in answers} == {arch}
 
 
-def served_on_the_tables_card(monkeypatch, **fields):
+def the_tables_card(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    op, device = load_op(ATTENTION_OP), shipped_winners("sm90")[0].device
-    problem, gpu = op.problem_from_json(fields), Gpu(device, target_of(device))
+    device = shipped_winners("sm90")[0].device
+    return Gpu(device, target_of(device))
+
+
+def served_on_the_tables_card(monkeypatch, **fields):
+    op, gpu = load_op(ATTENTION_OP), the_tables_card(monkeypatch)
+    problem = op.problem_from_json(fields)
     choice = next(lookup.choices(op, problem, gpu))
     return choice, Tiling.of(problem, choice.config, gpu.target)
 
@@ -82,9 +87,7 @@ def test_other_lengths_of_a_tuned_model_get_a_neighbour(monkeypatch, phase, seql
 
 
 def test_the_tables_card_gets_a_measured_winner_for_each_preset_problem(monkeypatch):
-    monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    op, device = load_op(ATTENTION_OP), shipped_winners("sm90")[0].device
-    gpu = Gpu(device, target_of(device))
+    op, gpu = load_op(ATTENTION_OP), the_tables_card(monkeypatch)
     choices = [next(lookup.choices(op, problem, gpu)) for problem in problems_shipped_for("sm90")]
     assert {(choice.source, "shipped" in choice.reason) for choice in choices} == {("measured", True)}
 
