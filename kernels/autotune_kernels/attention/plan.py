@@ -1,5 +1,6 @@
 """The launches that solve an attention problem under a config."""
 
+import dataclasses
 import functools
 import importlib
 from typing import Any
@@ -161,6 +162,10 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
             raise UnsupportedError(
                 f"the {variant} variant needs rows of {name} that are 4n bytes apart, and start as aligned as that"
             )
+    if problem.page_size and arguments["lengths"].cache_leftpad is not None and problem.reach[0] == UNBOUNDED:
+        # Tiles start where a run of a page does, so the padding before the first key has to be masked.
+        spec = dataclasses.replace(arguments["SPEC"], left_bounded=True)
+        arguments = {**arguments, "SPEC": spec, "window_left": problem.seqlen}
     constants = {
         "K": _cache_spec(problem.k_quant, problem.head_dim, 16, False),
         "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),

@@ -43,13 +43,15 @@ class Piece(NamedTuple):
 
 
 @triton.jit
-def first_seen_key(sequence: Sequence, sizes: Sizes) -> tl.tensor:
-    return tl.maximum(sequence.diagonal - sizes.window_left, 0)
+def first_tile_key(sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """The first key that is seen, moved back to where a tile would straddle no more pages than it must."""
+    STEP: tl.constexpr = max(min(SPEC.page_size, BLOCK_N), 1)
+    return tl.maximum(sequence.diagonal - sizes.window_left, 0) // STEP * STEP
 
 
 @triton.jit
-def seen_tiles(sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(tl.maximum(sequence.k_len - first_seen_key(sequence, sizes), 0), BLOCK_N)
+def seen_tiles(sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.maximum(sequence.k_len - first_tile_key(sequence, sizes, BLOCK_N, SPEC), 0), BLOCK_N)
 
 
 @triton.jit
@@ -65,7 +67,7 @@ def find_piece(
     is_member = lanes < members
     batches = first_batch + tl.where(is_member, lanes, 0)
     sequences = locate_sequence(lengths, batches, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
-    tiles = tl.where(is_member, seen_tiles(sequences, sizes, BLOCK_N), 0)
+    tiles = tl.where(is_member, seen_tiles(sequences, sizes, BLOCK_N, SPEC), 0)
 
     # No sequence gets a whole piece more than its share, which is what its one spare slot is for.
     piece_tiles = tl.maximum(tl.cdiv(tl.sum(tiles, 0), members * (tl.num_programs(1) - 1)), 1)
@@ -83,10 +85,13 @@ def find_piece(
 
 
 @triton.jit
-def window_of(piece: Piece, sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def window_of(
+    piece: Piece, sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The keys before and after a query's position. One side is negative where the piece lies wholly on the other."""
-    share, left_over = divide(seen_tiles(sequence, sizes, BLOCK_N), piece.out_of)
-    begin = first_seen_key(sequence, sizes) + (piece.number * share + tl.minimum(piece.number, left_over)) * BLOCK_N
+    share, left_over = divide(seen_tiles(sequence, sizes, BLOCK_N, SPEC), piece.out_of)
+    first_tile = piece.number * share + tl.minimum(piece.number, left_over)
+    begin = first_tile_key(sequence, sizes, BLOCK_N, SPEC) + first_tile * BLOCK_N
     end = begin + (share + (piece.number < left_over).to(tl.int32)) * BLOCK_N
     left = tl.where(piece.number == 0, sizes.window_left, sequence.diagonal - begin)
     right = tl.where(piece.number == piece.out_of - 1, sizes.window_right, end - 1 - sequence.diagonal)
@@ -125,7 +130,7 @@ def attend_to_piece(
     sequence = locate_sequence(lengths, piece.batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
     if sequence.q_len > sizes.q_len:  # a false bound, and its rows would overrun the slot
         return
-    left, right = window_of(piece, sequence, sizes, BLOCK_N)
+    left, right = window_of(piece, sequence, sizes, BLOCK_N, SPEC)
     heads = sizes.kv_heads * SPEC.group_size
     first_row = (piece.slot * sizes.q_len - sequence.q_start).to(tl.int64) * heads
     # Built in place: in a variable, a tuple's constants would become tensors.

@@ -14,7 +14,15 @@ from autotune_kernels.device.arguments import Cache, CacheSpec, Lengths, Strided
 from autotune_kernels.device.hopper_handover import STAGES, Handover
 from autotune_kernels.device.hopper_rings import await_tile, await_vacancy, place_in, release_tile
 from autotune_kernels.device.transposed_jobs import Job
-from autotune_kernels.device.transposed_loading import SCALES, fetch_tile, first_word, next_stage, parts_of, tile_at
+from autotune_kernels.device.transposed_loading import (
+    SCALES,
+    fetch_tile,
+    first_word,
+    locate_runs,
+    next_stage,
+    parts_of,
+    tile_at,
+)
 
 
 @gluon.jit
@@ -101,17 +109,21 @@ def feed_by_threads(
 ) -> None:
     """For pages, and for rows of scales too short for TMA. Its instructions slow the other warpgroups by about 2%."""
     k_buffers, v_buffers = buffers
+    KEYS: gl.constexpr = k_buffers[0].shape[1]
     for first_tile in range(STAGES):
-        fetch_tile(tile_at(k_buffers, first_tile), k, lengths, job, first_tile, K, SPEC)
+        runs = locate_runs(lengths, job, first_tile, KEYS, SPEC)
+        fetch_tile(tile_at(k_buffers, first_tile), k, job, runs, True, K, SPEC)
         if first_tile < STAGES - 1:
-            fetch_tile(tile_at(v_buffers, first_tile), v, lengths, job, first_tile, V, SPEC)
+            fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, True, V, SPEC)
     async_copy.wait_group(0)
     mbarrier.arrive(handover.started.index(0))
     previous_stage, stage = STAGES - 1, 0
     for tile in range(job.tiles):
         await_tile(handover.weights, tile)
-        fetch_tile(tile_at(v_buffers, previous_stage), v, lengths, job, tile + STAGES - 1, V, SPEC)
-        fetch_tile(tile_at(k_buffers, stage), k, lengths, job, tile + STAGES, K, SPEC)
+        runs = locate_runs(lengths, job, tile + STAGES - 1, KEYS, SPEC)
+        fetch_tile(tile_at(v_buffers, previous_stage), v, job, runs, False, V, SPEC)
+        runs = locate_runs(lengths, job, tile + STAGES, KEYS, SPEC)
+        fetch_tile(tile_at(k_buffers, stage), k, job, runs, False, K, SPEC)
         async_copy.wait_group(0)
         release_tile(handover.weights, tile)
         previous_stage, stage = stage, next_stage(k_buffers, stage)

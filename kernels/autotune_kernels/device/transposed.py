@@ -23,8 +23,10 @@ from autotune_kernels.device.transposed_jobs import (
     store_tile,
 )
 from autotune_kernels.device.transposed_loading import (
+    Runs,
     dequantize,
     fetch_tile,
+    locate_runs,
     make_buffers,
     next_stage,
     read_tile,
@@ -41,9 +43,8 @@ def take_planes(
     buffers: gl.tuple,
     stage: gl.tensor,
     cache: Cache,
-    lengths: Lengths,
     job: Job,
-    tile: gl.tensor,
+    refill: Runs,
     LAYOUT: gl.constexpr,
     CACHE: gl.constexpr,
     SPEC: gl.constexpr,
@@ -53,7 +54,7 @@ def take_planes(
     async_copy.wait_group(2 * STAGES - 1)
     parts = tile_at(buffers, stage)
     held = read_tile(parts, LAYOUT)
-    fetch_tile(parts, cache, lengths, job, tile + STAGES, CACHE, SPEC)
+    fetch_tile(parts, cache, job, refill, False, CACHE, SPEC)
     return dequantize(held, CACHE)
 
 
@@ -120,9 +121,13 @@ def transposed_attention(
     if not has_rows(job, SPEC):
         return
     k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
+    # The block table is read a tile before it is needed, which hides the wait for it.
+    runs = locate_runs(lengths, job, 0, BLOCK_N, SPEC)
     for first_tile in gl.static_range(STAGES):
-        fetch_tile(tile_at(k_buffers, first_tile), k, lengths, job, first_tile, K, SPEC)
-        fetch_tile(tile_at(v_buffers, first_tile), v, lengths, job, first_tile, V, SPEC)
+        next_runs = locate_runs(lengths, job, first_tile + 1, BLOCK_N, SPEC)
+        fetch_tile(tile_at(k_buffers, first_tile), k, job, runs, first_tile == 0, K, SPEC)
+        fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, first_tile == 0, V, SPEC)
+        runs = next_runs
 
     rows = (load_queries(q, job, 0, BLOCK_M, K.dim, SPEC),)
     scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
@@ -137,14 +142,16 @@ def transposed_attention(
         total += (gl.zeros([V_WORDS, BLOCK_M], gl.float32, PRODUCT),)
     stage = 0
     for tile in range(job.tiles):
-        scores, scale_left = score(take_planes(k_buffers, stage, k, lengths, job, tile, LEFT, K, SPEC), queries), scale
+        next_runs = locate_runs(lengths, job, tile + STAGES + 1, BLOCK_N, SPEC)
+        scores, scale_left = score(take_planes(k_buffers, stage, k, job, runs, LEFT, K, SPEC), queries), scale
         if terms.scale_first:
             scores, scale_left = scores * scale[:, None], gl.full_like(scale, 1.0)
         scores = mask_scores(scores, terms, job, tile, SPEC)
         weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
-        values = take_planes(v_buffers, stage, v, lengths, job, tile, V_LAYOUT, V, SPEC)
+        values = take_planes(v_buffers, stage, v, job, runs, V_LAYOUT, V, SPEC)
         total = add_values(total, shrink, weights, values)
         stage = next_stage(k_buffers, stage)
+        runs = next_runs
 
     async_copy.wait_group(0)
     admit_next_kernel(SPEC.dependent_launch)

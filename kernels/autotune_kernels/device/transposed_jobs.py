@@ -17,14 +17,21 @@ from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Size
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
 from autotune_kernels.device.results import store_results
 
+PAGE_RUN = gl.constexpr(16)
+"""The smallest page. So a run of this many tokens, from a multiple of it on, lies in one page."""
+
 
 class Job(NamedTuple):
-    """The keys [begin, end), in `tiles` tiles. Every row sees the whole of the tiles [clear_begin, clear_end)."""
+    """The keys [begin, end), in `tiles` tiles. Every row sees the whole of the tiles [clear_begin, clear_end).
+
+    In a paged cache `begin` is where a run starts, which may be before the `first_seen` key of any row.
+    """
 
     sequence: Any
     sizes: Any
     kv_head: Any
     first_row: Any
+    first_seen: Any
     begin: Any
     end: Any
     tiles: Any
@@ -38,13 +45,21 @@ def locate_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: g
     batch, kv_head = divide(sizes.first_head + slot, sizes.kv_heads)
     sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
     first_row = row_tile * BLOCK_M
+    first_token = first_row // SPEC.group_size
     last_token = gl.minimum((first_row + BLOCK_M - 1) // SPEC.group_size, sequence.q_len - 1)
-    begin, end, clear_begin, clear_end = key_tiles(
-        sequence, first_row // SPEC.group_size, last_token, sizes.window_left, sizes.window_right, BLOCK_N, SPEC
-    )
+    left, right = sizes.window_left, sizes.window_right
+    begin, end, clear_begin, clear_end = key_tiles(sequence, first_token, last_token, left, right, BLOCK_N, SPEC)
+    clear_begin, clear_end = (clear_begin - begin) // BLOCK_N, (clear_end - begin) // BLOCK_N
+    first_seen = visible_keys(sequence, first_token, left, right, SPEC)[0]
+    if SPEC.page_size > 0 and SPEC.left_bounded:
+        # All splits move back alike, and the last one keeps its end.
+        lead = gl.where(begin < end, (sequence.k_start + begin) % PAGE_RUN, 0)
+        is_last = end == visible_keys(sequence, last_token, left, right, SPEC)[1]
+        begin, end = begin - lead, gl.where(is_last, end, end - lead)
+        clear_begin += (lead > 0).to(gl.int32)
     tiles = gl.cdiv(gl.maximum(end - begin, 0), BLOCK_N)
-    clear_begin, clear_end = (clear_begin - begin) // BLOCK_N, gl.minimum((clear_end - begin) // BLOCK_N, tiles)
-    return Job(sequence, sizes, kv_head, first_row, begin, end, tiles, clear_begin, clear_end)
+    clear_end = gl.minimum(clear_end, tiles)
+    return Job(sequence, sizes, kv_head, first_row, first_seen, begin, end, tiles, clear_begin, clear_end)
 
 
 @gluon.jit

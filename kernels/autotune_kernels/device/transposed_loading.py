@@ -4,6 +4,8 @@ A tile is a tuple of its format's parts, each [keys, 16-bit words]: the codes, t
 fifth bits as there are.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -11,10 +13,18 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from autotune_kernels.device.addressing import key_rows, locate_keys, row_offsets
 from autotune_kernels.device.arguments import Cache, CacheSpec, Lengths, Strided
 from autotune_kernels.device.kv_loading import scaled_plane
-from autotune_kernels.device.transposed_jobs import Job
+from autotune_kernels.device.transposed_jobs import PAGE_RUN, Job
 
 SCALES, FIFTH_BITS = gl.constexpr(32), gl.constexpr(16)
 """Parts are known by the channels that one of their words serves."""
+
+
+class Runs(NamedTuple):
+    """Where a tile lies: the (batch, token) of its first key, or in a paged cache the (page, slot) of each run."""
+
+    first_key: Any
+    batch: Any
+    token: Any
 
 
 @gluon.constexpr_function
@@ -40,9 +50,29 @@ def buffer_layout(words: int, for_tma: bool) -> gl.SwizzledSharedLayout | gl.NVM
 
 
 @gluon.constexpr_function
-def copy_layout(words: int, warps: int) -> gl.BlockedLayout:
-    lanes = min(max(words // 8, 1), 32)
-    return gl.BlockedLayout([1, min(words, 8)], [32 // lanes, lanes], [warps, 1], [1, 0])
+def keys_at_once(keys: int, words: int, warps: int) -> int:
+    """Of each run, in one copy instruction. A thread copies up to 8 words."""
+    run_threads = 32 * warps * PAGE_RUN.value // keys
+    return min(max(run_threads // max(words // 8, 1), 1), PAGE_RUN.value)
+
+
+@gluon.constexpr_function
+def copy_layout(keys: int, words: int, warps: int) -> gl.DistributedLinearLayout:
+    """All of a thread's keys lie in one run, the same for every part, so it needs one entry of the block table."""
+    along_row = [[0, 1 << bit] for bit in range(words.bit_length() - 1)]
+    along_keys = [[1 << bit, 0] for bit in range(keys.bit_length() - 1)]
+    within_run = along_row[3:] + [step for step in along_keys if step[0] < PAGE_RUN.value]
+    runs = [step for step in along_keys if step[0] >= PAGE_RUN.value]
+    spread = 4 + warps.bit_length() - len(runs)
+    threads = (within_run + [[0, 0]] * spread)[:spread] + runs
+    return gl.DistributedLinearLayout(along_row[:3] + within_run[spread:], threads[:5], threads[5:], [], [keys, words])
+
+
+@gluon.constexpr_function
+def runs_layout(keys: int, warps: int) -> gl.SliceLayout:
+    """Gives each thread the run that `copy_layout` does."""
+    of_warp = keys // PAGE_RUN.value // warps
+    return gl.SliceLayout(1, gl.BlockedLayout([1, 1], [of_warp, 32 // of_warp], [warps, 1], [1, 0]))
 
 
 @gluon.jit
@@ -71,29 +101,48 @@ def next_stage(buffers: gl.tuple, stage: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def fetch_part(
-    buffer: gl.shared_memory_descriptor,
-    tensor: Strided,
-    lengths: Lengths,
-    job: Job,
-    tile: gl.tensor,
-    FIRST_WORD: gl.constexpr,
-    SPEC: gl.constexpr,
-) -> None:
-    KEYS: gl.constexpr = buffer.shape[0]
-    LAYOUT: gl.constexpr = copy_layout(buffer.shape[1], gl.num_warps())
-    AT_ONCE: gl.constexpr = LAYOUT.threads_per_warp[0] * LAYOUT.warps_per_cta[0]
-    ALIGNMENT_BYTES: gl.constexpr = 2 * tensor.alignment
-    first_key, steps = job.begin + tile * KEYS, gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
-    # A thread's keys are a constant distance apart. Kept apart from its first key, that needs no registers.
-    first_steps, distances = steps % AT_ONCE, steps // AT_ONCE * AT_ONCE
-    present = distances < job.end - first_key - first_steps
+def locate_runs(lengths: Lengths, job: Job, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Runs:
+    first_key = job.begin + tile * KEYS
+    steps = PAGE_RUN * gl.arange(0, KEYS // PAGE_RUN, runs_layout(KEYS, gl.num_warps()))
+    present = steps < job.end - first_key
     batch, token = locate_keys(
         lengths.block_table, job.sizes.table_stride, job.sequence, first_key, steps, present, SPEC
     )
+    return Runs(first_key, batch, token)
+
+
+@gluon.jit
+def for_each_key(of_runs: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    by_run = steps.reshape(of_runs.shape[0], PAGE_RUN)
+    repeated, _ = gl.broadcast(gl.convert_layout(of_runs, gl.SliceLayout(1, by_run.type.layout), True)[:, None], by_run)
+    return gl.convert_layout(repeated.reshape(steps.shape), steps.type.layout, True)
+
+
+@gluon.jit
+def fetch_part(
+    buffer: gl.shared_memory_descriptor,
+    tensor: Strided,
+    job: Job,
+    runs: Runs,
+    FIRST_WORD: gl.constexpr,
+    MAY_LEAD: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    KEYS: gl.constexpr = buffer.shape[0]
+    LAYOUT: gl.constexpr = copy_layout(KEYS, buffer.shape[1], gl.num_warps())
+    DISTANCE_BITS: gl.constexpr = PAGE_RUN - keys_at_once(KEYS, buffer.shape[1], gl.num_warps())
+    ALIGNMENT_BYTES: gl.constexpr = 2 * tensor.alignment
+    steps = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
+    # A thread's keys are a constant distance apart. Kept apart from its first key, that needs no registers.
+    first_steps, distances = steps & ~DISTANCE_BITS, steps & DISTANCE_BITS
+    present = distances < job.end - runs.first_key - first_steps
+    batch, token = runs.batch, runs.token
+    if SPEC.page_size > 0:
+        batch, token = for_each_key(batch, steps), for_each_key(token & -PAGE_RUN, steps) + (first_steps & PAGE_RUN - 1)
+        if MAY_LEAD and SPEC.left_bounded:
+            present &= distances >= job.first_seen - runs.first_key - first_steps
     rows = key_rows(tensor, tensor.data.to(gl.pointer_type(gl.int16)), batch, token, job.kv_head, first_steps)
-    if lengths.block_table is None:
-        rows += row_offsets(tensor, 0, distances, 0)
+    rows += row_offsets(tensor, 0, distances, 0)
     # A view may start at any token, and of an address Triton by itself notices only whether 16 divides it.
     rows = gl.multiple_of(rows, ALIGNMENT_BYTES)
     words = FIRST_WORD + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
@@ -102,15 +151,18 @@ def fetch_part(
 
 @gluon.jit
 def fetch_tile(
-    parts: gl.tuple, cache: Cache, lengths: Lengths, job: Job, tile: gl.tensor, CACHE: gl.constexpr, SPEC: gl.constexpr
+    parts: gl.tuple, cache: Cache, job: Job, runs: Runs, MAY_LEAD: gl.constexpr, CACHE: gl.constexpr, SPEC: gl.constexpr
 ) -> None:
-    """Starts to copy one of the job's tiles, as one group of copies. Keys past the job's end become zeros."""
+    """Starts to copy one of the job's tiles, as one group of copies.
+
+    Keys past the job's end become zeros, and with MAY_LEAD, which its first tile needs, those before `first_seen`.
+    """
     PARTS: gl.constexpr = parts_of(CACHE)
     for part in gl.static_range(len(PARTS)):
         if PARTS[part] == SCALES:
-            fetch_part(parts[part], cache.block_scales, lengths, job, tile, first_word(CACHE, part), SPEC)
+            fetch_part(parts[part], cache.block_scales, job, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
         else:
-            fetch_part(parts[part], cache.rows, lengths, job, tile, first_word(CACHE, part), SPEC)
+            fetch_part(parts[part], cache.rows, job, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
     async_copy.commit_group()
 
 
