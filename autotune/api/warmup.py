@@ -15,7 +15,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE
+from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE, ceil_div
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_sweeps import load_workload
@@ -27,6 +27,8 @@ if HAS_TRITON:
 Source = str | os.PathLike[str]
 
 _MAX_THREADS = 16
+_CROWDING_HEADS = 256
+"""More KV heads in a batch than any card has multiprocessors."""
 
 
 def warmup(workload: Source | Sequence[Source], device: torch.device | str | int | None = None) -> None:
@@ -83,11 +85,11 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 
 
 def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
-    """A long decode has one binary for a lone sequence, and another for a batch, which is balanced."""
+    """A long decode has one binary for a lone sequence, another for a batch, and perhaps a third for a large one."""
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.phase == "decode" and rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
-            yield rung.replace(batch=2 if rung.batch == 1 else 1)
+            yield from (rung.replace(batch=batch) for batch in (1, 2, ceil_div(_CROWDING_HEADS, rung.kv_heads)))
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

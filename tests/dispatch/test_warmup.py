@@ -28,13 +28,14 @@ def test_the_last_chunk_of_any_prompt_finds_its_default_compiled(arch, heads, he
         assert binary_of(last) in warmed, last.describe()
 
 
-@pytest.mark.parametrize("warmed_batch", [1, 8])
-def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch):
+@pytest.mark.parametrize(("arch", "binaries"), [("sm86", 2), ("sm90", 3)])
+@pytest.mark.parametrize("warmed_batch", [1, 8, 64])
+def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, arch, binaries):
     decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 256, "seqlen": 8192, "batch": warmed_batch})
 
     def binary_of(problem):
-        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS["sm86"])[0])
+        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS[arch])[0])
 
     others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (1, 3, 20) for seqlen in (700, 5000)}
-    assert len(others) == 2
+    assert len(others) == binaries
     assert others <= set(map(binary_of, _ladder(decode)))

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.tiling import PARTIALS_BYTES, STAGING_BYTES, Tiling, partial_bytes
+from autotune_kernels.attention.tiling import PARTIALS_BYTES, STAGING_BYTES, Tiling, buffer_bytes, partial_bytes
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import KNOWN_TARGETS
@@ -47,13 +47,38 @@ def test_a_damaged_config_is_not_legal(damage):
     assert not ATTENTION.is_legal(PROBLEMS[0], {**ATTENTION.default_configs(PROBLEMS[0], target)[0], **damage}, target)
 
 
-@pytest.mark.parametrize(("batch", "seqlen"), [(32, 8192), (23, 9973)])
-def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memory(batch, seqlen):
+@pytest.mark.parametrize(("batch", "seqlen", "splits"), [(32, 8192, 1), (23, 9973, 2)])
+def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memory(batch, seqlen, splits):
     problem = ATTENTION.problem_from_json({"phase": "decode", "head_dim": 128, "seqlen": seqlen, "batch": batch})
     target = KNOWN_TARGETS["sm90"]
     grids = {(each["block_n"], Tiling.of(problem, each, target).splits) for each in ATTENTION.space(problem, target)}
-    assert {(64, 1), (32, 2)} <= grids
-    assert (32, 1) not in grids
+    assert {(64, splits), (32, 2 * splits)} <= grids
+    assert (32, splits) not in grids
+
+
+def decode_of(batch, **fields):
+    return ATTENTION.problem_from_json({"phase": "decode", "head_dim": 128, "seqlen": 9973, "batch": batch} | fields)
+
+
+@pytest.mark.parametrize("fields", [{}, {"head_dim": 64}, {"head_dim": 256}, {"page_size": 16}], ids=str)
+@pytest.mark.parametrize(("batch", "splits"), [(17, 5), (23, 2), (25, 3), (32, 1), (34, 3), (48, 1), (100, 1)])
+def test_a_crowded_decode_is_split_until_its_waves_are_nearly_full(batch, splits, fields):
+    problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert target.shared_memory / 2 < buffer_bytes(problem, config) <= target.shared_memory
+    tiling = Tiling.of(problem, config, target)
+    waves = tiling.programs / target.multiprocessors
+    assert waves / math.ceil(waves) >= 0.85
+    assert tiling.splits == splits
+
+
+@pytest.mark.parametrize(
+    ("batch", "fields", "arch"),
+    [(16, {}, "sm90"), (23, {"seqlen": 1000}, "sm90"), (23, {"q_len": 8}, "sm90"), (23, {}, "sm80"), (23, {}, "sm86")],
+    ids=str,
+)
+def test_other_decodes_keep_the_small_tile(batch, fields, arch):
+    assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS[arch])[0]["block_n"] == 64
 
 
 def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):

@@ -14,16 +14,18 @@ from typing import Any
 from autotune_kernels.attention import transposed_space
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
+    FEWEST_KEYS_TO_BALANCE,
     HOPPER,
     TILED,
     Tiling,
+    buffer_bytes,
     has_few_rows,
     next_power_of_two,
     padded_width,
     query_stages,
+    streams_alone,
     tile_widths,
 )
-from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -122,7 +124,19 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
     transposed = [config for config in transposed_space.defaults(problem, target) if is_legal(problem, config, target)]
-    return transposed[:1] + configs
+    return transposed[:1] + _for_a_crowded_decode(problem, target) + configs
+
+
+def _for_a_crowded_decode(problem: AttentionProblem, target: Target) -> list[Config]:
+    """Long programs that can share a multiprocessor land unevenly, and the fullest ones end last. These cannot."""
+    is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
+    is_plain = not problem.is_quantized and problem.dtype != "int8" and problem.q_len * problem.group_size <= 16
+    if not (is_crowded and is_plain and problem.keys_read >= FEWEST_KEYS_TO_BALANCE):
+        return []
+    block_n = _AMPLE_STEP // next_power_of_two(sum(tile_widths(problem)))
+    config = {**_first_tiled(problem, target), "block_n": block_n, "warps": 8, "splits_per_sm": 1}
+    is_fit = is_legal(problem, config, target) and _may_fit(problem, config, target)
+    return [config] if is_fit and block_n >= 64 and streams_alone(problem, config, target) else []
 
 
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
@@ -161,19 +175,7 @@ def _tiled(*values: Any) -> Config:
 
 
 def _may_fit(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """Counts the buffers of a tiled config's Q, K and V. Only the compiler knows the rest."""
-    widths = tile_widths(problem)
-    plain_bits = 8 if problem.dtype == "int8" else 16
-    bits = [
-        plain_bits if config["staged"] else min(KV_FORMATS[name].code_bits, plain_bits)
-        for name in (problem.k_quant, problem.v_quant)
-    ]
-    buffers = config["stages"] - 1
-    if problem.page_size and not config["staged"]:
-        buffers //= 2  # half of the stages go to fetching the block table
-    key_bits = sum(width * bit for width, bit in zip(widths, bits, strict=True))
-    tile_bits = buffers * config["block_n"] * key_bits + config["block_m"] * widths[0] * plain_bits
-    return bool(tile_bits <= 8 * target.shared_memory)
+    return buffer_bytes(problem, config) <= target.shared_memory
 
 
 def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:

@@ -1,5 +1,6 @@
 """How a config cuts a problem into programs. Planning and the compile-only estimate both go by this."""
 
+import math
 from dataclasses import dataclass
 
 from autotune_kernels.attention.problem import AttentionProblem
@@ -18,6 +19,10 @@ FEWEST_KEYS_TO_BALANCE = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
+_SHARE_TO_KEEP_MEMORY_BUSY = 0.85
+"""Of the multiprocessors. An H200's reads about 41 GB/s at most, and its memory has 33 for each."""
+_FEWEST_KEYS_IN_A_WAVE = 1024
+"""A wave takes about 2 µs to start, which is a seventh of reading these."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -53,6 +58,27 @@ def tile_widths(problem: AttentionProblem) -> tuple[int, int]:
     """The channels of K and of V that a tile holds, padding included."""
     k_widths = split_widths(problem.head_dim, narrowest_tile(problem, problem.k_quant))
     return sum(k_widths), padded_width(problem.v_head_dim, narrowest_tile(problem, problem.v_quant))
+
+
+def buffer_bytes(problem: AttentionProblem, config: Config) -> int:
+    """The shared memory for a tiled config's Q, K and V. Only the compiler knows the rest."""
+    widths = tile_widths(problem)
+    plain_bits = 8 if problem.dtype == "int8" else 16
+    bits = [
+        plain_bits if config["staged"] else min(KV_FORMATS[name].code_bits, plain_bits)
+        for name in (problem.k_quant, problem.v_quant)
+    ]
+    buffers = config["stages"] - 1
+    if problem.page_size and not config["staged"]:
+        buffers //= 2  # half of the stages go to fetching the block table
+    key_bits = sum(width * bit for width, bit in zip(widths, bits, strict=True))
+    return int(buffers * config["block_n"] * key_bits + config["block_m"] * widths[0] * plain_bits) // 8
+
+
+def streams_alone(problem: AttentionProblem, config: Config, target: Target) -> bool:
+    """Whether each program of a decode has one of Hopper's multiprocessors to itself, so that they run in waves."""
+    is_tiled_decode = config["variant"] == TILED and problem.phase == "decode" and has_few_rows(problem)
+    return target.capability == 90 and is_tiled_decode and 2 * buffer_bytes(problem, config) > target.shared_memory
 
 
 def matmul_rows(config: Config) -> int:
@@ -116,6 +142,9 @@ class Tiling:
         if config["splits_per_sm"] and _runs_in_waves(problem, config):
             job_cost = problem.keys_read / fewest_keys
             wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
+        elif config["splits_per_sm"] and streams_alone(problem, config, target):
+            most_splits = min(most_splits, problem.keys_read // _FEWEST_KEYS_IN_A_WAVE)
+            wanted = _splits_to_keep_memory_busy(wanted, most_splits, jobs * per_launch, target)
         splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
         return cls(kv_heads, per_launch, packed_heads, row_tiles, jobs, splits)
 
@@ -150,6 +179,15 @@ def _splits_to_fill_waves(splits: int, most_splits: int, jobs: int, job_cost: fl
     for count in range(splits + 1, most_splits + 1):
         if cost(count) < 0.93 * cost(splits):
             splits = count
+    return splits
+
+
+def _splits_to_keep_memory_busy(splits: int, most_splits: int, jobs: int, target: Target) -> int:
+    """Splits further, if that can leave few multiprocessors idle."""
+    for count in range(splits, most_splits + 1):
+        waves = jobs * count / target.multiprocessors
+        if waves >= _SHARE_TO_KEEP_MEMORY_BUSY * math.ceil(waves):
+            return count
     return splits
 
 
