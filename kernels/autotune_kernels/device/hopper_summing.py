@@ -9,12 +9,23 @@ from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, ONE_EACH, Ha
 from autotune_kernels.device.hopper_rings import await_tile, place_in, product_layout, release_tile
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.transposed_jobs import Job, store_tile
-from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
+from autotune_kernels.device.transposed_loading import (
+    SCALES,
+    dequantize,
+    next_stage,
+    parts_of,
+    read_tile,
+    some_channels,
+    tile_at,
+)
 
 STEP = gl.constexpr(16)
 """Keys that are dequantized together. The sums leave registers for no more."""
 STORED_ROWS = gl.constexpr(16)
 STORE_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+# Of [64 keys, 4 blocks]. In shared memory the four keys that `step_layout` gives a thread are neighbours.
+BY_WARP = gl.constexpr(gl.BlockedLayout([2, 1], [32, 1], [1, 4], [0, 1]))
+BY_THREAD = gl.constexpr(gl.SharedLinearLayout([[1, 0], [8, 0], [2, 0], [4, 0], [16, 0], [32, 0], [0, 1], [0, 2]]))
 
 
 @gluon.constexpr_function
@@ -34,6 +45,19 @@ def cut_columns(tile: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
         left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
         pieces = cut_columns(left, PIECES // 2) + cut_columns(right, PIECES // 2)
     return pieces
+
+
+@gluon.jit
+def regroup_scales(parts: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """Copies a tile's scales and minimums so that a thread reads a step's at once, not one by one between matmuls."""
+    PARTS: gl.constexpr = parts_of(V)
+    regrouped: gl.tuple = ()
+    for part in gl.static_range(len(PARTS)):
+        if PARTS[part] == SCALES:
+            regrouped += (gl.allocate_shared_memory(gl.int16, parts[part].shape, BY_THREAD, parts[part].load(BY_WARP)),)
+        else:
+            regrouped += (parts[part],)
+    return regrouped
 
 
 @gluon.jit
@@ -123,7 +147,7 @@ def sum_values(
 
     stage = 0
     for tile in range(job.tiles):
-        values = some_channels(tile_at(buffers, stage), FIRST_CHANNEL, GROUP_CHANNELS, V)
+        values = regroup_scales(some_channels(tile_at(buffers, stage), FIRST_CHANNEL, GROUP_CHANNELS, V), V)
         first_operands = as_operands(read_step(values, 0, V), OPERAND, V)
         weights = await_tile(handover.weights, tile)
         slot, _phase = place_in(handover.weights, tile)

@@ -1,7 +1,8 @@
 """The warpgroup of `hopper_transposed_attention` that turns keys into weights.
 
 Its tiles are [keys, rows], so a row's largest score is spread over 32 threads of four warps, and is slow to find. So
-the matmul subtracts an earlier maximum, and a new one is found only when some weight would pass 2**HEADROOM.
+the matmul subtracts an earlier maximum, and a new one is found only when some weight has passed 256. That shows
+during the next tile's matmul, so the tile is then multiplied again.
 """
 
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from autotune_kernels.device.arguments import Cache, ScoreTerms, Strided
 from autotune_kernels.device.hopper_handover import ONE_EACH, Handover, make_vectors, side_by_side
-from autotune_kernels.device.hopper_rings import await_vacancy, place_in, product_layout
+from autotune_kernels.device.hopper_rings import Ring, await_vacancy, place_in, product_layout
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.numerics import LOWEST
 from autotune_kernels.device.transposed_jobs import Job, load_queries, mask_scores
 from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
 
-HEADROOM = gl.constexpr(8.0)
+LARGEST_WEIGHT, ANY_WEIGHT = gl.constexpr(0x5C00), gl.constexpr(0xFFFF)
+"""256 and no limit, as the bits of an fp16."""
 FP16_LIMIT = gl.constexpr(2.0**15)
 RUN = gl.constexpr(64)
 """Channels of K that are read together. They are dequantized and multiplied half at a time."""
@@ -58,12 +60,19 @@ def in_any_thread(condition: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def any_exceeds(products: gl.tensor, limit: gl.tensor) -> gl.tensor:
-    """Of a positive limit. Compares the floats' bits, since integers are compared three at a time."""
-    ROWS: gl.constexpr = products.shape[1]
-    bits = products.to(gl.int32, bitcast=True).reshape(4, 2, 8, ROWS // 8, 4, 2)
-    by_thread = bits.permute(0, 2, 4, 1, 3, 5).reshape(128, 4, ROWS // 8)
-    return in_any_thread(gl.max(gl.max(by_thread, 2), 1) > limit.to(gl.int32, bitcast=True))
+def larger_halves(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.u16x2 $0, $1, $2;", "=r,r,r", [first, second], gl.uint32, True, pack=1)
+
+
+@gluon.jit
+def largest_in_each_thread(weights: gl.tensor) -> gl.tensor:
+    """The bits of the largest fp16 weight. As integers, one instruction compares three pairs."""
+    ROWS: gl.constexpr = weights.shape[1]
+    low, high = gl.split(weights.reshape(weights.shape[0], ROWS // 2, 2))
+    pairs = gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], gl.uint32, is_pure=True, pack=1)
+    by_thread = pairs.reshape(4, 2, 8, ROWS // 8, 4).permute(0, 2, 4, 1, 3).reshape(128, ROWS // 4)
+    both = gl.reduce(by_thread, 1, larger_halves)
+    return gl.maximum(both >> 16, both & 0xFFFF)
 
 
 @gluon.jit
@@ -122,16 +131,44 @@ def half_of_run(held: gl.tuple, HALF: gl.constexpr, LAYOUT: gl.constexpr, K: gl.
 
 
 @gluon.jit
-def start_products(keys: gl.tuple, first_run: gl.tuple, queries: Queries, K: gl.constexpr) -> gl.tensor:
-    """K·Qᵀ plus the offsets. While one half of a run is multiplied, the next is dequantized."""
-    BLOCK_N: gl.constexpr = keys[0].shape[0]
-    BLOCK_M: gl.constexpr = queries.tile.shape[0]
-    OPERAND: gl.constexpr = first_run[0].type.layout
+def hand_over(ring: Ring, tile: gl.tensor, is_too_large: gl.tensor, is_retry: gl.tensor) -> gl.tensor:
+    """The weights of the tile before this one, unless any thread's overflowed. Returns whether they did."""
+    await_vacancy(ring, tile)
+    overflowed = in_any_thread(is_too_large)
+    previous, _ = place_in(ring, tile + 1)
+    mbarrier.arrive(ring.full.index(previous), pred=(tile > 0) & (not overflowed) & (not is_retry))
+    return overflowed
+
+
+@gluon.jit
+def take_turn(
+    scores: gl.tensor,
+    keys: gl.tuple,
+    tile: gl.tensor,
+    is_retry: gl.tensor,
+    limit: gl.tensor,
+    queries: Queries,
+    handover: Handover,
+    K: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Hands over the weights for the previous tile's scores, and returns this tile's K·Qᵀ plus the offsets.
+
+    Also returns whether a weight passed the limit. A retry hands nothing over, and writes to its own tile's buffer.
+    """
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, scores.type.layout, 2)
     HALVES: gl.constexpr = 2 * K.dim // RUN
-    ones = gl.full([BLOCK_N, 16], 1.0, gl.float16, OPERAND)
-    pending = gl.zeros([BLOCK_N, BLOCK_M], gl.float32, product_layout(BLOCK_M))
-    pending = warpgroup_mma(ones, queries.offset_terms.permute((1, 0)), pending, use_acc=False, is_async=True)
-    run = first_run
+    ring = handover.weights
+    written, _ = place_in(ring, tile + 1 + is_retry.to(gl.int32))
+    run = read_tile(some_channels(keys, 0, RUN, K), OPERAND)
+    weights = gl.exp2(scores).to(gl.float16)
+    ring.buffers.index(written).reshape(scores.shape).store(weights)
+    is_too_large = largest_in_each_thread(weights) > limit
+
+    ones = gl.full([scores.shape[0], 16], 1.0, gl.float16, OPERAND)
+    pending = warpgroup_mma(
+        ones, queries.offset_terms.permute((1, 0)), gl.zeros_like(scores), use_acc=False, is_async=True
+    )
+    # While one half of a run is multiplied, the next is dequantized.
     operands: gl.tuple = ()
     for half in gl.static_range(HALVES):
         if half >= 2:
@@ -141,25 +178,13 @@ def start_products(keys: gl.tuple, first_run: gl.tuple, queries: Queries, K: gl.
             run = read_tile(some_channels(keys, (half + 1) * RUN // 2, RUN, K), OPERAND)
         channels = queries.tile.slice(half * RUN // 2, RUN // 2, dim=1)
         pending = warpgroup_mma(operands[half], channels.permute((1, 0)), pending, is_async=True)
-    return pending
-
-
-@gluon.jit
-def take_turn(
-    scores: gl.tensor, keys: gl.tuple, tile: gl.tensor, queries: Queries, handover: Handover, K: gl.constexpr
-) -> gl.tensor:
-    """Hands over the weights for the previous tile's scores, and returns this tile's products."""
-    ring = handover.weights
-    previous, _ = place_in(ring, tile + 1)
-    first_run = read_tile(some_channels(keys, 0, RUN, K), gl.DotOperandLayout(0, scores.type.layout, 2))
-    ring.buffers.index(previous).reshape(scores.shape).store(gl.exp2(scores).to(gl.float16))
-    pending = start_products(keys, first_run, queries, K)
-    # Only now, so that the tensor cores sum those values while this warpgroup takes the next exponentials.
-    fence_async_shared()
-    slot = await_vacancy(ring, tile)
-    mbarrier.arrive(ring.full.index(previous), pred=tile > 0)
-    handover.has_shrunk.index(slot).store(gl.zeros([1], gl.int32, ONE_EACH))
-    return warpgroup_mma_wait(0, deps=[pending])
+        if half == 0:
+            fence_async_shared()
+        # So late that the values are summed during the next exponentials, and so soon that a matmul hides the vote.
+        if half == HALVES - 2:
+            overflowed = hand_over(ring, tile, is_too_large, is_retry)
+    handover.has_shrunk.index(place_in(ring, tile)[0]).store(gl.zeros([1], gl.int32, ONE_EACH))
+    return warpgroup_mma_wait(0, deps=[pending]), overflowed
 
 
 @gluon.jit
@@ -215,14 +240,19 @@ def weigh_keys(
     tl.debug_barrier()
 
     scores = gl.full([BLOCK_N, BLOCK_M], float("-inf"), gl.float32, product_layout(BLOCK_M))
-    tile, stage, steady_end = 0, 0, 0
+    tile, stage, steady_end, overflowed = 0, 0, 0, False
     while tile <= job.tiles:
-        scale_left, is_steady = 1.0, True
+        # These scores have just had their maxima taken, or are not needed.
+        scale_left, is_steady, limit = 1.0, True, ANY_WEIGHT
         while is_steady:
-            scores = take_turn(scores * scale_left, tile_at(buffers, stage), tile, queries, handover, K)
-            is_steady = (not any_exceeds(scores, HEADROOM / usual_scale)) & (tile < steady_end)
-            tile, stage, scale_left = tile + 1, next_stage(buffers, stage), usual_scale
-        if tile <= job.tiles:
+            keys = tile_at(buffers, stage)
+            scores, overflowed = take_turn(scores * scale_left, keys, tile, overflowed, limit, queries, handover, K)
+            is_steady = (not overflowed) & (tile < steady_end)
+            tile, stage, scale_left, limit = tile + 1, next_stage(buffers, stage), usual_scale, LARGEST_WEIGHT
+        if overflowed:
+            # Its keys are still there, since it was not handed over. Of three stages, two back is one on.
+            tile, stage, steady_end = tile - 2, next_stage(buffers, stage), 0
+        elif tile <= job.tiles:
             scores, are_usual = find_maxima(scores, tile - 1, usual_scale, queries, handover, terms, job, SPEC)
             steady_end = gl.where(are_usual & (tile >= job.clear_begin), job.clear_end, 0)
     mbarrier.arrive(handover.finished.index(0))
