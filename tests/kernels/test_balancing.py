@@ -23,7 +23,7 @@ CASES = {
     "causal tokens, sinks": {"q_len": 5, "sinks": True, "v_head_dim": 256},
     "packed, pages": {"q_len": 3, "varlen": True, "page_size": 16},
     "two-sided window, alibi": {"q_len": 16, "causal": False, "window": [130, 2], "bias": "alibi", "heads": 1},
-    "pages, window": {"page_size": 32, "window": [1111, 0]},
+    "pages, window": {"page_size": 32, "window": [111, 0]},
     "packed, full": {"q_len": 4, "varlen": True, "causal": False},
 }
 

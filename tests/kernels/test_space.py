@@ -74,11 +74,25 @@ def test_a_crowded_decode_is_split_until_its_waves_are_nearly_full(batch, splits
 
 @pytest.mark.parametrize(
     ("batch", "fields", "arch"),
-    [(16, {}, "sm90"), (23, {"seqlen": 1000}, "sm90"), (23, {"q_len": 8}, "sm90"), (23, {}, "sm80"), (23, {}, "sm86")],
+    [
+        (16, {}, "sm90"),
+        (32, {"seqlen": 1000}, "sm90"),
+        (17, {"seqlen": 4096}, "sm90"),
+        (23, {"q_len": 8}, "sm90"),
+        (23, {}, "sm80"),
+        (23, {}, "sm86"),
+    ],
     ids=str,
 )
 def test_other_decodes_keep_the_small_tile(batch, fields, arch):
     assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS[arch])[0]["block_n"] == 64
+
+
+def test_a_large_tile_is_not_lent_to_a_decode_too_short_to_fill_its_waves():
+    tuned, target = decode_of(32), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(tuned, target)[0]
+    assert ATTENTION.carries_over(config, tuned, decode_of(34), target)
+    assert not ATTENTION.carries_over(config, tuned, decode_of(34, seqlen=3000), target)
 
 
 def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):

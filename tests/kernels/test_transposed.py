@@ -103,10 +103,10 @@ def test_against_the_reference(variant, case):
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize("window", [None, [333, 0]], ids=["no window", "window"])
-@pytest.mark.parametrize(("variant", "q_len"), [(TRANSPOSED, 2), (HOPPER_TRANSPOSED, 40)])
+@pytest.mark.parametrize(("variant", "q_len"), [(TRANSPOSED, 2), (HOPPER_TRANSPOSED, 64)])
 def test_a_tile_may_start_before_the_first_key_seen_in_a_page(variant, q_len, window):
     target, config = target_for(variant), config_of(variant, "pages, window, splits")
-    starts, ends = [0, 5, 47, 901, 14], [1000, 1024, 432, 950, 78]
+    starts, ends = [0, 5, 47, 901, 14], [1000, 1024, 432, 990, 78]
     problem = problem_of("pages, window, splits", len(ends), q_len, 1024, window=window)
     call = ATTENTION.make_inputs(problem, "cuda", 0)
     first_seen = [max(start, end - q_len - window[0] if window else 0) for start, end in zip(starts, ends, strict=True)]

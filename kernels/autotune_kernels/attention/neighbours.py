@@ -10,7 +10,7 @@ _TOO_WASTEFUL = 1.5
 
 
 def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
-    """False where its steps are too small, or where it wastes half as much again over the default as when it won."""
+    """False where it lags memory, or where it wastes half as much again over the default as when it won."""
     if not keeps_up_with_memory(problem, config, target):
         return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)

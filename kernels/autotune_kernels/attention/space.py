@@ -19,6 +19,7 @@ from autotune_kernels.attention.tiling import (
     TILED,
     Tiling,
     buffer_bytes,
+    fill_their_waves,
     has_few_rows,
     next_power_of_two,
     padded_width,
@@ -128,15 +129,22 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 
 
 def _for_a_crowded_decode(problem: AttentionProblem, target: Target) -> list[Config]:
-    """Long programs that can share a multiprocessor land unevenly, and the fullest ones end last. These cannot."""
+    """Tiles too large for two programs to share a multiprocessor. Smaller ones land unevenly, and some end late."""
     is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
     is_plain = not problem.is_quantized and problem.dtype != "int8" and problem.q_len * problem.group_size <= 16
     if not (is_crowded and is_plain and problem.keys_read >= FEWEST_KEYS_TO_BALANCE):
         return []
     block_n = _AMPLE_STEP // next_power_of_two(sum(tile_widths(problem)))
     config = {**_first_tiled(problem, target), "block_n": block_n, "warps": 8, "splits_per_sm": 1}
-    is_fit = is_legal(problem, config, target) and _may_fit(problem, config, target)
-    return [config] if is_fit and block_n >= 64 and streams_alone(problem, config, target) else []
+    fits = block_n >= 64 and is_legal(problem, config, target) and _may_fit(problem, config, target)
+    is_alone = fits and streams_alone(problem, config, target)
+    return [config] if is_alone and not _ends_on_a_thin_wave(problem, config, target) else []
+
+
+def _ends_on_a_thin_wave(problem: AttentionProblem, config: Config, target: Target) -> bool:
+    programs = Tiling.of(problem, config, target).programs
+    has_waves = streams_alone(problem, config, target) and programs > target.multiprocessors
+    return has_waves and not fill_their_waves(programs, target)
 
 
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
@@ -195,10 +203,14 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
 
 
 def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card."""
+    """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card.
+
+    Nor do waves that leave many multiprocessors idle.
+    """
     if target.capability != 90 or config["variant"] != TILED or not has_few_rows(problem):
         return True
-    return _step_values(problem, config, target) >= _least_step(problem, target)
+    is_ample = _step_values(problem, config, target) >= _least_step(problem, target)
+    return is_ample and not _ends_on_a_thin_wave(problem, config, target)
 
 
 @functools.lru_cache(maxsize=256)

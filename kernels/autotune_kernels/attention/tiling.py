@@ -20,7 +20,7 @@ FEWEST_KEYS_TO_BALANCE = 1500
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
 _SHARE_TO_KEEP_MEMORY_BUSY = 0.85
-"""Of the multiprocessors. An H200's reads about 41 GB/s at most, and its memory has 33 for each."""
+"""Of the multiprocessors. On an H200 one reads at most 41 GB/s, and memory supplies 33 GB/s for each."""
 _FEWEST_KEYS_IN_A_WAVE = 1024
 """A wave takes about 2 µs to start, which is a seventh of reading these."""
 
@@ -185,10 +185,14 @@ def _splits_to_fill_waves(splits: int, most_splits: int, jobs: int, job_cost: fl
 def _splits_to_keep_memory_busy(splits: int, most_splits: int, jobs: int, target: Target) -> int:
     """Splits further, if that can leave few multiprocessors idle."""
     for count in range(splits, most_splits + 1):
-        waves = jobs * count / target.multiprocessors
-        if waves >= _SHARE_TO_KEEP_MEMORY_BUSY * math.ceil(waves):
+        if fill_their_waves(jobs * count, target):
             return count
     return splits
+
+
+def fill_their_waves(programs: int, target: Target) -> bool:
+    waves = programs / target.multiprocessors
+    return waves >= _SHARE_TO_KEEP_MEMORY_BUSY * math.ceil(waves)
 
 
 def staged_tokens(problem: AttentionProblem) -> int:

@@ -90,7 +90,7 @@ def _suits_a_warp(problem: AttentionProblem, config: Config, target: Target, pro
     tile_values = config["block_n"] * (problem.head_dim + problem.v_head_dim)
     is_roomy = config["block_m"] == 8 and all(kv_format.code_bits != 5 for kv_format in formats)
     row_bytes = formats[0].row_bytes(problem.head_dim) + formats[1].row_bytes(problem.v_head_dim)
-    buffer_bytes = config["stages"] * config["block_n"] * row_bytes
+    tiles_bytes = config["stages"] * config["block_n"] * row_bytes
     return bool(
-        tile_values <= (16384 if is_roomy else 8192) and programs * (buffer_bytes + 1024) <= target.shared_memory
+        tile_values <= (16384 if is_roomy else 8192) and programs * (tiles_bytes + 1024) <= target.shared_memory
     )

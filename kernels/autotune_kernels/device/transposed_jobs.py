@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from autotune_kernels.attention.problem import MIN_PAGE_SIZE
 from autotune_kernels.device.addressing import (
     divide,
     locate_rows,
@@ -17,7 +18,7 @@ from autotune_kernels.device.arguments import Lengths, Outputs, ScoreTerms, Size
 from autotune_kernels.device.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
 from autotune_kernels.device.results import store_results
 
-PAGE_RUN = gl.constexpr(16)
+PAGE_RUN = gl.constexpr(MIN_PAGE_SIZE)
 """The smallest page. So a run of this many tokens, from a multiple of it on, lies in one page."""
 
 
@@ -56,7 +57,7 @@ def locate_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: g
         lead = gl.where(begin < end, (sequence.k_start + begin) % PAGE_RUN, 0)
         is_last = end == visible_keys(sequence, last_token, left, right, SPEC)[1]
         begin, end = begin - lead, gl.where(is_last, end, end - lead)
-        clear_begin += (lead > 0).to(gl.int32)
+        clear_begin += (lead > 0).to(gl.int32)  # a tile now reaches into the one before it
     tiles = gl.cdiv(gl.maximum(end - begin, 0), BLOCK_N)
     clear_end = gl.minimum(clear_end, tiles)
     return Job(sequence, sizes, kv_head, first_row, first_seen, begin, end, tiles, clear_begin, clear_end)

@@ -63,7 +63,8 @@ def copy_layout(keys: int, words: int, warps: int) -> gl.DistributedLinearLayout
     along_keys = [[1 << bit, 0] for bit in range(keys.bit_length() - 1)]
     within_run = along_row[3:] + [step for step in along_keys if step[0] < PAGE_RUN.value]
     runs = [step for step in along_keys if step[0] >= PAGE_RUN.value]
-    spread = 4 + warps.bit_length() - len(runs)
+    thread_bits = (32 * warps).bit_length() - 1
+    spread = thread_bits - len(runs)
     threads = (within_run + [[0, 0]] * spread)[:spread] + runs
     return gl.DistributedLinearLayout(along_row[:3] + within_run[spread:], threads[:5], threads[5:], [], [keys, words])
 
