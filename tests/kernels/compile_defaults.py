@@ -1,5 +1,6 @@
 """Prints, as JSON, what the default config of each problem needs on an architecture. Run by test_compile.py."""
 
+import dataclasses
 import json
 import sys
 
@@ -8,8 +9,11 @@ from autotune_kernels.launching import compile_plan
 from autotune_kernels.targets import target_named
 
 
-def first_that_fits(problem, target):
+def first_that_fits(target, first_token=0, **fields):
+    problem = ATTENTION.problem_from_json(fields)
     call = ATTENTION.make_inputs(problem, "meta", 0)
+    if first_token:
+        call = dataclasses.replace(call, k=call.k[:, first_token:], v=call.v[:, first_token:])
     for config in ATTENTION.default_configs(problem, target):
         needs = compile_plan(ATTENTION.plan(problem, config, call, target), target)
         if needs.shared_memory <= target.shared_memory:
@@ -18,4 +22,4 @@ def first_that_fits(problem, target):
 
 
 target = target_named(sys.argv[1])
-print(json.dumps([first_that_fits(ATTENTION.problem_from_json(fields), target) for fields in json.loads(sys.argv[2])]))
+print(json.dumps([first_that_fits(target, **fields) for fields in json.loads(sys.argv[2])]))

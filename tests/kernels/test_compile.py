@@ -72,6 +72,13 @@ def test_the_transposed_variant_fits_sm86(compile_defaults):
     assert {row["variant"] for row in results} == {"transposed"}
 
 
+def test_a_view_from_any_token_on_compiles(compile_defaults):
+    view = {"first_token": 1, "kv_quant": "q8_0"}
+    results = compile_defaults("sm86", [{**LONG_DECODE, **view, "head_dim": head_dim} for head_dim in (64, 128)])
+    results += compile_defaults("sm90", [{"seqlen": 8192, "q_len": 64, **view, "head_dim": 128}])
+    assert [row["variant"] for row in results] == ["transposed", "transposed", "hopper_transposed"]
+
+
 def test_the_transposed_variant_for_hopper_fits(compile_defaults):
     chunk = {"seqlen": 8192, "q_len": 64}
     results = compile_defaults(

@@ -145,9 +145,10 @@ def fetch_part(
     rows = key_rows(tensor, tensor.data.to(gl.pointer_type(gl.int16)), batch, token, job.kv_head, first_steps)
     rows += row_offsets(tensor, 0, distances, 0)
     # A view may start at any token, and of an address Triton by itself notices only whether 16 divides it.
-    rows = gl.multiple_of(rows, ALIGNMENT_BYTES)
+    # The hint is not on that sum: where the distances are all 0 it is folded away, and its hint with it.
+    rows = gl.multiple_of(rows[:, None], [ALIGNMENT_BYTES, ALIGNMENT_BYTES])
     words = FIRST_WORD + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
-    async_copy.async_copy_global_to_shared(buffer, rows[:, None] + words[None, :], present[:, None])
+    async_copy.async_copy_global_to_shared(buffer, rows + words[None, :], present[:, None])
 
 
 @gluon.jit
