@@ -95,6 +95,11 @@ def test_a_large_tile_is_not_lent_to_a_decode_too_short_to_fill_its_waves():
     assert not ATTENTION.carries_over(config, tuned, decode_of(34, seqlen=3000), target)
 
 
+def test_a_default_with_thin_waves_does_not_shut_out_its_like():
+    problem, target = decode_of(34, seqlen=2048, head_dim=512), KNOWN_TARGETS["sm90"]
+    assert ATTENTION.carries_over(ATTENTION.default_configs(problem, target)[0], problem, problem, target)
+
+
 def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):
     problem = ATTENTION.problem_from_json({"heads": 16, "head_dim": 256, "q_len": q_len, "seqlen": seqlen} | fields)
     target = KNOWN_TARGETS["sm90"]

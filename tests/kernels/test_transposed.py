@@ -143,16 +143,21 @@ HEIGHTS = {
     "from far below to zero": lambda keys: (keys < 400) * -10_000.0,
     "beyond fp16": lambda keys: (keys == 333) * 30_000.0,
 }
+HEIGHTS_WITH_NO_MASK = {
+    "rising at every tile": lambda keys: keys // 64 * 10,
+    "rising at the last tile": lambda keys: (keys >= 960) * 30.0,
+}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_maxima_that_move(dtype):
+@pytest.mark.parametrize(("dtype", "causal"), [("bf16", True), ("fp16", True), ("bf16", False)])
+def test_maxima_that_move(dtype, causal):
     target, config = target_for(HOPPER_TRANSPOSED), config_of(HOPPER_TRANSPOSED, "q8_0")
-    problem = problem_of("q8_0", 2, 70, 1000, dtype=dtype, min_seqlen=1000)
-    for heights in HEIGHTS.values():
+    seqlen = 1000 if causal else 1024
+    problem = problem_of("q8_0", 2, 70, seqlen, dtype=dtype, min_seqlen=seqlen, causal=causal)
+    for heights in (HEIGHTS if causal else HEIGHTS_WITH_NO_MASK).values():
         call = ATTENTION.make_inputs(problem, "cuda", 0)
-        call = with_keys_along_the_queries(call, "q8_0", heights(torch.arange(1000.0, device="cuda")))
+        call = with_keys_along_the_queries(call, "q8_0", heights(torch.arange(float(seqlen), device="cuda")))
         call = dataclasses.replace(call, lse=torch.empty(2, problem.heads, 70, device="cuda"), num_splits=1)
         assert_solves(problem, config, call, target)
         # Plain PyTorch is so far off here that its tolerance would let zeros pass.

@@ -205,18 +205,20 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
 def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
     """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card.
 
-    Nor do waves that leave many multiprocessors idle.
+    Waves that leave many multiprocessors idle never do. The default sets the bar for both.
     """
     if target.capability != 90 or config["variant"] != TILED or not has_few_rows(problem):
         return True
-    is_ample = _step_values(problem, config, target) >= _least_step(problem, target)
-    return is_ample and not _ends_on_a_thin_wave(problem, config, target)
+    least_step, allows_thin_waves = _bar_to_keep_up(problem, target)
+    is_ample = _step_values(problem, config, target) >= least_step
+    return is_ample and (allows_thin_waves or not _ends_on_a_thin_wave(problem, config, target))
 
 
 @functools.lru_cache(maxsize=256)
-def _least_step(problem: AttentionProblem, target: Target) -> float:
+def _bar_to_keep_up(problem: AttentionProblem, target: Target) -> tuple[float, bool]:
     default = next(config for config in default_configs(problem, target) if config["variant"] == TILED)
-    return 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
+    least_step = 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
+    return least_step, _ends_on_a_thin_wave(problem, default, target)
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
