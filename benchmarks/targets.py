@@ -87,7 +87,7 @@ class Target(NamedTuple):
             verdict = f"INCOMPLETE: {len(known)} of {len(self.ratios)}"
         elif self.missing_peers:
             verdict = f"INCOMPLETE: no time for {' or '.join(self.missing_peers)}"
-        return [self.work, wanted, f"{mean:.2f}", f"{lowest:.2f}", verdict if wanted else "", self.note]
+        return [self.work, wanted, f"{mean:.3f}", f"{lowest:.3f}", verdict if wanted else "", self.note]
 
 
 def over(theirs: float | None, own: float | None) -> float | None:

@@ -241,9 +241,9 @@ def full_rows():
 def test_the_presets_hold_every_problem_that_a_target_names(script, full_rows):
     verdicts = verdicts_of(script, full_rows)
     assert {cells[2] for cells in verdicts.values()} == {"met", "SHORT", ""}
-    assert verdicts["fp16 decode, four shapes"] == ["1.50", "1.50", "met"]
+    assert verdicts["fp16 decode, four shapes"] == ["1.500", "1.500", "met"]
     assert verdicts["q4_0 with bf16 queries, two long shapes"][2] == "SHORT"
-    assert verdicts["148 fmha problems in fp16 and int8"][0] == "2.00"
+    assert verdicts["148 fmha problems in fp16 and int8"][0] == "2.000"
 
 
 @pytest.mark.parametrize(
