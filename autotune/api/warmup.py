@@ -27,8 +27,8 @@ if HAS_TRITON:
 Source = str | os.PathLike[str]
 
 _MAX_THREADS = 16
-_CROWDING_HEADS = 256
-"""More KV heads in a batch than any card has multiprocessors."""
+_CROWDING_HEADS = (256, 1024)
+"""KV heads in a batch: more than any card has multiprocessors, and so many that a thin last wave does not matter."""
 
 
 def warmup(workload: Source | Sequence[Source], device: torch.device | str | int | None = None) -> None:
@@ -89,7 +89,8 @@ def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.phase == "decode" and rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
-            yield from (rung.replace(batch=batch) for batch in (1, 2, ceil_div(_CROWDING_HEADS, rung.kv_heads)))
+            crowded = (ceil_div(heads, rung.kv_heads) for heads in _CROWDING_HEADS)
+            yield from (rung.replace(batch=batch) for batch in (1, 2, *crowded))
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

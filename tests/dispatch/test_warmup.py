@@ -1,5 +1,6 @@
 """Whether the lengths that `warmup` compiles for reach the binaries of the lengths between them."""
 
+import dataclasses
 import random
 
 import pytest
@@ -39,3 +40,15 @@ def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, 
     others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (1, 3, 20) for seqlen in (700, 5000)}
     assert len(others) == binaries
     assert others <= set(map(binary_of, _ladder(decode)))
+
+
+@pytest.mark.parametrize(("multiprocessors", "kv_heads", "seqlen"), [(132, 40, 2048), (114, 8, 1800), (132, 96, 1500)])
+def test_a_crowded_decode_is_compiled_even_if_some_batches_end_on_a_thin_wave(multiprocessors, kv_heads, seqlen):
+    target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors)
+    sizes = {"heads": kv_heads, "kv_heads": kv_heads, "head_dim": 128, "seqlen": seqlen}
+    decode = AttentionProblem.from_fields({"phase": "decode", **sizes})
+
+    def binary_of(problem):
+        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, target)[0])
+
+    assert {binary_of(decode.replace(batch=batch)) for batch in range(1, 65)} <= set(map(binary_of, _ladder(decode)))
