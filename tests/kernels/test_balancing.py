@@ -69,6 +69,12 @@ def test_against_the_reference(with_lengths, target, device, case, tile):
         assert_solves(problem, config, call, target, repeats=3 if device == "cuda" else 1)
 
 
+@pytest.mark.parametrize("page_size", [None, 256])
+def test_the_longest_default_tile_and_large_pages(with_lengths, target, page_size):
+    problem, call = with_lengths([2, 700, 257], page_size=page_size)
+    assert_solves(problem, config_of(TILED | {"block_n": 256, "warps": 8}, 1), call, target, repeats=1)
+
+
 def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, target):
     problem, call = with_lengths([1, 16 * 35], head_dim=16, heads=1)
     assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, target, repeats=1)

@@ -72,6 +72,11 @@ def test_the_transposed_variant_fits_sm86(compile_defaults):
     assert {row["variant"] for row in results} == {"transposed"}
 
 
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+def test_a_crowded_16_bit_decode_fits(compile_defaults, arch):
+    compile_defaults(arch, [{**LONG_DECODE, "batch": 32, "head_dim": head_dim} for head_dim in (64, 128, 256)])
+
+
 def test_a_view_from_any_token_on_compiles(compile_defaults):
     view = {"first_token": 1, "kv_quant": "q8_0"}
     results = compile_defaults("sm86", [{**LONG_DECODE, **view, "head_dim": head_dim} for head_dim in (64, 128)])
