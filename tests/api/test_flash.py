@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import autotune
-from tests.kernels.oracle import assert_attention, int32, randn
+from tests.kernels.oracle import assert_attention, assert_within_tolerance, int32, randn
 
 SHARED = "softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0"
 TAIL = "alibi_slopes=None, deterministic=False, return_attn_probs=False"
@@ -52,10 +52,12 @@ def test_alibi_sinks_and_a_window_on_both_sides(device, slopes_shape):
 def test_softcap_and_the_log_sum_exp(device):
     q, k, v = randn(3, 1, 20, 2, 32, device=device)
     out, lse, probabilities = autotune.flash_attn_func(q, k, v, softcap=1.5, return_attn_probs=True)
-    scores = 1.5 * torch.tanh(torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) / 32**0.5 / 1.5)
-    torch.testing.assert_close(lse, scores.logsumexp(-1), atol=2e-3, rtol=0)
-    expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.float())
-    torch.testing.assert_close(out.float(), expected, atol=2e-3, rtol=0)
+
+    def scores(dtype):
+        return 1.5 * torch.tanh(torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k.to(dtype)) / 32**0.5 / 1.5)
+
+    torch.testing.assert_close(lse, scores(torch.float32).logsumexp(-1), atol=2e-3, rtol=0)
+    assert_within_tolerance(out, lambda dtype: torch.einsum("bhqk,bkhd->bqhd", scores(dtype).softmax(-1), v.to(dtype)))
     assert probabilities.numel() == 0
 
 

@@ -48,6 +48,38 @@ def test_a_graph_captured_on_short_lengths_replays_on_long_ones(kv_quant):
         assert_attention(out[row], q[row], k[row, :length], v[row, :length])
 
 
+CAPTURED = {
+    "packed": {"varlen": True, "min_seqlen": 1},
+    "packed, int8": {"varlen": True, "min_seqlen": 1, "dtype": "int8", "causal": False, "heads": 2, "seqlen": 300},
+    "a mask": {"bias": "mask", "seqlen": 300},
+    "a chunk in pages": {"q_len": 150, "min_seqlen": 150, "page_size": 16},
+    "a decode in quantized pages": {"q_len": 1, "min_seqlen": 1, "page_size": 16, "kv_quant": "q4_0"},
+    "a crowded decode in large pages": {"q_len": 1, "min_seqlen": 1, "page_size": 256, "batch": 128},
+}
+
+
+@pytest.mark.filterwarnings("error:autotune skips")
+@pytest.mark.parametrize("case", CAPTURED)
+def test_a_graph_replays_on_new_queries_lengths_and_block_tables(case):
+    sizes = {"batch": 5, "heads": 4, "kv_heads": 2, "head_dim": 64, "seqlen": 2100}
+    problem = ATTENTION.problem_from_json(sizes | CAPTURED[case])
+    call = ATTENTION.make_inputs(problem, "cuda", 0)
+    run, graph = public_call(problem, call), torch.cuda.CUDAGraph()
+    before = run()
+    with torch.cuda.graph(graph):
+        out = run()
+    for starts in {id(starts): starts for starts in (call.cu_seqlens_q, call.cu_seqlens_k)}.values():
+        if starts is not None:
+            starts.copy_(starts[-1] - starts.flip(0))
+    for tensor in (call.q, call.seqused_k, call.block_table):
+        if tensor is not None:
+            tensor.copy_(tensor.flip(0))
+    graph.replay()
+    call.out.copy_(out)
+    assert ATTENTION.checker(problem, call)().passed
+    assert not torch.equal(out, before)
+
+
 def test_decode_at_every_length():
     q, (k, v) = randn(1, 1, 4, 64, device="cuda"), randn(2, 1, 4096, 2, 64, device="cuda")
     outs = torch.cat([autotune.flash_attn_func(q, k[:, :length], v[:, :length]) for length in range(1, 4097)], dim=1)
