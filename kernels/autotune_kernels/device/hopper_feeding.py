@@ -67,6 +67,23 @@ def copy_tile(
 
 
 @gluon.jit
+def start_copying(
+    cache: Cache,
+    buffers: gl.tuple,
+    job: Job,
+    barrier: gl.shared_memory_descriptor,
+    TILES: gl.constexpr,
+    CACHE: gl.constexpr,
+) -> gl.tuple:
+    """Returns the descriptors, each of which takes about a microsecond to make."""
+    descriptors = describe_parts(cache, buffers, job, CACHE)
+    mbarrier.expect(barrier, TILES * tile_bytes(buffers[0].shape[1], CACHE))
+    for tile in gl.static_range(TILES):
+        copy_tile(descriptors, tile_at(buffers, tile), job, tile, barrier)
+    return descriptors
+
+
+@gluon.jit
 def feed_by_tma(
     k: Cache, v: Cache, buffers: gl.tuple, handover: Handover, job: Job, K: gl.constexpr, V: gl.constexpr
 ) -> None:
@@ -74,16 +91,13 @@ def feed_by_tma(
     k_buffers, v_buffers = buffers
     K_BYTES: gl.constexpr = tile_bytes(k_buffers[0].shape[1], K)
     V_BYTES: gl.constexpr = tile_bytes(v_buffers[0].shape[1], V)
-    ring, started = handover.weights, handover.started.index(0)
+    ring, can_weigh = handover.weights, handover.can_weigh.index(0)
     if job.tiles == 0:  # a descriptor must have rows
-        mbarrier.arrive(started)
+        mbarrier.arrive(can_weigh)
+        mbarrier.arrive(handover.can_sum.index(0))
     else:
-        keys, values = describe_parts(k, k_buffers, job, K), describe_parts(v, v_buffers, job, V)
-        mbarrier.expect(started, STAGES * K_BYTES + (STAGES - 1) * V_BYTES)
-        for first_tile in gl.static_range(STAGES):
-            copy_tile(keys, tile_at(k_buffers, first_tile), job, first_tile, started)
-            if first_tile < STAGES - 1:
-                copy_tile(values, tile_at(v_buffers, first_tile), job, first_tile, started)
+        keys = start_copying(k, k_buffers, job, can_weigh, STAGES, K)
+        values = start_copying(v, v_buffers, job, handover.can_sum.index(0), STAGES - 1, V)
         previous_stage, stage = STAGES - 1, 0
         for tile in range(job.tiles):
             await_tile(ring, tile)
@@ -116,7 +130,8 @@ def feed_by_threads(
         if first_tile < STAGES - 1:
             fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, True, V, SPEC)
     async_copy.wait_group(0)
-    mbarrier.arrive(handover.started.index(0))
+    mbarrier.arrive(handover.can_weigh.index(0))
+    mbarrier.arrive(handover.can_sum.index(0))
     previous_stage, stage = STAGES - 1, 0
     for tile in range(job.tiles):
         await_tile(handover.weights, tile)

@@ -26,8 +26,10 @@ class Handover(NamedTuple):
     shrink: Any
     row_max: Any
     row_sum: Any
-    started: Any
-    """A barrier: the first tiles of K and V have landed."""
+    can_weigh: Any
+    """A barrier: Q and the first tiles of K have landed."""
+    can_sum: Any
+    """A barrier: so have the first tiles of V."""
     finished: Any
     """A barrier: `row_max` and `row_sum` are final."""
 
@@ -45,6 +47,7 @@ def make_handover(BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SUMMING_GROUPS: 
         make_vectors([2, BLOCK_M]),
         make_vectors([BLOCK_M]),
         make_vectors([BLOCK_M]),
+        barriers(1, SUMMING_GROUPS + 1),
         barriers(1, 1),
         barriers(1, SUMMING_GROUPS + 1),
     )

@@ -143,7 +143,7 @@ def sum_values(
     even = gl.zeros([GROUP_CHANNELS // 2, BLOCK_M], gl.float32, PRODUCT)
     odd = gl.zeros_like(even)
     row_sum = sum_in_each_thread(gl.zeros([OWN_ROWS, BLOCK_N], gl.float16, OPERAND), HALVINGS)
-    mbarrier.wait(handover.started.index(0), 0)
+    mbarrier.wait(handover.can_sum.index(0), 0)
 
     stage = 0
     for tile in range(job.tiles):

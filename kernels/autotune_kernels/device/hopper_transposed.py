@@ -6,16 +6,42 @@ dequantized. One warpgroup turns keys into weights, one for each 128 of V's chan
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels
 from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
 from autotune_kernels.device.hopper_feeding import feed
-from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, STAGES, make_handover
+from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, STAGES, Handover, make_handover
+from autotune_kernels.device.hopper_queries import Queries, make_queries, share_queries
 from autotune_kernels.device.hopper_summing import sum_values
 from autotune_kernels.device.hopper_weighing import weigh_keys
+from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.numerics import LOG2_E
-from autotune_kernels.device.transposed_jobs import has_rows, locate_job
+from autotune_kernels.device.transposed_jobs import Job, has_rows, locate_job
 from autotune_kernels.device.transposed_loading import make_buffers
+
+
+@gluon.jit
+def share_then_sum(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    queries: Queries,
+    buffers: gl.tuple,
+    handover: Handover,
+    outputs: Outputs,
+    job: Job,
+    scale: gl.tensor,
+    GROUP: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """These warpgroups have nothing to sum at first, so they share out the loading of Q."""
+    OWN_ROWS: gl.constexpr = queries.tile.shape[0] * GROUP_CHANNELS // V.dim
+    share_queries(queries, q, job, scale * tensor_scale(k, K), GROUP * OWN_ROWS, OWN_ROWS, K, SPEC)
+    mbarrier.arrive(handover.can_weigh.index(0))
+    sum_values(v, buffers[1], handover, outputs, job, GROUP, V, SPEC)
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
@@ -49,7 +75,8 @@ def hopper_transposed_attention(
     SUMMING_GROUPS: gl.constexpr = V.dim // GROUP_CHANNELS
     FEEDING_WARPS: gl.constexpr = 1 if BY_TMA else 4
     handover = make_handover(BLOCK_M, BLOCK_N, SUMMING_GROUPS)
-    k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K, BY_TMA), make_buffers(STAGES, BLOCK_N, V, BY_TMA)
+    queries = make_queries(BLOCK_M, K.dim)
+    buffers = make_buffers(STAGES, BLOCK_N, K, BY_TMA), make_buffers(STAGES, BLOCK_N, V, BY_TMA)
     sizes = Sizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
@@ -64,9 +91,9 @@ def hopper_transposed_attention(
     if SUMMING_GROUPS == 1:
         gl.warp_specialize(
             [
-                (weigh_keys, (q, k, k_buffers, handover, terms, job, scale, K, SPEC)),
-                (sum_values, (v, v_buffers, handover, outputs, job, 0, V, SPEC)),
-                (feed, (k, v, (k_buffers, v_buffers), handover, lengths, job, BY_TMA, K, V, SPEC)),
+                (weigh_keys, (q, k, queries, buffers[0], handover, terms, job, scale, K, SPEC)),
+                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, job, scale, 0, K, V, SPEC)),
+                (feed, (k, v, buffers, handover, lengths, job, BY_TMA, K, V, SPEC)),
             ],
             [4, FEEDING_WARPS],
             [224, 56],
@@ -74,10 +101,10 @@ def hopper_transposed_attention(
     else:
         gl.warp_specialize(
             [
-                (weigh_keys, (q, k, k_buffers, handover, terms, job, scale, K, SPEC)),
-                (sum_values, (v, v_buffers, handover, outputs, job, 0, V, SPEC)),
-                (sum_values, (v, v_buffers, handover, outputs, job, 1, V, SPEC)),
-                (feed, (k, v, (k_buffers, v_buffers), handover, lengths, job, BY_TMA, K, V, SPEC)),
+                (weigh_keys, (q, k, queries, buffers[0], handover, terms, job, scale, K, SPEC)),
+                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, job, scale, 0, K, V, SPEC)),
+                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, job, scale, 1, K, V, SPEC)),
+                (feed, (k, v, buffers, handover, lengths, job, BY_TMA, K, V, SPEC)),
             ],
             [4, 4, FEEDING_WARPS],
             [168, 168, 24 if BY_TMA else 32],

@@ -5,8 +5,6 @@ the matmul subtracts an earlier maximum, and a new one is found only when some w
 during the next tile's matmul, so the tile is then multiplied again.
 """
 
-from typing import Any, NamedTuple
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,38 +16,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from autotune_kernels.device.arguments import Cache, ScoreTerms, Strided
-from autotune_kernels.device.hopper_handover import ONE_EACH, Handover, make_vectors, side_by_side
+from autotune_kernels.device.hopper_handover import ONE_EACH, STAGES, Handover, side_by_side
+from autotune_kernels.device.hopper_queries import FP16_LIMIT, RUN, Queries, store_offsets, usual_scale_of
 from autotune_kernels.device.hopper_rings import Ring, await_vacancy, place_in, product_layout
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.numerics import LOWEST
-from autotune_kernels.device.transposed_jobs import Job, load_queries, mask_scores
+from autotune_kernels.device.transposed_jobs import Job, mask_scores
 from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
 
 LARGEST_WEIGHT, ANY_WEIGHT = gl.constexpr(0x5C00), gl.constexpr(0xFFFF)
 """256 and no limit, as the bits of an fp16."""
-FP16_LIMIT = gl.constexpr(2.0**15)
-RUN = gl.constexpr(64)
-"""Channels of K that are read together. They are dequantized and multiplied half at a time."""
-TERMS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
 
 # Gluon has no vote. This one leaves its result in a named register, where a second statement finds it as a scalar.
 # Triton numbers its own barriers from 0, so 15 is free, and 128 threads are this warpgroup.
 DECLARE_VOTE = gl.constexpr(".reg .pred vote; mov.b32 $0, 0;")
 CAST_VOTE = gl.constexpr("setp.ne.s32 vote, $1, 0; barrier.red.or.pred vote, 15, 128, vote; mov.b32 $0, 0;")
 READ_VOTE = gl.constexpr("vote.sync.any.pred vote, vote, -1; selp.b32 $0, 1, 0, vote;")
-
-
-class Queries(NamedTuple):
-    """In shared memory."""
-
-    tile: Any
-    """fp16 [rows, channels], with each run of channels in the order of K's planes."""
-    scale: Any
-    """What takes each row's products to base-2 scores."""
-    offset: Any
-    """What the matmul adds to each row's products."""
-    offset_terms: Any
-    """The same as fp16 [rows, 16], for the matmul to sum."""
 
 
 @gluon.jit
@@ -73,54 +55,6 @@ def largest_in_each_thread(weights: gl.tensor) -> gl.tensor:
     by_thread = pairs.reshape(4, 2, 8, ROWS // 8, 4).permute(0, 2, 4, 1, 3).reshape(128, ROWS // 4)
     both = gl.reduce(by_thread, 1, larger_halves)
     return gl.maximum(both >> 16, both & 0xFFFF)
-
-
-@gluon.jit
-def store_offsets(queries: Queries, offset: gl.tensor) -> None:
-    """Three fp16 terms hold all of an fp32's bits."""
-    queries.offset.store(offset)
-    rest = gl.convert_layout(offset, gl.SliceLayout(1, TERMS_LAYOUT), True)[:, None]
-    columns = gl.arange(0, 16, gl.SliceLayout(0, TERMS_LAYOUT))[None, :]
-    terms = gl.zeros([offset.shape[0], 16], gl.float16, TERMS_LAYOUT)
-    for column in gl.static_range(3):
-        term = rest.to(gl.float16)
-        terms = gl.where(columns == column, term, terms)
-        rest -= term.to(gl.float32)
-    queries.offset_terms.store(terms)
-    fence_async_shared()
-
-
-@gluon.jit
-def share_queries(
-    q: Strided, job: Job, scale: gl.tensor, BLOCK_M: gl.constexpr, K: gl.constexpr, SPEC: gl.constexpr
-) -> tuple[Queries, gl.tensor]:
-    """Also returns the usual one of the rows' scales.
-
-    bf16 queries gain three bits as fp16, so they take the scale in at once, which spares a multiplication a score.
-    """
-    ROWS: gl.constexpr = 64
-    DIM: gl.constexpr = K.dim
-    PLANES: gl.constexpr = K.planes
-    IS_BF16: gl.constexpr = q.data.dtype.element_ty == gl.bfloat16
-    queries = Queries(
-        gl.allocate_shared_memory(gl.float16, [BLOCK_M, DIM], gl.NVMMASharedLayout(128, 16)),
-        make_vectors([BLOCK_M]),
-        make_vectors([BLOCK_M]),
-        gl.allocate_shared_memory(gl.float16, [BLOCK_M, 16], gl.NVMMASharedLayout(32, 16)),
-    )
-    for first in gl.static_range(0, BLOCK_M, ROWS):
-        rows = load_queries(q, job, first, ROWS, DIM, SPEC)
-        if IS_BF16:
-            peak = gl.max(gl.abs(rows.to(gl.float32)), 1) * gl.abs(scale)
-            row_scale = gl.where(peak < FP16_LIMIT, 1.0, peak)
-            rows = (rows.to(gl.float32) * (scale / row_scale)[:, None]).to(gl.float16)
-        else:
-            row_scale = gl.full([ROWS], scale, gl.float32, ONE_EACH)
-        by_plane = rows.reshape(ROWS, DIM // RUN, RUN // PLANES, PLANES).permute(0, 1, 3, 2).reshape(ROWS, DIM)
-        queries.tile.slice(first, ROWS).store(by_plane)
-        queries.scale.slice(first, ROWS).store(row_scale)
-    store_offsets(queries, gl.zeros([BLOCK_M], gl.float32, ONE_EACH))
-    return queries, 1.0 if IS_BF16 else scale
 
 
 @gluon.jit
@@ -222,6 +156,7 @@ def find_maxima(
 def weigh_keys(
     q: Strided,
     k: Cache,
+    queries: Queries,
     buffers: gl.tuple,
     handover: Handover,
     terms: ScoreTerms,
@@ -234,9 +169,10 @@ def weigh_keys(
     BLOCK_N: gl.constexpr = buffers[0].shape[1]
     BLOCK_M: gl.constexpr = handover.row_max.shape[0]
     gl.inline_asm_elementwise(DECLARE_VOTE, "=r", [], gl.int32, is_pure=False, pack=1)
-    queries, usual_scale = share_queries(q, job, scale * tensor_scale(k, K), BLOCK_M, K, SPEC)
+    usual_scale = usual_scale_of(q, scale * tensor_scale(k, K))
+    store_offsets(queries, gl.zeros([BLOCK_M], gl.float32, ONE_EACH))
     handover.row_max.store(gl.full([BLOCK_M], LOWEST, gl.float32, ONE_EACH))
-    mbarrier.wait(handover.started.index(0), 0)
+    mbarrier.wait(handover.can_weigh.index(0), 0)
     tl.debug_barrier()
 
     scores = gl.full([BLOCK_N, BLOCK_M], float("-inf"), gl.float32, product_layout(BLOCK_M))
@@ -251,6 +187,7 @@ def weigh_keys(
             tile, stage, scale_left, limit = tile + 1, next_stage(buffers, stage), usual_scale, LARGEST_WEIGHT
         if overflowed:
             # Its keys are still there, since it was not handed over. Of three stages, two back is one on.
+            gl.static_assert(STAGES == 3)
             tile, stage, steady_end = tile - 2, next_stage(buffers, stage), 0
         elif tile <= job.tiles:
             scores, are_usual = find_maxima(scores, tile - 1, usual_scale, queries, handover, terms, job, SPEC)
