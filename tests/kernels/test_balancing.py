@@ -106,7 +106,7 @@ def places_of(problem, config, call, target):
     places = torch.full((problem.batch, 2), -1, dtype=torch.int32, device=call.q.device)
     arguments = attend.arguments | {"outputs": attend.arguments["outputs"]._replace(places=places)}
     run_plan([dataclasses.replace(attend, arguments=arguments)])
-    return places.tolist(), problem.batch * attend.grid[1]
+    return places.tolist(), problem.batch * (attend.arguments["splits"] + 1)
 
 
 @pytest.mark.parametrize("tile", VARIANTS)
@@ -123,7 +123,17 @@ def test_pieces_follow_the_lengths_and_share_no_slot(with_lengths, target, tile,
     problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
     places, slots = places_of(problem, config_of(tile), call, target)
     assert [count for _, count in places] == pieces
-    assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise([*places, (slots, 0)]))
+    in_order = [*sorted(places), [slots, 0]]
+    assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise(in_order))
+
+
+@pytest.mark.parametrize("tile", VARIANTS)
+def test_the_longest_pieces_start_first(with_lengths, target, tile):
+    lengths = [32, 96, 576, 192, 320]
+    problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
+    places, _ = places_of(problem, config_of(tile, 2), call, dataclasses.replace(target, multiprocessors=3))
+    pieces = [length / count for (_, count), length in sorted(zip(places, lengths, strict=True))]
+    assert pieces == [288, 320, 192, 96, 32]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ SIZES = [(1, 17, 17), (2, 129, 129), (3, 40, 700), (2, 300, 70), (19, 515, 515)]
 
 RAGGED = {"varlen": True, "min_seqlen": 1}
 CLAIMS = {"persistent": True, "claims_jobs": True}
+PACKS = {"packs_heads": True}
 CASES = {
     "causal": ({"head_dim": 128}, {"persistent": True}),
     "full": ({"head_dim": 64, "causal": False, "dtype": "fp16"}, {"block_m": 192}),
@@ -41,7 +42,16 @@ CASES = {
     "staged codes": ({"head_dim": 256, "kv_quant": "q8_0/q4_0", "window": [200, 0], "min_seqlen": 1}, {}),
     "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 1}),
     "claimed splits": ({"head_dim": 64, "min_seqlen": 1}, {"splits_per_sm": 1, **CLAIMS}),
-    "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {}),
+    "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {"packs_heads": False}),
+    "packed heads": ({"head_dim": 256, "window": [100, 0]}, PACKS),
+    "three heads, score terms": (
+        {"head_dim": 128, "heads": 6, "sinks": True, "bias": "alibi", **RAGGED},
+        PACKS | CLAIMS,
+    ),
+    "five heads, staged splits": (
+        {"head_dim": 64, "heads": 10, "kv_quant": "q8_0", "min_seqlen": 1},
+        {"block_m": 192, "splits_per_sm": 1, **PACKS},
+    ),
 }
 
 
@@ -75,6 +85,20 @@ def test_a_claim_looks_at_few_lengths_in_a_large_batch_of_short_chunks():
     config = ATTENTION.default_configs(problem, target)[0]
     assert config["claims_jobs"]
     assert _sections(problem, config, Tiling.of(problem, config, target), target, 512 * problem.kv_heads) >= 512
+
+
+@pytest.mark.parametrize(("heads", "q_len", "packed", "apart"), [(4, 301, 5, 6), (6, 64, 2, 3), (2, 129, 2, 2)])
+def test_packed_heads_are_padded_to_64_tokens_and_not_to_a_tile(heads, q_len, packed, apart):
+    problem, target = problem_of({"head_dim": 128, "heads": heads}, 1, q_len, 4096), KNOWN_TARGETS["sm90"]
+    configs = [configs_of("causal", target)[0] | {"packs_heads": choice} for choice in (True, False)]
+    assert [Tiling.of(problem, config, target).jobs_per_kv_head for config in configs] == [packed, apart]
+
+
+@pytest.mark.parametrize(("q_len", "serves"), [(301, False), (384, True)])
+def test_a_winner_with_its_heads_apart_serves_only_where_packing_saves_nothing(q_len, serves):
+    tuned, target = problem_of({"head_dim": 128}, 1, 512, 32768), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(tuned, target)[0] | {"packs_heads": False}
+    assert ATTENTION.carries_over(config, tuned, tuned.replace(q_len=q_len), target) == serves
 
 
 @pytest.fixture
@@ -136,11 +160,12 @@ def test_sequences_without_queries_or_keys(card):
 
 @pytest.mark.gpu
 @pytest.mark.ragged
-def test_claiming_skips_idle_tiles_and_no_others(card):
+@pytest.mark.parametrize("kv_heads", [9, 3])
+def test_claiming_skips_idle_tiles_and_no_others(card, kv_heads):
     """Long enough for several sections, whose rows run in both directions."""
-    problem = problem_of(CASES["packed"][0] | {"heads": 8, "kv_heads": 8}, 24, 3000, 3000)
+    problem = problem_of(CASES["packed"][0] | {"heads": 9, "kv_heads": kv_heads}, 24, 3000, 3000)
     call = inputs_of("packed", problem)
-    config = first_that_fits("packed", problem, call, card.target)
+    config = first_that_fits("packed", problem, call, card.target) | PACKS
     assert ATTENTION.plan(problem, config, call, card.target)[-1].arguments["sections"] > 2
     assert_solves(problem, config, call, card.target)
 

@@ -8,8 +8,8 @@ import torch
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.attention.tiling import ceil_div, may_balance
-from autotune_kernels.device.balancing import Shares
+from autotune_kernels.attention.tiling import Tiling, ceil_div, may_balance
+from autotune_kernels.device.balancing import TEAM, Shares
 from autotune_kernels.device.combining_pieces import CHANNELS, combine_pieces
 from autotune_kernels.op import Config, Launch, Scratch
 
@@ -20,24 +20,37 @@ def applies(problem: AttentionProblem, config: Config, call: AttentionCall) -> b
 
 
 def launches(
-    problem: AttentionProblem, call: AttentionCall, even: Launch, kernel: Any, options: dict[str, bool]
+    problem: AttentionProblem,
+    call: AttentionCall,
+    tiling: Tiling,
+    even: Launch,
+    kernel: Any,
+    options: dict[str, bool],
+    fills_the_card: bool,
 ) -> list[Launch]:
     """`kernel` is the balanced form of `even`'s."""
-    programs, splits = even.grid
+    splits, teams = tiling.splits, ceil_div(problem.batch, TEAM.value)
+    team_size = ceil_div(problem.batch, teams)
     rows = problem.batch * problem.q_len * problem.heads
     shares = Shares(
         Scratch((splits + 1) * rows * problem.v_head_dim, torch.float32),
         Scratch((splits + 1) * rows, torch.float32),
         Scratch(2 * problem.batch, torch.int32),
     )
-    spec = dataclasses.replace(even.arguments["SPEC"], left_bounded=True, right_bounded=True, may_split=False)
+    spec = dataclasses.replace(
+        even.arguments["SPEC"], left_bounded=True, right_bounded=True, may_split=False, dependent_launch=False
+    )
     left, right = problem.reach
     attending = {
-        **even.arguments,
+        **{name: value for name, value in even.arguments.items() if name in kernel.arg_names},
         "outputs": shares,
         "window_left": problem.seqlen if left == UNBOUNDED else left,
         "window_right": problem.q_len if right == UNBOUNDED else right,
+        "batch_size": problem.batch,
+        "team_size": team_size,
+        "splits": splits,
         "SPEC": spec,
+        "DEPENDENT_LAUNCH": bool(options),
     }
     combining = {
         "shares": shares,
@@ -45,11 +58,14 @@ def launches(
         "cu_seqlens_q": call.cu_seqlens_q,
         "q_len": problem.q_len,
         "head_count": problem.heads,
+        # Where there is room, the next kernel's programs would take it unevenly.
+        "admits_early": int(fills_the_card),
         "DIM": problem.v_head_dim,
-        "DEPENDENT_LAUNCH": spec.dependent_launch,
+        "DEPENDENT_LAUNCH": bool(options),
     }
+    grid = (problem.kv_heads * tiling.row_tiles, teams, team_size * (splits + 1))
     combining_grid = (rows, ceil_div(problem.v_head_dim, CHANNELS.value))
     return [
-        Launch(kernel, (programs, splits + 1), attending, even.options),
+        Launch(kernel, grid, attending, even.options),
         Launch(combine_pieces, combining_grid, combining, {**options, "num_warps": 1}),
     ]

@@ -7,14 +7,21 @@ from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
 _TOO_WASTEFUL = 1.5
+_TOO_PADDED = 1.05
 
 
 def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
-    """False where it lags memory, or where it wastes half as much again over the default as when it won."""
-    if not keeps_up_with_memory(problem, config, target):
+    """False where it lags memory, pads in vain, or wastes half as much again over the default as when it won."""
+    if not keeps_up_with_memory(problem, config, target) or _pads_in_vain(config, problem, target):
         return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
     return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
+
+
+def _pads_in_vain(config: Config, problem: AttentionProblem, target: Target) -> bool:
+    """Heads that are kept apart tie with packed ones at whole tiles, so such a win says nothing of other lengths."""
+    own, packed = (Tiling.of(problem, each, target) for each in (config, {**config, "packs_heads": True}))
+    return own.jobs_per_kv_head > _TOO_PADDED * packed.jobs_per_kv_head
 
 
 def _waste_over_default(config: Config, problem: AttentionProblem, target: Target) -> list[float]:

@@ -17,8 +17,10 @@ from autotune_kernels.attention.tiling import (
     TRANSPOSED,
     Tiling,
     ceil_div,
+    fills_the_card,
     math_warpgroups,
     narrowest_tile,
+    packed_heads,
     padded_width,
     query_stages,
     split_widths,
@@ -38,7 +40,7 @@ from autotune_kernels.targets import Target
 _L2_BYTES_PER_MULTIPROCESSOR = 64 * 1024
 """What K and V may fill. An RTX 3060 has 82 KiB, and an H100 388."""
 _LAPS_TO_BALANCE = 6
-"""Persistent programs end together only if each takes this many jobs from a run that is sorted by size."""
+"""Where jobs differ widely, persistent programs end together only if each takes this many from a sorted run."""
 
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
@@ -103,7 +105,9 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if balanced_plan.applies(problem, config, call):
         kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel(f"balanced_{TRANSPOSED}")
-        return balanced_plan.launches(problem, call, launches[0], kernel, options)
+        return balanced_plan.launches(
+            problem, call, tiling, launches[0], kernel, options, fills_the_card(problem, config, target)
+        )
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))
@@ -171,7 +175,9 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
         "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),
     }
     if variant == TRANSPOSED:
-        return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, {"num_warps": 1})
+        # Left to itself, ptxas squeezes some tiles into 168 registers, and `WARPS_TO_FILL` no longer holds.
+        options = {"num_warps": 1, "maxnreg": 255}
+        return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, options)
     # TMA needs rows of 16 bytes, as the scales of 256 channels are.
     parts = [part for name in "kv" for part in operands.strided_parts(arguments[name])]
     by_tma = (
@@ -191,6 +197,7 @@ def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCa
     left, right = problem.reach
     return AttentionSpec(
         group_size=problem.group_size,
+        packed_heads=packed_heads(problem, config),
         page_size=problem.page_size or 0,
         left_bounded=left != UNBOUNDED,
         right_bounded=right != UNBOUNDED,
@@ -212,12 +219,13 @@ def _cache_spec(kv_quant: str, dim: int, narrowest: int, allows_tail: bool) -> C
 
 def _sections(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target, kv_heads: int) -> int:
     """Into how many equal sections a launch divides its KV heads."""
+    if config.get("claims_jobs") and problem.q_len <= config["block_m"]:
+        return kv_heads  # each claim looks at all the lengths in its section
     if tiling.row_tiles == 1:
-        # Nothing is read twice, so the order is free. But each claim looks at all the lengths in its section.
-        return kv_heads if config.get("claims_jobs") else 1
+        return 1  # nothing is read twice, so the order is free
     head_bytes = 2 * problem.keys_read * (problem.head_dim + problem.v_head_dim)
     least_heads = max(_L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes, 1)
-    if config.get("persistent") and problem.causal:
+    if config.get("persistent") and problem.causal and problem.keys_read < 2 * problem.q_len:
         least_heads = max(least_heads, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.jobs_per_kv_head))
     return next(count for count in range(max(kv_heads // least_heads, 1), 0, -1) if kv_heads % count == 0)
 

@@ -17,6 +17,7 @@ from autotune_kernels.attention.tiling import (
     FEWEST_KEYS_TO_BALANCE,
     HOPPER,
     TILED,
+    WARPGROUP_ROWS,
     Tiling,
     buffer_bytes,
     fill_their_waves,
@@ -52,6 +53,7 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "claims_jobs": _BOOL,
         "staged": _BOOL,
         "splits_per_sm": (0, 1),
+        "packs_heads": _BOOL,
     },
     **transposed_space.CHOICES,
 }
@@ -121,7 +123,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
         # A whole prompt has jobs enough, and a binary that may split is a little slower.
         splits_per_sm = int(problem.q_len < problem.seqlen)
         schedule = (True, _has_uneven_jobs(problem), _needs_gathering(problem), splits_per_sm)
-        hopper = _hopper(*tile, 2, width <= 128, *schedule)
+        hopper = _hopper(*tile, 2, width <= 128, *schedule, _can_pack_heads(problem, tile[0]))
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
     transposed = [config for config in transposed_space.defaults(problem, target) if is_legal(problem, config, target)]
@@ -172,6 +174,10 @@ def _needs_gathering(problem: AttentionProblem) -> bool:
 def _has_uneven_jobs(problem: AttentionProblem) -> bool:
     """Whether lengths may differ, which no order fixed on the host can balance."""
     return problem.batch > 1 and (problem.varlen or problem.min_seqlen is not None or problem.q_len < problem.seqlen)
+
+
+def _can_pack_heads(problem: AttentionProblem, block_m: int) -> bool:
+    return problem.group_size > 1 and block_m > WARPGROUP_ROWS
 
 
 def _hopper(*values: Any) -> Config:
@@ -249,7 +255,9 @@ def _matmul_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
 def _hopper_configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     k_width, v_width = (padded_width(dim, 16) for dim in (problem.head_dim, problem.v_head_dim))
     for values in itertools.product(*_CHOICES[HOPPER].values()):
-        block_m, block_n, stages, holds_queries, _, claims_jobs = values[:6]
+        block_m, block_n, stages, holds_queries, _, claims_jobs, *_, packs_heads = values
+        if packs_heads and not _can_pack_heads(problem, block_m):
+            continue
         if (claims_jobs and not _has_uneven_jobs(problem)) or (block_n == 32 and max(k_width, v_width) <= 256):
             continue
         tile_registers = min(v_width, 256) // 2 + block_n * 3 // 4 + holds_queries * min(k_width, 128) // 4

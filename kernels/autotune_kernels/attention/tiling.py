@@ -13,6 +13,9 @@ MAX_SPLITS = 256
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
 STAGING_TILE = 32
+WARPGROUP_ROWS = 64
+WARPS_TO_FILL = 8
+"""As many `transposed` programs, of one warp each, as a multiprocessor has registers for."""
 PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
 FEWEST_KEYS_TO_BALANCE = 1500
@@ -81,6 +84,12 @@ def streams_alone(problem: AttentionProblem, config: Config, target: Target) -> 
     return target.capability == 90 and is_tiled_decode and 2 * buffer_bytes(problem, config) > target.shared_memory
 
 
+def fills_the_card(problem: AttentionProblem, config: Config, target: Target) -> bool:
+    """Whether a decode asks for as many programs as each multiprocessor has room for."""
+    has_all_warps = config["variant"] == TRANSPOSED and config["splits_per_sm"] >= WARPS_TO_FILL
+    return has_all_warps or streams_alone(problem, config, target)
+
+
 def matmul_rows(config: Config) -> int:
     """Tensor cores multiply 16 rows, however few the tile has, or 8 as their right operand."""
     return max(int(config["block_m"]), 8 if config["variant"] == TRANSPOSED else 16)
@@ -91,13 +100,18 @@ def math_warpgroups(problem: AttentionProblem, config: Config) -> int:
     if config["variant"] == HOPPER_TRANSPOSED:
         return 1 + problem.v_head_dim // 128
     # One for each 64 rows, or two that share 64 rows and divide V's channels.
-    return max(int(config["block_m"]) // 64, 2)
+    return max(int(config["block_m"]) // WARPGROUP_ROWS, 2)
 
 
 def math_warps(problem: AttentionProblem, config: Config) -> int:
     if config["variant"] in (HOPPER, HOPPER_TRANSPOSED):
         return 4 * math_warpgroups(problem, config)
     return int(config.get("warps", 1))
+
+
+def packed_heads(problem: AttentionProblem, config: Config) -> int:
+    """The query heads that share a tile: a whole group, or 1."""
+    return problem.group_size if config.get("packs_heads", True) else 1
 
 
 def query_stages(problem: AttentionProblem) -> int:
@@ -112,7 +126,6 @@ class Tiling:
     kv_heads: int
     kv_heads_per_launch: int
     packed_heads: int
-    """The query heads that share a tile: a whole group, or 1."""
     row_tiles: int
     jobs_per_kv_head: int
     splits: int
@@ -128,10 +141,11 @@ class Tiling:
         if config["staged"]:
             head_bytes = 2 * staged_tokens(problem) * (problem.head_dim + problem.v_head_dim)
             per_launch = ceil_div(kv_heads, ceil_div(kv_heads, max(STAGING_BYTES // head_bytes, 1)))
-        packed_heads = 1 if config["variant"] == HOPPER else problem.group_size
-        rows = problem.q_len * packed_heads
-        row_tiles = ceil_div(rows, config["block_m"])
-        jobs = row_tiles * problem.group_size // packed_heads
+        packed = packed_heads(problem, config)
+        rows = problem.q_len * packed
+        run = WARPGROUP_ROWS if config["variant"] == HOPPER else 1  # a warpgroup's rows are all of one head
+        row_tiles = ceil_div(ceil_div(problem.q_len, run) * run * packed, config["block_m"])
+        jobs = row_tiles * problem.group_size // packed
 
         to_fill = config["splits_per_sm"] * target.multiprocessors // (per_launch * jobs)
         # With fewer keys than this, a split's partial results cost more to move than its keys.
@@ -146,7 +160,7 @@ class Tiling:
             most_splits = min(most_splits, problem.keys_read // _FEWEST_KEYS_IN_A_WAVE)
             wanted = _splits_to_keep_memory_busy(wanted, most_splits, jobs * per_launch, target)
         splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
-        return cls(kv_heads, per_launch, packed_heads, row_tiles, jobs, splits)
+        return cls(kv_heads, per_launch, packed, row_tiles, jobs, splits)
 
 
 def partial_bytes(problem: AttentionProblem) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER_TRANSPOSED, TRANSPOSED, has_few_rows
+from autotune_kernels.attention.tiling import HOPPER_TRANSPOSED, TRANSPOSED, WARPS_TO_FILL, has_few_rows
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -26,8 +26,6 @@ CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "splits_per_sm": (0, 1, 2, 4),
     },
 }
-_WARPS_TO_FILL = 8
-"""As many programs of one warp as a multiprocessor has registers for."""
 _SPLITS_COMBINED_AT_ONCE = 64
 
 
@@ -43,11 +41,11 @@ def configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
         yield from (
             _config(HOPPER_TRANSPOSED, *values) for values in itertools.product(*CHOICES[HOPPER_TRANSPOSED].values())
         )
-    elif _keys_per_multiprocessor(problem, target) >= 16 * _WARPS_TO_FILL:
+    elif _keys_per_multiprocessor(problem, target) >= 16 * WARPS_TO_FILL:
         for values in itertools.product(*CHOICES[TRANSPOSED].values()):
             config = _config(TRANSPOSED, *values)
             if config["block_m"] == _rows_a_tile(problem) and _suits_a_warp(
-                problem, config, target, _WARPS_TO_FILL // 2
+                problem, config, target, WARPS_TO_FILL // 2
             ):
                 yield config
 
@@ -57,14 +55,14 @@ def defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     rows = problem.q_len * problem.group_size
     kv_heads, dim = problem.batch * problem.kv_heads, min(problem.head_dim, problem.v_head_dim)
     if rows <= _rows_a_tile(problem):
-        needs_many_splits = kv_heads * _SPLITS_COMBINED_AT_ONCE < _WARPS_TO_FILL * target.multiprocessors
-        if needs_many_splits or _keys_per_multiprocessor(problem, target) < 32 * _WARPS_TO_FILL:
+        needs_many_splits = kv_heads * _SPLITS_COMBINED_AT_ONCE < WARPS_TO_FILL * target.multiprocessors
+        if needs_many_splits or _keys_per_multiprocessor(problem, target) < 32 * WARPS_TO_FILL:
             return
         # A large batch needs more programs, for them to end together.
         is_crowded = kv_heads > target.multiprocessors
         for block_n in reversed(CHOICES[TRANSPOSED]["block_n"]):
-            config = _config(TRANSPOSED, _rows_a_tile(problem), block_n, 1, False, _WARPS_TO_FILL * (1 + is_crowded))
-            if _suits_a_warp(problem, config, target, _WARPS_TO_FILL):
+            config = _config(TRANSPOSED, _rows_a_tile(problem), block_n, 1, False, WARPS_TO_FILL * (1 + is_crowded))
+            if _suits_a_warp(problem, config, target, WARPS_TO_FILL):
                 yield config
     # Staging costs the same however few rows read it. Score terms would need a new maximum at every tile.
     elif 64 < rows <= dim**2 // 64 and problem.keys_read >= 8 * rows and problem.bias == "none" and not problem.softcap:

@@ -106,6 +106,8 @@ class CacheSpec:
 @dataclass(frozen=True)
 class AttentionSpec:
     group_size: int
+    packed_heads: int
+    """The query heads that share a tile: a whole group, or 1."""
     page_size: int
     left_bounded: bool
     right_bounded: bool

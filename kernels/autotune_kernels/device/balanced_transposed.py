@@ -3,8 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from autotune_kernels.device.arguments import Cache, Lengths, ScoreTerms, Sizes, Strided
-from autotune_kernels.device.balancing import TEAM, Shares, attend_to_piece
+from autotune_kernels.device.arguments import Cache, Lengths, ScoreTerms, Strided
+from autotune_kernels.device.balancing import TEAM, Shares, Sizes, attend_to_piece
 from autotune_kernels.device.transposed import transposed_attention
 
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
@@ -26,22 +26,23 @@ def balanced_transposed_attention(
     window_right: gl.tensor,
     table_stride: gl.tensor,
     kv_heads: gl.tensor,
-    first_head: gl.tensor,
-    sections: gl.tensor,
     row_tiles: gl.tensor,
-    section_heads: gl.tensor,
+    batch_size: gl.tensor,
+    team_size: gl.tensor,
+    splits: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
+    DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
-        section_heads,
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, team_size,
+        splits,
     )  # fmt: skip
     attend_to_piece(
         transposed_attention, gl.arange(0, TEAM, ONE_WARP), q, k, v, outputs, lengths, terms, softmax_scale, sizes,
-        BLOCK_M, BLOCK_N, STAGES, K, V, SPEC,
+        BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

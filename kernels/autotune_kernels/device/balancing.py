@@ -1,7 +1,7 @@
 """Balances a decode over ragged lengths: each sequence's keys are cut into pieces, as many as its length earns.
 
-The grid has `splits + 1` slots for each sequence, and a team of sequences pools its slots. To the attention kernels a
-piece is a sliding window, so they run unchanged. `combine_pieces` merges their results.
+A team of sequences pools `splits + 1` slots for each. The grid's axes are the jobs of one piece, the teams, and a
+team's slots. To the attention kernels a piece is a sliding window, so they run unchanged. `combine_pieces` merges them.
 """
 
 from typing import Any, NamedTuple
@@ -9,18 +9,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from autotune_kernels.device.addressing import (
-    admit_next_kernel,
-    await_earlier_kernels,
-    divide,
-    locate_sequence,
-    locate_tile,
-)
-from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sequence, Sizes, Strided
+from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels, divide, locate_sequence
+from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sequence, Strided
 from autotune_kernels.device.tiled import tiled_attention
 
 TEAM = tl.constexpr(32)
 """The most sequences that pool their slots: one for each lane of a warp."""
+TIERS = tl.constexpr(4)
+"""Of pieces, by their length. The longest start first, so that the last to start end soon."""
 
 
 class Shares(NamedTuple):
@@ -32,6 +28,22 @@ class Shares(NamedTuple):
     """fp32 [slots, q_len, heads]."""
     places: Any
     """int32 [batch, 2]: a sequence's first slot, and how many pieces it has."""
+
+
+class Sizes(NamedTuple):
+    """A balanced kernel's integer arguments. Bundled on the device."""
+
+    q_len: Any
+    seqlen: Any
+    appended: Any
+    window_left: Any
+    window_right: Any
+    table_stride: Any
+    kv_heads: Any
+    row_tiles: Any
+    batch_size: Any
+    team_size: Any
+    splits: Any
 
 
 class Piece(NamedTuple):
@@ -55,30 +67,37 @@ def seen_tiles(sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl
 
 
 @triton.jit
-def find_piece(
-    lanes: tl.tensor, own_batch: tl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
-) -> Piece:
-    """The piece for this program, which the grid lists under the sequence `own_batch`."""
-    batch_size, _ = divide(sizes.sections * sizes.section_heads, sizes.kv_heads)
-    team_size = tl.cdiv(batch_size, tl.cdiv(batch_size, TEAM))
-    _, own_lane = divide(own_batch, team_size)
-    first_batch = own_batch - own_lane
-    members = tl.minimum(team_size, batch_size - first_batch)
+def rank_pieces(tiles: tl.tensor, counts: tl.tensor, longest: tl.tensor) -> tl.tensor:
+    """For each sequence, how many pieces start no later than its last. No piece has more than `longest` tiles."""
+    tiers = counts * 0
+    for tier in tl.static_range(1, TIERS):
+        tiers += (tiles * TIERS >= counts * longest * tier).to(tl.int32)
+    ends = counts * 0
+    for tier in tl.static_range(TIERS):
+        own = tl.where(tiers == tier, counts, 0)
+        ends += tl.where(tiers == tier, tl.cumsum(own, 0), tl.where(tiers < tier, tl.sum(own, 0), 0))
+    return ends
+
+
+@triton.jit
+def find_piece(lanes: tl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> Piece:
+    first_batch, rank = tl.program_id(1) * sizes.team_size, tl.program_id(2)
+    members = tl.minimum(sizes.team_size, sizes.batch_size - first_batch)
     is_member = lanes < members
     batches = first_batch + tl.where(is_member, lanes, 0)
     sequences = locate_sequence(lengths, batches, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
     tiles = tl.where(is_member, seen_tiles(sequences, sizes, BLOCK_N, SPEC), 0)
 
     # No sequence gets a whole piece more than its share, which is what its one spare slot is for.
-    piece_tiles = tl.maximum(tl.cdiv(tl.sum(tiles, 0), members * (tl.num_programs(1) - 1)), 1)
-    counts, _rest = divide(tiles + piece_tiles - 1 - piece_tiles // 4, piece_tiles)
+    shared_slots = members * sizes.splits
+    piece_tiles, _rest = divide(tl.maximum(tl.sum(tiles, 0), 1) + shared_slots - 1, shared_slots)
+    counts, _rests = divide(tiles + piece_tiles - 1 - piece_tiles // 4, piece_tiles)
     counts = tl.where(is_member, tl.maximum(counts, 1), 0)
-    rank = tl.program_id(1) * members + own_lane
-    ends = tl.cumsum(counts, 0)
+    ends = rank_pieces(tiles, counts, piece_tiles + piece_tiles // 4)
     is_mine = (ends - counts <= rank) & (rank < ends)
     return Piece(
         tl.sum(tl.where(is_mine, batches, 0), 0),
-        first_batch * tl.num_programs(1) + rank,
+        first_batch * (sizes.splits + 1) + rank,
         tl.sum(tl.where(is_mine, rank - (ends - counts), 0), 0),
         tl.sum(tl.where(is_mine, counts, 0), 0),
     )
@@ -116,13 +135,12 @@ def attend_to_piece(
     K: tl.constexpr,
     V: tl.constexpr,
     SPEC: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """SPEC is bounded on both sides and never splits. LOOP is the one constant in which the two ATTENDs differ."""
-    head, _row_tile = locate_tile(tl.program_id(0), sizes.row_tiles, sizes.sections, sizes.section_heads)
-    own_batch, _kv_head = divide(head, sizes.kv_heads)
-    await_earlier_kernels(SPEC.dependent_launch)
-    admit_next_kernel(SPEC.dependent_launch)
-    piece = find_piece(lanes, own_batch, lengths, sizes, BLOCK_N, SPEC)
+    """SPEC is bounded on both sides, and neither splits nor waits. LOOP is the one constant in which ATTENDs differ."""
+    await_earlier_kernels(DEPENDENT_LAUNCH)
+    admit_next_kernel(DEPENDENT_LAUNCH)
+    piece = find_piece(lanes, lengths, sizes, BLOCK_N, SPEC)
     if piece.out_of == 0:
         return
     tl.store(shares.places + 2 * piece.batch, piece.slot - piece.number)
@@ -142,8 +160,8 @@ def attend_to_piece(
             None, None, None, None,
         ),
         lengths, terms, softmax_scale, sizes.q_len, sizes.seqlen, sizes.appended, left, right, sizes.table_stride,
-        sizes.kv_heads, (piece.batch - own_batch) * sizes.kv_heads, sizes.sections, sizes.row_tiles,
-        sizes.section_heads, BLOCK_M, BLOCK_N, LOOP, K, V, SPEC,
+        sizes.kv_heads, piece.batch * sizes.kv_heads, 1, sizes.row_tiles, sizes.kv_heads, BLOCK_M, BLOCK_N, LOOP, K, V,
+        SPEC,
     )  # fmt: skip
 
 
@@ -163,22 +181,23 @@ def balanced_tiled_attention(
     window_right: tl.tensor,
     table_stride: tl.tensor,
     kv_heads: tl.tensor,
-    first_head: tl.tensor,
-    sections: tl.tensor,
     row_tiles: tl.tensor,
-    section_heads: tl.tensor,
+    batch_size: tl.tensor,
+    team_size: tl.tensor,
+    splits: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     UNMASKED_LOOP: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     SPEC: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
-        section_heads,
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, team_size,
+        splits,
     )  # fmt: skip
     attend_to_piece(
         tiled_attention, tl.arange(0, TEAM), q, k, v, outputs, lengths, terms, softmax_scale, sizes, BLOCK_M, BLOCK_N,
-        UNMASKED_LOOP, K, V, SPEC,
+        UNMASKED_LOOP, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

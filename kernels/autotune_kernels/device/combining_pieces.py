@@ -10,9 +10,9 @@ from autotune_kernels.device.numerics import LOG2_E, LOWEST
 from autotune_kernels.device.results import normalize, store_rows
 from autotune_kernels.device.softmax import softmax_step
 
-CHANNELS = tl.constexpr(64)
+CHANNELS = tl.constexpr(128)
 """Of one row, for each program, which is one warp."""
-FEW_PIECES, MANY_PIECES = tl.constexpr(8), tl.constexpr(32)
+FEW_PIECES, MANY_PIECES = tl.constexpr(4), tl.constexpr(32)
 
 
 @triton.jit
@@ -40,16 +40,19 @@ def merge(
     return total, row_max, row_sum
 
 
-@triton.jit(do_not_specialize=["q_len", "head_count"])
+@triton.jit(do_not_specialize=["q_len", "head_count", "admits_early"])
 def combine_pieces(
     shares: Shares,
     outputs: Outputs,
     cu_seqlens_q: tl.tensor,
     q_len: tl.tensor,
     head_count: tl.tensor,
+    admits_early: tl.tensor,
     DIM: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
+    if admits_early != 0:
+        admit_next_kernel(DEPENDENT_LAUNCH)
     slot_rows = q_len * head_count
     batch, row = divide(tl.program_id(0), slot_rows)
     token, head = divide(row, head_count)
@@ -65,7 +68,6 @@ def combine_pieces(
         total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, FEW_PIECES, DIM)
     else:
         total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, MANY_PIECES, DIM)
-    # Not sooner: these programs fill the card, and the next kernel's would crowd where the first ones end.
     admit_next_kernel(DEPENDENT_LAUNCH)
     # A packed output has a batch stride of 0.
     one_row = tl.zeros([1], tl.int32)

@@ -16,6 +16,8 @@ from autotune_kernels.device.hopper_jobs import (
     Job,
     claim_jobs,
     first_key_of,
+    first_token_of,
+    head_of,
     job_count,
     locate_job,
     make_tickets,
@@ -63,12 +65,12 @@ def weigh(
     ON_EDGE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
-    job, sequence, sizes, tokens, scale = context
+    job, sequence, sizes, run, tokens, scale = context
     BLOCK_N: gl.constexpr = scores.shape[1]
     columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))
     first_key = first_key_of(job, tile, BLOCK_N)
     if terms.scale_first:
-        heads = gl.full_like(tokens, 0) + job.head
+        heads = gl.full_like(tokens, 0) + head_of(job, run, SPEC)
         scores = apply_score_terms(scores * scale, terms, sequence, tokens, heads, first_key + columns)
         scale = 1.0
     if ON_EDGE:
@@ -169,7 +171,7 @@ def store_results(
     job: Job,
     sequence: Sequence,
     sizes: Sizes,
-    FIRST_ROW: gl.constexpr,
+    run: gl.tensor,
     FIRST_CHANNEL: gl.constexpr,
     DIM: gl.constexpr,
     SPEC: gl.constexpr,
@@ -177,21 +179,19 @@ def store_results(
     WIDTH: gl.constexpr = total.shape[1]
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, total.type.layout)
     row_max, row_sum = gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
-    first, end = sequence.q_start + job.first_token + FIRST_ROW, sequence.q_start + sequence.q_len
-    tokens = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+    first, end = sequence.q_start + first_token_of(run, SPEC), sequence.q_start + sequence.q_len
+    tokens, head = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT), head_of(job, run, SPEC)
     if SPEC.may_split and gl.num_programs(1) > 1:
-        rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + job.head
+        rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + head
         channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
         store_partial(outputs, total, row_max, row_sum, rows, tokens < end, channels, DIM)
     else:
-        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, job.head, tokens < end)
+        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, head, tokens < end)
         LAYOUT: gl.constexpr = store_layout(WIDTH)
         store_tokens = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
         store_channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         stored = gl.convert_layout(values, LAYOUT)
-        store_rows(
-            outputs.out, stored, sequence.q_batch, store_tokens, job.head, store_tokens < end, store_channels, DIM
-        )
+        store_rows(outputs.out, stored, sequence.q_batch, store_tokens, head, store_tokens < end, store_channels, DIM)
 
 
 @gluon.jit
@@ -211,7 +211,6 @@ def do_math(
     q_ring, k_ring, v_ring, tickets = rings
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    FIRST_ROW: gl.constexpr = GROUP % ROW_GROUPS * GROUP_ROWS
     FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
     V_WIDTH: gl.constexpr = min(v_ring.buffers.shape[4], GROUP_CHANNELS)
     ALL_HELD: gl.constexpr = q_ring.buffers.shape[4] == Q_HELD
@@ -222,8 +221,9 @@ def do_math(
     while index < job_count(sizes):
         job, sequence = locate_job(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
         if job.first_token < sequence.q_len:
-            tokens = job.first_token + FIRST_ROW + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
-            context = (job, sequence, sizes, tokens, scale)
+            run = job.first_run + GROUP % ROW_GROUPS
+            tokens = first_token_of(run, SPEC) + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
+            context = (job, sequence, sizes, run, tokens, scale)
             queries = hold_queries(await_tile(q_ring, q_turn), BLOCK_N, Q_HELD)
             scores = warpgroup_mma_wait(0, deps=[start_scores(queries, await_tile(k_ring, turn))])
             release_tile(k_ring, turn)
@@ -246,17 +246,7 @@ def do_math(
             total = warpgroup_mma(last_weights, values, rescale(state.total, state.shrink))
             release_tile(v_ring, state.turn)
             store_results(
-                outputs,
-                total,
-                state.row_max,
-                state.row_sum,
-                job,
-                sequence,
-                sizes,
-                FIRST_ROW,
-                FIRST_CHANNEL,
-                V_DIM,
-                SPEC,
+                outputs, total, state.row_max, state.row_sum, job, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
             )
             turn = state.turn + 1
             q_turn += ROW_GROUPS
@@ -294,7 +284,7 @@ def hopper_attention(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Query heads are numbered through the whole batch. A launch takes its sections of them from `first_head` on.
+    """Packs of query heads are numbered through the whole batch. A launch takes its sections from `first_head` on.
 
     `claimed` counts the jobs that have been taken, for each split. It is None unless programs claim their jobs.
     """

@@ -17,15 +17,19 @@ from autotune_kernels.device.addressing import (
     starts_at_last_rows,
 )
 from autotune_kernels.device.arguments import Lengths, Sequence, Sizes
-from autotune_kernels.device.hopper_rings import Ring, await_vacancy, barriers, place_in, release_tile
+from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_vacancy, barriers, place_in, release_tile
 from autotune_kernels.device.masking import key_tiles
 from autotune_kernels.device.staging import staged_sequence
 
 
 class Job(NamedTuple):
-    """One tile of query rows of one head, and its tiles of keys. Those on an edge of the mask come first."""
+    """One tile of query rows, and its tiles of keys. Those on an edge of the mask come first.
+
+    Rows come in runs of 64 tokens of one head. The packed heads, from `head` on, take turns before the tokens move on.
+    """
 
     head: Any
+    first_run: Any
     first_token: Any
     begin: Any
     end: Any
@@ -35,17 +39,30 @@ class Job(NamedTuple):
 
 
 @gluon.jit
+def first_token_of(run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    return (run.to(gl.uint32) // SPEC.packed_heads).to(gl.int32) * GROUP_ROWS
+
+
+@gluon.jit
+def head_of(job: Job, run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    return job.head + (run.to(gl.uint32) % SPEC.packed_heads).to(gl.int32)
+
+
+@gluon.jit
 def locate_job(
     index: gl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[Job, Sequence]:
     slot, row_tile = locate_tile(index, sizes.row_tiles, sizes.sections, sizes.section_heads)
-    batch, head = divide(sizes.first_head + slot, sizes.kv_heads * SPEC.group_size)
+    PACKS: gl.constexpr = SPEC.group_size // SPEC.packed_heads
+    batch, pack = divide(sizes.first_head + slot, sizes.kv_heads * PACKS)
     sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
     if SPEC.staged:
-        sequence = staged_sequence(sequence, slot // SPEC.group_size, sizes.window_left, SPEC)
+        sequence = staged_sequence(sequence, slot // PACKS, sizes.window_left, SPEC)
 
-    first_token = row_tile * BLOCK_M
-    last_token = gl.minimum(first_token + BLOCK_M, sequence.q_len) - 1
+    RUNS: gl.constexpr = BLOCK_M // GROUP_ROWS
+    first_run = row_tile * RUNS
+    first_token = first_token_of(first_run, SPEC)
+    last_token = gl.minimum(first_token_of(first_run + RUNS - 1, SPEC) + GROUP_ROWS, sequence.q_len) - 1
     begin, end, clear_begin, clear_end = key_tiles(
         sequence, first_token, last_token, sizes.window_left, sizes.window_right, BLOCK_N, SPEC
     )
@@ -53,7 +70,7 @@ def locate_job(
     tiles = gl.maximum((end - begin + BLOCK_N - 1) // BLOCK_N, 1)
     edge_tiles = tiles - (clear_end - clear_begin) // BLOCK_N
     rotation = gl.minimum((clear_end - begin) // BLOCK_N, tiles)
-    return Job(head, first_token, begin, end, tiles, edge_tiles, rotation), sequence
+    return Job(pack * SPEC.packed_heads, first_run, first_token, begin, end, tiles, edge_tiles, rotation), sequence
 
 
 @gluon.jit
@@ -101,11 +118,12 @@ def skip_idle_tiles(
     """`index`, or else the end of the run of jobs around it that lie past every sequence of their section."""
     section_jobs = sizes.row_tiles * sizes.section_heads
     section, within = divide(index, section_jobs)
-    first_head, heads = sizes.first_head + section * sizes.section_heads, sizes.kv_heads * SPEC.group_size
+    first_head = sizes.first_head + section * sizes.section_heads
+    heads = sizes.kv_heads * (SPEC.group_size // SPEC.packed_heads)
     longest = 0
     for batch in range(first_head // heads, gl.cdiv(first_head + sizes.section_heads, heads)):
         longest = gl.maximum(longest, gl.load(cu_seqlens_q + batch + 1) - gl.load(cu_seqlens_q + batch))
-    busy = gl.cdiv(longest, BLOCK_M) * sizes.section_heads
+    busy = gl.cdiv(gl.cdiv(longest, GROUP_ROWS) * SPEC.packed_heads, BLOCK_M // GROUP_ROWS) * sizes.section_heads
     if starts_at_last_rows(section, sizes.sections):
         within = gl.maximum(within, section_jobs - busy)
     elif within >= busy:

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from autotune_kernels.device.addressing import row_offsets
 from autotune_kernels.device.arguments import Lengths, Sizes, Strided
-from autotune_kernels.device.hopper_jobs import first_key_of, job_count, locate_job, next_job
+from autotune_kernels.device.hopper_jobs import first_key_of, first_token_of, head_of, job_count, locate_job, next_job
 from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_vacancy
 
 TMA_STEP = gl.constexpr(8)
@@ -79,9 +79,9 @@ def load_tiles(
         job, sequence = locate_job(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
         if job.first_token < sequence.q_len:
             if IS_QUERIES:
-                token_zero = steps_to(tensor, sequence.q_batch, sequence.q_start, job.head)
-                for first in range(job.first_token, job.first_token + BLOCK_M, GROUP_ROWS):
-                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first, sequence.q_len)
+                for run in range(job.first_run, job.first_run + BLOCK_M // GROUP_ROWS):
+                    token_zero = steps_to(tensor, sequence.q_batch, sequence.q_start, head_of(job, run, SPEC))
+                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first_token_of(run, SPEC), sequence.q_len)
                     turn += 1
             else:
                 token_zero = steps_to(tensor, sequence.k_batch, sequence.k_start, job.head // SPEC.group_size)
