@@ -15,7 +15,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE, ceil_div
+from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE, WARPGROUP_ROWS, ceil_div
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_sweeps import load_workload
@@ -88,6 +88,9 @@ def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     """A long decode has one binary for a lone sequence, another for a batch, and perhaps a third for a large one."""
     for rung in _with_shorter_lengths(problem):
         yield rung
+        if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:
+            # Just past a whole tile, a winner that keeps its heads apart gives way to one that packs them.
+            yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
         if rung.phase == "decode" and rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
             crowded = (ceil_div(heads, rung.kv_heads) for heads in _CROWDING_HEADS)
             yield from (rung.replace(batch=batch) for batch in (1, 2, *crowded))

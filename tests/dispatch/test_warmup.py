@@ -29,6 +29,20 @@ def test_the_last_chunk_of_any_prompt_finds_its_default_compiled(arch, heads, he
         assert binary_of(last) in warmed, last.describe()
 
 
+@pytest.mark.parametrize(("q_len", "seqlen"), [(512, 8192), (2048, 2048)])
+def test_lengths_that_a_winner_with_its_heads_apart_does_not_serve_are_compiled_too(q_len, seqlen):
+    tuned = AttentionProblem.from_fields({"head_dim": 128, "q_len": q_len, "seqlen": seqlen})
+    target = KNOWN_TARGETS["sm90"]
+    winner = ATTENTION.default_configs(tuned, target)[0] | {"packs_heads": False}
+
+    def binary_of(problem):
+        serves = ATTENTION.carries_over(winner, tuned, problem, target)
+        return binary_key(winner if serves else ATTENTION.default_configs(problem, target)[0])
+
+    shorter = [tuned.replace(q_len=count, seqlen=count if q_len == seqlen else seqlen) for count in range(128, q_len)]
+    assert set(map(binary_of, shorter)) <= set(map(binary_of, _ladder(tuned)))
+
+
 @pytest.mark.parametrize(("arch", "binaries"), [("sm86", 2), ("sm90", 3)])
 @pytest.mark.parametrize("warmed_batch", [1, 8, 64])
 def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, arch, binaries):

@@ -145,6 +145,7 @@ def test_the_longest_pieces_start_first(with_lengths, target, tile):
         ({"window": [255, 0]}, {}, "tiled_attention"),
         ({"bias": "mask"}, {}, "tiled_attention"),
         ({"batch": 2**16, "heads": 16}, {}, "tiled_attention"),
+        ({"batch": 2_100_000, "heads": 1, "kv_heads": 1, "head_dim": 8}, {}, "tiled_attention"),
         ({}, {"seqused_k": None}, "tiled_attention"),
         ({}, {"num_splits": 2}, "tiled_attention"),
     ],

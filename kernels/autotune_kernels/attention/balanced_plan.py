@@ -8,10 +8,11 @@ import torch
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.attention.tiling import Tiling, ceil_div, may_balance
+from autotune_kernels.attention.tiling import ceil_div, fills_the_card, may_balance
 from autotune_kernels.device.balancing import TEAM, Shares
 from autotune_kernels.device.combining_pieces import CHANNELS, combine_pieces
 from autotune_kernels.op import Config, Launch, Scratch
+from autotune_kernels.targets import Target
 
 
 def applies(problem: AttentionProblem, config: Config, call: AttentionCall) -> bool:
@@ -21,15 +22,16 @@ def applies(problem: AttentionProblem, config: Config, call: AttentionCall) -> b
 
 def launches(
     problem: AttentionProblem,
+    config: Config,
     call: AttentionCall,
-    tiling: Tiling,
+    target: Target,
     even: Launch,
     kernel: Any,
     options: dict[str, bool],
-    fills_the_card: bool,
 ) -> list[Launch]:
     """`kernel` is the balanced form of `even`'s."""
-    splits, teams = tiling.splits, ceil_div(problem.batch, TEAM.value)
+    splits, dependent_launch = even.grid[1], even.arguments["SPEC"].dependent_launch
+    teams = ceil_div(problem.batch, TEAM.value)
     team_size = ceil_div(problem.batch, teams)
     rows = problem.batch * problem.q_len * problem.heads
     shares = Shares(
@@ -50,7 +52,7 @@ def launches(
         "team_size": team_size,
         "splits": splits,
         "SPEC": spec,
-        "DEPENDENT_LAUNCH": bool(options),
+        "DEPENDENT_LAUNCH": dependent_launch,
     }
     combining = {
         "shares": shares,
@@ -58,12 +60,11 @@ def launches(
         "cu_seqlens_q": call.cu_seqlens_q,
         "q_len": problem.q_len,
         "head_count": problem.heads,
-        # Where there is room, the next kernel's programs would take it unevenly.
-        "admits_early": int(fills_the_card),
+        "admits_early": int(fills_the_card(problem, config, target)),
         "DIM": problem.v_head_dim,
-        "DEPENDENT_LAUNCH": bool(options),
+        "DEPENDENT_LAUNCH": dependent_launch,
     }
-    grid = (problem.kv_heads * tiling.row_tiles, teams, team_size * (splits + 1))
+    grid = (problem.kv_heads * even.arguments["row_tiles"], teams, team_size * (splits + 1))
     combining_grid = (rows, ceil_div(problem.v_head_dim, CHANNELS.value))
     return [
         Launch(kernel, grid, attending, even.options),

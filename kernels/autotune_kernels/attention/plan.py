@@ -17,7 +17,6 @@ from autotune_kernels.attention.tiling import (
     TRANSPOSED,
     Tiling,
     ceil_div,
-    fills_the_card,
     math_warpgroups,
     narrowest_tile,
     packed_heads,
@@ -105,9 +104,7 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if balanced_plan.applies(problem, config, call):
         kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel(f"balanced_{TRANSPOSED}")
-        return balanced_plan.launches(
-            problem, call, tiling, launches[0], kernel, options, fills_the_card(problem, config, target)
-        )
+        return balanced_plan.launches(problem, config, call, target, launches[0], kernel, options)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))

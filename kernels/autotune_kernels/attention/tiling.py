@@ -20,6 +20,8 @@ PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
 FEWEST_KEYS_TO_BALANCE = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
+_MOST_TO_BALANCE = 2**20
+"""Sequences. Their teams go on a grid axis of at most 65,535."""
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
 _SHARE_TO_KEEP_MEMORY_BUSY = 0.85
@@ -110,7 +112,7 @@ def math_warps(problem: AttentionProblem, config: Config) -> int:
 
 
 def packed_heads(problem: AttentionProblem, config: Config) -> int:
-    """The query heads that share a tile: a whole group, or 1."""
+    """The query heads that share a tile: a whole group, or 1. Only `hopper` has the choice."""
     return problem.group_size if config.get("packs_heads", True) else 1
 
 
@@ -172,7 +174,7 @@ def may_balance(problem: AttentionProblem, config: Config) -> bool:
     """Whether sequences are split by their lengths, if the call has any. That takes room for one split more."""
     if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
         return False
-    is_worth_it = problem.batch > 1 and problem.keys_read >= FEWEST_KEYS_TO_BALANCE
+    is_worth_it = 1 < problem.batch <= _MOST_TO_BALANCE and problem.keys_read >= FEWEST_KEYS_TO_BALANCE
     can_split = config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0
     return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
 

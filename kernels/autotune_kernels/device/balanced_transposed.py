@@ -4,13 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from autotune_kernels.device.arguments import Cache, Lengths, ScoreTerms, Strided
-from autotune_kernels.device.balancing import TEAM, Shares, Sizes, attend_to_piece
+from autotune_kernels.device.balancing import TEAM, Shares, TeamSizes, attend_to_piece
 from autotune_kernels.device.transposed import transposed_attention
 
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
-@gluon.jit(do_not_specialize=Sizes._fields)
+@gluon.jit(do_not_specialize=TeamSizes._fields)
 def balanced_transposed_attention(
     q: Strided,
     k: Cache,
@@ -38,7 +38,7 @@ def balanced_transposed_attention(
     SPEC: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    sizes = Sizes(
+    sizes = TeamSizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, team_size,
         splits,
     )  # fmt: skip

@@ -30,7 +30,7 @@ class Shares(NamedTuple):
     """int32 [batch, 2]: a sequence's first slot, and how many pieces it has."""
 
 
-class Sizes(NamedTuple):
+class TeamSizes(NamedTuple):
     """A balanced kernel's integer arguments. Bundled on the device."""
 
     q_len: Any
@@ -55,14 +55,14 @@ class Piece(NamedTuple):
 
 
 @triton.jit
-def first_tile_key(sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+def first_tile_key(sequence: Sequence, sizes: TeamSizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """The first key that is seen, moved back so that without left padding the pieces start where pages or tiles do."""
     STEP: tl.constexpr = max(min(SPEC.page_size, BLOCK_N), 1)
     return tl.maximum(sequence.diagonal - sizes.window_left, 0) // STEP * STEP
 
 
 @triton.jit
-def seen_tiles(sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+def seen_tiles(sequence: Sequence, sizes: TeamSizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     return tl.cdiv(tl.maximum(sequence.k_len - first_tile_key(sequence, sizes, BLOCK_N, SPEC), 0), BLOCK_N)
 
 
@@ -80,7 +80,9 @@ def rank_pieces(tiles: tl.tensor, counts: tl.tensor, longest: tl.tensor) -> tl.t
 
 
 @triton.jit
-def find_piece(lanes: tl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> Piece:
+def find_piece(
+    lanes: tl.tensor, lengths: Lengths, sizes: TeamSizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
+) -> Piece:
     first_batch, rank = tl.program_id(1) * sizes.team_size, tl.program_id(2)
     members = tl.minimum(sizes.team_size, sizes.batch_size - first_batch)
     is_member = lanes < members
@@ -105,7 +107,7 @@ def find_piece(lanes: tl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_N: tl.con
 
 @triton.jit
 def window_of(
-    piece: Piece, sequence: Sequence, sizes: Sizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
+    piece: Piece, sequence: Sequence, sizes: TeamSizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The keys before and after a query's position. One side is negative where the piece lies wholly on the other."""
     share, left_over = divide(seen_tiles(sequence, sizes, BLOCK_N, SPEC), piece.out_of)
@@ -128,7 +130,7 @@ def attend_to_piece(
     lengths: Lengths,
     terms: ScoreTerms,
     softmax_scale: tl.tensor,
-    sizes: Sizes,
+    sizes: TeamSizes,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     LOOP: tl.constexpr,
@@ -165,7 +167,7 @@ def attend_to_piece(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
+@triton.jit(do_not_specialize=TeamSizes._fields)
 def balanced_tiled_attention(
     q: Strided,
     k: Cache,
@@ -193,7 +195,7 @@ def balanced_tiled_attention(
     SPEC: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    sizes = Sizes(
+    sizes = TeamSizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, team_size,
         splits,
     )  # fmt: skip

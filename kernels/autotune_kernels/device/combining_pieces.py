@@ -51,7 +51,7 @@ def combine_pieces(
     DIM: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    if admits_early != 0:
+    if admits_early != 0:  # the pieces fill the card, so the next kernel can only take their places as they end
         admit_next_kernel(DEPENDENT_LAUNCH)
     slot_rows = q_len * head_count
     batch, row = divide(tl.program_id(0), slot_rows)
@@ -68,6 +68,7 @@ def combine_pieces(
         total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, FEW_PIECES, DIM)
     else:
         total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, MANY_PIECES, DIM)
+    # Otherwise only now: the next kernel's programs would crowd whichever multiprocessors had room.
     admit_next_kernel(DEPENDENT_LAUNCH)
     # A packed output has a batch stride of 0.
     one_row = tl.zeros([1], tl.int32)

@@ -29,7 +29,7 @@ class Handover(NamedTuple):
     can_weigh: Any
     """A barrier: Q and the first tiles of K have landed."""
     can_sum: Any
-    """A barrier: so have the first tiles of V."""
+    """A barrier: the first tiles of V have landed."""
     finished: Any
     """A barrier: `row_max` and `row_sum` are final."""
 

@@ -115,13 +115,13 @@ def next_job(tickets: Ring, lap: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
 def skip_idle_tiles(
     index: gl.tensor, cu_seqlens_q: gl.tensor, sizes: Sizes, BLOCK_M: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
-    """`index`, or else the end of the run of jobs around it that lie past every sequence of their section."""
+    """`index`, or else the end of the stretch of jobs around it that lie past every sequence of their section."""
     section_jobs = sizes.row_tiles * sizes.section_heads
     section, within = divide(index, section_jobs)
-    first_head = sizes.first_head + section * sizes.section_heads
-    heads = sizes.kv_heads * (SPEC.group_size // SPEC.packed_heads)
+    first_pack = sizes.first_head + section * sizes.section_heads
+    packs = sizes.kv_heads * (SPEC.group_size // SPEC.packed_heads)
     longest = 0
-    for batch in range(first_head // heads, gl.cdiv(first_head + sizes.section_heads, heads)):
+    for batch in range(first_pack // packs, gl.cdiv(first_pack + sizes.section_heads, packs)):
         longest = gl.maximum(longest, gl.load(cu_seqlens_q + batch + 1) - gl.load(cu_seqlens_q + batch))
     busy = gl.cdiv(gl.cdiv(longest, GROUP_ROWS) * SPEC.packed_heads, BLOCK_M // GROUP_ROWS) * sizes.section_heads
     if starts_at_last_rows(section, sizes.sections):
