@@ -2,7 +2,7 @@
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
-from autotune_kernels.attention.tiling import Tiling, matmul_rows
+from autotune_kernels.attention.tiling import TRANSPOSED, WARPS_TO_FILL, Tiling, matmul_rows, may_balance
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -11,8 +11,10 @@ _TOO_PADDED = 1.05
 
 
 def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
-    """False where it lags memory, pads in vain, or wastes half as much again over the default as when it won."""
+    """False where it would lose for a known cause, or wastes half as much again over the default as when it won."""
     if not keeps_up_with_memory(problem, config, target) or _pads_in_vain(config, problem, target):
+        return False
+    if _counts_on_few_registers(config) and _layout(config, problem) != _layout(config, tuned):
         return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
     return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
@@ -22,6 +24,16 @@ def _pads_in_vain(config: Config, problem: AttentionProblem, target: Target) -> 
     """Heads that are kept apart tie with packed ones at whole tiles, so such a win says nothing of other lengths."""
     own, packed = (Tiling.of(problem, each, target) for each in (config, {**config, "packs_heads": True}))
     return own.jobs_per_kv_head > _TOO_PADDED * packed.jobs_per_kv_head
+
+
+def _counts_on_few_registers(config: Config) -> bool:
+    """Twelve warps run at once only within 168 registers. With 170, a third of them are left to a second wave."""
+    return config["variant"] == TRANSPOSED and WARPS_TO_FILL < config["splits_per_sm"] < 2 * WARPS_TO_FILL
+
+
+def _layout(config: Config, problem: AttentionProblem) -> tuple[int, int | None, bool]:
+    """What gives a decode of the same kind another binary."""
+    return problem.group_size, problem.page_size, may_balance(problem, config)
 
 
 def _waste_over_default(config: Config, problem: AttentionProblem, target: Target) -> list[float]:
