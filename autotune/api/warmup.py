@@ -85,13 +85,13 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 
 
 def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
-    """A long decode has one binary for a lone sequence, another for a batch, and perhaps a third for a large one."""
+    """A long decode's binary depends on its batch too, from a little below the length at which it is balanced."""
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:
             # Just past a whole tile, a winner that keeps its heads apart gives way to one that packs them.
             yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
-        if rung.phase == "decode" and rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
+        if rung.phase == "decode" and 2 * rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
             crowded = (ceil_div(heads, rung.kv_heads) for heads in _CROWDING_HEADS)
             yield from (rung.replace(batch=batch) for batch in (1, 2, *crowded))
 

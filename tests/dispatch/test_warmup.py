@@ -66,3 +66,14 @@ def test_a_crowded_decode_is_compiled_even_if_some_batches_end_on_a_thin_wave(mu
         return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, target)[0])
 
     assert {binary_of(decode.replace(batch=batch)) for batch in range(1, 65)} <= set(map(binary_of, _ladder(decode)))
+
+
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+def test_a_quantized_batch_too_short_to_balance_finds_its_default_compiled(arch):
+    decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 128, "seqlen": 8192, "kv_quant": "q8_0"})
+
+    def binary_of(problem):
+        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS[arch])[0])
+
+    others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (8, 40) for seqlen in (700, 1499)}
+    assert others <= set(map(binary_of, _ladder(decode)))
