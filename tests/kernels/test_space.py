@@ -100,7 +100,7 @@ def test_a_large_tile_is_not_lent_to_a_decode_too_short_to_fill_its_waves():
     [(12, {}, True), (12, {"heads": 40}, False), (12, {"page_size": 32}, False), (16, {"heads": 40}, True)],
     ids=str,
 )
-def test_twelve_warps_are_lent_only_to_a_decode_with_the_same_binary(splits_per_sm, change, serves):
+def test_twelve_warps_are_lent_only_to_a_decode_with_the_same_group_and_pages(splits_per_sm, change, serves):
     tuned, target = decode_of(32, heads=32, kv_heads=8, kv_quant="q8_0", page_size=16), KNOWN_TARGETS["sm90"]
     config = ATTENTION.default_configs(tuned, target)[0] | {"block_n": 16, "splits_per_sm": splits_per_sm}
     assert ATTENTION.carries_over(config, tuned, tuned.replace(batch=23, **change), target) == serves
