@@ -29,7 +29,7 @@ def _pads_in_vain(config: Config, problem: AttentionProblem, target: Target) -> 
 
 def _counts_on_few_registers(config: Config) -> bool:
     """Twelve warps run at once only within 168 registers. With 170, a third of them are left to a second wave."""
-    return config["variant"] == TRANSPOSED and WARPS_TO_FILL < config["splits_per_sm"] < 2 * WARPS_TO_FILL
+    return config["variant"] == TRANSPOSED and WARPS_TO_FILL < int(config["splits_per_sm"]) < 2 * WARPS_TO_FILL
 
 
 def _waste_over_default(config: Config, problem: AttentionProblem, target: Target) -> list[float]:
