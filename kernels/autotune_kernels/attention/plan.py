@@ -19,7 +19,6 @@ from autotune_kernels.attention.tiling import (
     ceil_div,
     math_warpgroups,
     narrowest_tile,
-    packed_heads,
     padded_width,
     query_stages,
     split_widths,
@@ -44,7 +43,7 @@ _LAPS_TO_BALANCE = 6
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
     tiling = Tiling.of(problem, config, target, call.num_splits)
-    spec = _attention_spec(problem, config, call, target)
+    spec = _attention_spec(problem, config, call, tiling, target)
     options = {"launch_pdl": True} if spec.dependent_launch else {}
     rows = problem.heads * (call.q.shape[0] if call.cu_seqlens_q is not None else problem.batch * problem.q_len)
     partial_rows = rows * tiling.splits if tiling.splits > 1 else 0
@@ -190,11 +189,13 @@ def _reset_claims(claimed: Scratch, options: dict[str, bool]) -> Launch:
     return Launch(reset_claims, (claimed.numel,), arguments, {**options, "num_warps": 1})
 
 
-def _attention_spec(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> AttentionSpec:
+def _attention_spec(
+    problem: AttentionProblem, config: Config, call: AttentionCall, tiling: Tiling, target: Target
+) -> AttentionSpec:
     left, right = problem.reach
     return AttentionSpec(
         group_size=problem.group_size,
-        packed_heads=packed_heads(problem, config),
+        packed_heads=tiling.packed_heads,
         page_size=problem.page_size or 0,
         left_bounded=left != UNBOUNDED,
         right_bounded=right != UNBOUNDED,

@@ -111,11 +111,6 @@ def math_warps(problem: AttentionProblem, config: Config) -> int:
     return int(config.get("warps", 1))
 
 
-def packed_heads(problem: AttentionProblem, config: Config) -> int:
-    """The query heads that share a tile: a whole group, or 1. Only `hopper` has the choice."""
-    return problem.group_size if config.get("packs_heads", True) else 1
-
-
 def query_stages(problem: AttentionProblem) -> int:
     """The Hopper variant's buffers for Q. Narrow heads make short jobs, so the next one's Q has to load early."""
     return 2 if problem.head_dim <= 64 else 1
@@ -128,6 +123,7 @@ class Tiling:
     kv_heads: int
     kv_heads_per_launch: int
     packed_heads: int
+    """The query heads that share a tile: a whole group, or 1. Only `hopper` has the choice."""
     row_tiles: int
     jobs_per_kv_head: int
     splits: int
@@ -143,7 +139,7 @@ class Tiling:
         if config["staged"]:
             head_bytes = 2 * staged_tokens(problem) * (problem.head_dim + problem.v_head_dim)
             per_launch = ceil_div(kv_heads, ceil_div(kv_heads, max(STAGING_BYTES // head_bytes, 1)))
-        packed = packed_heads(problem, config)
+        packed = problem.group_size if config.get("packs_heads", True) else 1
         rows = problem.q_len * packed
         run = WARPGROUP_ROWS if config["variant"] == HOPPER else 1  # a warpgroup's rows are all of one head
         row_tiles = ceil_div(ceil_div(problem.q_len, run) * run * packed, config["block_m"])
