@@ -1,6 +1,7 @@
 """Whether the lengths that `warmup` compiles for reach the binaries of the lengths between them."""
 
 import dataclasses
+import functools
 import random
 
 import pytest
@@ -10,6 +11,10 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import binary_key
 from autotune_kernels.targets import KNOWN_TARGETS
+
+
+def default_binary(target, problem):
+    return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, target)[0])
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
@@ -47,10 +52,7 @@ def test_lengths_that_a_winner_with_its_heads_apart_does_not_serve_are_compiled_
 @pytest.mark.parametrize("warmed_batch", [1, 8, 64])
 def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, arch, binaries):
     decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 256, "seqlen": 8192, "batch": warmed_batch})
-
-    def binary_of(problem):
-        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS[arch])[0])
-
+    binary_of = functools.partial(default_binary, KNOWN_TARGETS[arch])
     others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (1, 3, 20) for seqlen in (700, 5000)}
     assert len(others) == binaries
     assert others <= set(map(binary_of, _ladder(decode)))
@@ -61,19 +63,13 @@ def test_a_crowded_decode_is_compiled_even_if_some_batches_end_on_a_thin_wave(mu
     target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors)
     sizes = {"heads": kv_heads, "kv_heads": kv_heads, "head_dim": 128, "seqlen": seqlen}
     decode = AttentionProblem.from_fields({"phase": "decode", **sizes})
-
-    def binary_of(problem):
-        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, target)[0])
-
+    binary_of = functools.partial(default_binary, target)
     assert {binary_of(decode.replace(batch=batch)) for batch in range(1, 65)} <= set(map(binary_of, _ladder(decode)))
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
 def test_a_quantized_batch_too_short_to_balance_finds_its_default_compiled(arch):
     decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 128, "seqlen": 8192, "kv_quant": "q8_0"})
-
-    def binary_of(problem):
-        return ATTENTION.compile_key(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS[arch])[0])
-
+    binary_of = functools.partial(default_binary, KNOWN_TARGETS[arch])
     others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (8, 40) for seqlen in (700, 1499)}
     assert others <= set(map(binary_of, _ladder(decode)))
