@@ -25,6 +25,7 @@ SIZES = {
 RAGGED = {"varlen": True, "min_seqlen": 1}
 CASES = {
     "q8_0": {"head_dim": 256, "kv_quant": "q8_0"},
+    "q8_0, narrow": {"head_dim": 128, "kv_quant": "q8_0", "dtype": "fp16", "softcap": True},
     "splits": {"head_dim": 256, "kv_quant": "q4_0", "dtype": "fp16", "sinks": True},
     "packed": {"head_dim": 128, "kv_quant": "q4_1/q5_0", "causal": False, **RAGGED},
     "pages": {"head_dim": 256, "kv_quant": "q5_1/iq4_nl", "page_size": 16, "dtype": "fp16", **RAGGED},
@@ -141,6 +142,7 @@ HEIGHTS = {
     "rising in steps": lambda keys: keys // 200 * 30,
     "far below zero": lambda keys: keys * 0 - 300,
     "from far below to zero": lambda keys: (keys < 400) * -10_000.0,
+    "from the lowest offset to zero": lambda keys: (keys < 400) * -700.0,
     "beyond fp16": lambda keys: (keys == 333) * 30_000.0,
 }
 HEIGHTS_WITH_NO_MASK = {
@@ -166,6 +168,19 @@ def test_maxima_that_move(dtype, causal):
         torch.testing.assert_close(
             call.out, torch.ones_like(call.out), atol=2 * torch.finfo(call.out.dtype).eps, rtol=0
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_q8_0_keys_of_any_size_against_queries_of_one_sign(dtype):
+    """Such queries add a block's slips up, where others would cancel them."""
+    target, config = target_for(HOPPER_TRANSPOSED), config_of(HOPPER_TRANSPOSED, "q8_0")
+    problem = problem_of("q8_0", 2, 70, 1000, dtype=dtype, min_seqlen=1000)
+    for size in (1e-3, 1, 6e4):
+        call = ATTENTION.make_inputs(problem, "cuda", 0)
+        keys = autotune.quantize_kv(size * (2 * torch.rand(call.k.shape, device="cuda") - 1), "q8_0")
+        call = dataclasses.replace(call, q=(call.q.float().abs() / size).to(call.q.dtype), k=keys, num_splits=1)
+        assert_solves(problem, config, call, target)
 
 
 def long_cache(q_len):

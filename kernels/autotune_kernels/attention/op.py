@@ -31,6 +31,7 @@ _VARIANT_SOURCES = {
         "hopper_transposed",
         "hopper_feeding",
         "hopper_handover",
+        "hopper_keys",
         "hopper_queries",
         "hopper_summing",
         "hopper_weighing",

@@ -53,14 +53,14 @@ def bit_field(words: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr, FLIP: t
 
 
 @triton.jit
-def byte_plus_1024(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
-    """The low or the high byte of each word, unsigned."""
+def byte_in_mantissa(words: tl.tensor, BYTE: tl.constexpr, CONSTANT: tl.constexpr) -> tl.tensor:
+    """The bits of an fp16 CONSTANT, with the low or the high byte of each word as its own low byte."""
     if INTERPRETED:
-        bits = bit_field(words, 8 * BYTE, 0xFF, FP16_1024)
+        bits = bit_field(words, 8 * BYTE, 0xFF, CONSTANT)
     else:
         PICKS: tl.constexpr = 0x1614 + 0x0101 * BYTE
         bits = tl.inline_asm_elementwise(
-            f"prmt.b32 $0, {FP16_1024}, $1, {PICKS};", "=r,r", [words], dtype=tl.int16, is_pure=True, pack=2
+            f"prmt.b32 $0, {CONSTANT}, $1, {PICKS};", "=r,r", [words], dtype=tl.int16, is_pure=True, pack=2
         )
     return as_fp16(bits)
 
@@ -92,9 +92,9 @@ def code_plane(words: tl.tensor, fifth_bits: tl.tensor, PLANE: tl.constexpr, CAC
     """The numbers that one plane's codes stand for before any scale, exactly. Bit j of `fifth_bits` is plane j's."""
     ZERO_POINT: tl.constexpr = 8 * (CACHE.format == "q4_0") + 16 * (CACHE.format == "q5_0")
     if CACHE.format == "q8_0":
-        plane = byte_plus_1024(words, PLANE) - (1024 + 128)
+        plane = byte_in_mantissa(words, PLANE, FP16_1024) - (1024 + 128)
     elif CACHE.format == "iq4_nl":
-        plane = byte_plus_1024(iq4_nl_bytes(words, PLANE // 2), PLANE % 2) - (1024 + 128)
+        plane = byte_in_mantissa(iq4_nl_bytes(words, PLANE // 2), PLANE % 2, FP16_1024) - (1024 + 128)
     elif CACHE.format == "fp8_e5m2":
         plane = as_fp16(bit_field(words, 8 * PLANE - 8, 0xFF00, 0))
     elif CACHE.format == "fp8_e4m3":

@@ -21,8 +21,10 @@ ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 class Handover(NamedTuple):
     weights: Any
     """A ring of [keys, rows] tiles."""
+    head_start: Any
+    """Barriers like that ring's `full`, for the first warpgroup that sums. They do not wait for a vacancy."""
     has_shrunk: Any
-    """For each of those, whether the earlier tiles' sums must first be multiplied by its `shrink`."""
+    """For each tile of weights, whether the earlier tiles' sums must first be multiplied by its `shrink`."""
     shrink: Any
     row_max: Any
     row_sum: Any
@@ -43,6 +45,7 @@ def make_vectors(SHAPE: gl.constexpr, dtype: gl.constexpr = gl.float32) -> gl.sh
 def make_handover(BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SUMMING_GROUPS: gl.constexpr) -> Handover:
     return Handover(
         make_ring(gl.float16, 2, BLOCK_N, BLOCK_M, SUMMING_GROUPS + 1),
+        barriers(2, 1),
         make_vectors([2, 1], gl.int32),
         make_vectors([2, BLOCK_M]),
         make_vectors([BLOCK_M]),

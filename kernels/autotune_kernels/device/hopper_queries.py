@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from autotune_kernels.device.arguments import Strided
-from autotune_kernels.device.hopper_handover import ONE_EACH, make_vectors
+from autotune_kernels.device.hopper_handover import ONE_EACH, make_vectors, side_by_side
+from autotune_kernels.device.hopper_keys import RUN, SLIP_TERMS, slips
 from autotune_kernels.device.transposed_jobs import Job, load_queries
+from autotune_kernels.device.transposed_loading import SCALES
 
 FP16_LIMIT = gl.constexpr(2.0**15)
-RUN = gl.constexpr(64)
-"""Channels of K that are read together. They are dequantized and multiplied half at a time."""
 ROWS_AT_ONCE = gl.constexpr(64)
 TERMS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
 
@@ -25,7 +26,7 @@ class Queries(NamedTuple):
     offset: Any
     """What the matmul adds to each row's products."""
     offset_terms: Any
-    """The same as fp16 [rows, 16], for the matmul to sum."""
+    """fp16 [rows, 16], for the matmul to sum: the terms that undo K's slips, then those of the offset."""
 
 
 @gluon.jit
@@ -44,13 +45,27 @@ def store_offsets(queries: Queries, offset: gl.tensor) -> None:
     queries.offset.store(offset)
     rest = gl.convert_layout(offset, gl.SliceLayout(1, TERMS_LAYOUT), True)[:, None]
     columns = gl.arange(0, 16, gl.SliceLayout(0, TERMS_LAYOUT))[None, :]
-    terms = gl.zeros([offset.shape[0], 16], gl.float16, TERMS_LAYOUT)
-    for column in gl.static_range(3):
+    terms = queries.offset_terms.load(TERMS_LAYOUT)
+    for column in gl.static_range(SLIP_TERMS, SLIP_TERMS + 3):
         term = rest.to(gl.float16)
         terms = gl.where(columns == column, term, terms)
         rest -= term.to(gl.float32)
     queries.offset_terms.store(terms)
     fence_async_shared()
+    tl.debug_barrier()  # or Triton puts one before the matmul, at every tile
+
+
+@gluon.jit
+def first_terms(rows: gl.tensor, K: gl.constexpr) -> gl.tensor:
+    """With no offset yet. A block's mean undoes its slips, and unlike its sum it stays in fp16's range."""
+    ROWS: gl.constexpr = rows.shape[0]
+    terms = gl.zeros([ROWS, 16], gl.float16, TERMS_LAYOUT)
+    if slips(K):
+        means = gl.sum(rows.to(gl.float32).reshape(ROWS, K.dim // SCALES, SCALES), 2) * (1 / SCALES)
+        terms = gl.convert_layout(-means, TERMS_LAYOUT).to(gl.float16)
+        for _ in gl.static_range(2 if K.dim == 128 else 1):
+            terms = side_by_side(terms, gl.zeros_like(terms), terms.shape[1])
+    return terms
 
 
 @gluon.jit
@@ -80,6 +95,7 @@ def share_queries(
             rows = (rows.to(gl.float32) * (scale / row_scale)[:, None]).to(gl.float16)
         else:
             row_scale = gl.full([ROWS_AT_ONCE], scale, gl.float32, ONE_EACH)
+        queries.offset_terms.slice(first, ROWS_AT_ONCE).store(first_terms(rows, K))
         by_plane = rows.reshape(ROWS_AT_ONCE, DIM // RUN, RUN // PLANES, PLANES).permute(0, 1, 3, 2)
         queries.tile.slice(first, ROWS_AT_ONCE).store(by_plane.reshape(ROWS_AT_ONCE, DIM))
         queries.scale.slice(first, ROWS_AT_ONCE).store(row_scale)

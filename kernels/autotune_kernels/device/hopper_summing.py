@@ -2,11 +2,16 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from autotune_kernels.device.arguments import Cache, Outputs
 from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, ONE_EACH, Handover, side_by_side
-from autotune_kernels.device.hopper_rings import await_tile, place_in, product_layout, release_tile
+from autotune_kernels.device.hopper_rings import Ring, await_tile, place_in, product_layout, release_tile
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.transposed_jobs import Job, store_tile
 from autotune_kernels.device.transposed_loading import (
@@ -85,12 +90,29 @@ def in_channel_order(even: gl.tensor, odd: gl.tensor, V: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def sum_in_each_thread(weights: gl.tensor, HALVINGS: gl.constexpr) -> gl.tensor:
-    """Of [rows, keys] as a left operand: a sum for each of the four threads that share a row. It starts in fp16."""
-    for _ in gl.static_range(HALVINGS):
-        left, right = cut_columns(weights, 2)
-        weights = left + right
-    return gl.sum(gl.sum(weights.to(gl.float32).reshape(weights.shape[0], weights.shape[1] // 8, 4, 2), 3), 1)
+def make_ones() -> gl.shared_memory_descriptor:
+    """[STEP, 8], as a right operand."""
+    values = gl.full([8, STEP], 1.0, gl.float16, STORE_LAYOUT)
+    ones = gl.allocate_shared_memory(gl.float16, values.shape, gl.NVMMASharedLayout(32, 16), values)
+    fence_async_shared()
+    return ones.permute((1, 0))
+
+
+@gluon.jit
+def one_for_each_thread(sums: gl.tensor) -> gl.tensor:
+    """Of the two equal columns that it has."""
+    return sums.reshape(sums.shape[0], 4, 2).split()[0]
+
+
+@gluon.jit
+def sum_weights(weights: gl.shared_memory_descriptor, ones: gl.shared_memory_descriptor) -> gl.tensor:
+    """Of each row. It runs after `add_tile`, beside whose operands these sums would not fit."""
+    KEYS: gl.constexpr = weights.shape[0]
+    ROWS: gl.constexpr = weights.shape[1]
+    sums = gl.zeros([ROWS, 8], gl.float32, product_layout(8))
+    for key in gl.static_range(0, KEYS, STEP):
+        sums = warpgroup_mma(weights.slice(key, STEP).permute((1, 0)), ones, sums, use_acc=key > 0, is_async=True)
+    return one_for_each_thread(warpgroup_mma_wait(0, deps=[sums]))
 
 
 @gluon.jit
@@ -132,37 +154,40 @@ def sum_values(
     SPEC: gl.constexpr,
 ) -> None:
     """It also sums the weights of its share of the rows, for which the warpgroup that makes them has no registers."""
-    BLOCK_N: gl.constexpr = buffers[0].shape[1]
     BLOCK_M: gl.constexpr = handover.row_max.shape[0]
     OWN_ROWS: gl.constexpr = BLOCK_M * GROUP_CHANNELS // V.dim
     FIRST_ROW: gl.constexpr = GROUP * OWN_ROWS
     FIRST_CHANNEL: gl.constexpr = GROUP * GROUP_CHANNELS
     PRODUCT: gl.constexpr = product_layout(BLOCK_M)
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
-    HALVINGS: gl.constexpr = 3 if outputs.out.data.dtype.element_ty == gl.bfloat16 else 2  # each one rounds
     even = gl.zeros([GROUP_CHANNELS // 2, BLOCK_M], gl.float32, PRODUCT)
     odd = gl.zeros_like(even)
-    row_sum = sum_in_each_thread(gl.zeros([OWN_ROWS, BLOCK_N], gl.float16, OPERAND), HALVINGS)
+    row_sum = one_for_each_thread(gl.zeros([OWN_ROWS, 8], gl.float32, product_layout(8)))
+    ones = make_ones()
+    ring = Ring(
+        handover.weights.buffers, handover.weights.full if GROUP else handover.head_start, handover.weights.free
+    )
     mbarrier.wait(handover.can_sum.index(0), 0)
 
     stage = 0
     for tile in range(job.tiles):
         values = regroup_scales(some_channels(tile_at(buffers, stage), FIRST_CHANNEL, GROUP_CHANNELS, V), V)
         first_operands = as_operands(read_step(values, 0, V), OPERAND, V)
-        weights = await_tile(handover.weights, tile)
-        slot, _phase = place_in(handover.weights, tile)
+        weights = await_tile(ring, tile)
+        slot, _phase = place_in(ring, tile)
         if gl.max(handover.has_shrunk.index(slot).load(ONE_EACH), 0) != 0:
             shrink = handover.shrink.index(slot)
             each_row = shrink.load(gl.SliceLayout(0, PRODUCT))[None, :]
             even, odd = even * each_row, odd * each_row
             row_sum *= shrink.slice(FIRST_ROW, OWN_ROWS).load(gl.SliceLayout(1, row_sum.type.layout))[:, None]
         even, odd = add_tile(even, odd, first_operands, values, weights, V)
-        own_weights = weights.slice(FIRST_ROW, OWN_ROWS, dim=1).permute((1, 0)).load(OPERAND)
-        row_sum += sum_in_each_thread(own_weights, HALVINGS)
-        release_tile(handover.weights, tile)
+        row_sum += sum_weights(weights.slice(FIRST_ROW, OWN_ROWS, dim=1), ones)
+        if GROUP == 0:  # its head start does not say that the next values have landed
+            await_tile(handover.weights, tile)
+        release_tile(ring, tile)
         stage = next_stage(buffers, stage)
 
-    handover.row_sum.slice(FIRST_ROW, OWN_ROWS).store(gl.sum(row_sum, 1))
+    handover.row_sum.slice(FIRST_ROW, OWN_ROWS).store(gl.max(row_sum, 1))
     mbarrier.arrive(handover.finished.index(0))
     mbarrier.wait(handover.finished.index(0), 0)
     # A few rows at a time, or their addresses would not fit beside the sums. Taken first to last, they make ptxas 12.9

@@ -12,6 +12,7 @@ from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_
 from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
 from autotune_kernels.device.hopper_feeding import feed
 from autotune_kernels.device.hopper_handover import GROUP_CHANNELS, STAGES, Handover, make_handover
+from autotune_kernels.device.hopper_keys import operand_scale
 from autotune_kernels.device.hopper_queries import Queries, make_queries, share_queries
 from autotune_kernels.device.hopper_summing import sum_values
 from autotune_kernels.device.hopper_weighing import weigh_keys
@@ -81,7 +82,7 @@ def hopper_transposed_attention(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
     )  # fmt: skip
-    scale = softmax_scale * LOG2_E
+    scale = softmax_scale * (LOG2_E * operand_scale(K))
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
     job = locate_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)

@@ -5,6 +5,8 @@ the matmul subtracts an earlier maximum, and a new one is found only when some w
 during the next tile's matmul, so the tile is then multiplied again.
 """
 
+from dataclasses import dataclass
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,23 +17,36 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from autotune_kernels.device.arguments import Cache, ScoreTerms, Strided
-from autotune_kernels.device.hopper_handover import ONE_EACH, STAGES, Handover, side_by_side
-from autotune_kernels.device.hopper_queries import FP16_LIMIT, RUN, Queries, store_offsets, usual_scale_of
-from autotune_kernels.device.hopper_rings import Ring, await_vacancy, place_in, product_layout
+from autotune_kernels.device.arguments import Cache, CacheSpec, ScoreTerms, Strided
+from autotune_kernels.device.hopper_handover import ONE_EACH, STAGES, Handover
+from autotune_kernels.device.hopper_keys import RUN, half_of_run, offset_factors
+from autotune_kernels.device.hopper_queries import FP16_LIMIT, Queries, store_offsets, usual_scale_of
+from autotune_kernels.device.hopper_rings import await_vacancy, place_in, product_layout
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.numerics import LOWEST
 from autotune_kernels.device.transposed_jobs import Job, mask_scores
-from autotune_kernels.device.transposed_loading import dequantize, next_stage, read_tile, some_channels, tile_at
+from autotune_kernels.device.transposed_loading import next_stage, read_tile, some_channels, tile_at
 
 LARGEST_WEIGHT, ANY_WEIGHT = gl.constexpr(0x5C00), gl.constexpr(0xFFFF)
 """256 and no limit, as the bits of an fp16."""
+LARGEST_OFFSET = gl.constexpr(1024.0)
+"""Of base-2 scores. Added to more, a later and smaller score would lose too many bits."""
 
 # Gluon has no vote. This one leaves its result in a named register, where a second statement finds it as a scalar.
 # Triton numbers its own barriers from 0, so 15 is free, and 128 threads are this warpgroup.
 DECLARE_VOTE = gl.constexpr(".reg .pred vote; mov.b32 $0, 0;")
 CAST_VOTE = gl.constexpr("setp.ne.s32 vote, $1, 0; barrier.red.or.pred vote, 15, 128, vote; mov.b32 $0, 0;")
 READ_VOTE = gl.constexpr("vote.sync.any.pred vote, vote, -1; selp.b32 $0, 1, 0, vote;")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Counts halves of runs, each of which is one group of matmuls."""
+
+    in_flight: int
+    first_handover: int
+    """After this half, the first warpgroup that sums gets the last tile's weights."""
+    second_handover: int
 
 
 @gluon.jit
@@ -57,21 +72,12 @@ def largest_in_each_thread(weights: gl.tensor) -> gl.tensor:
     return gl.maximum(both >> 16, both & 0xFFFF)
 
 
-@gluon.jit
-def half_of_run(held: gl.tuple, HALF: gl.constexpr, LAYOUT: gl.constexpr, K: gl.constexpr) -> gl.tensor:
-    planes = dequantize(held, K)
-    half = planes[HALF] if K.planes == 2 else side_by_side(planes[2 * HALF], planes[2 * HALF + 1], RUN // 4)
-    return gl.convert_layout(half, LAYOUT, True)
-
-
-@gluon.jit
-def hand_over(ring: Ring, tile: gl.tensor, is_too_large: gl.tensor, is_retry: gl.tensor) -> gl.tensor:
-    """The weights of the tile before this one, unless any thread's overflowed. Returns whether they did."""
-    await_vacancy(ring, tile)
-    overflowed = in_any_thread(is_too_large)
-    previous, _ = place_in(ring, tile + 1)
-    mbarrier.arrive(ring.full.index(previous), pred=(tile > 0) & (not overflowed) & (not is_retry))
-    return overflowed
+@gluon.constexpr_function
+def schedule_of(keys: CacheSpec) -> Schedule:
+    """The fastest on an H200. With two handovers, the sums fill the gaps between these matmuls too."""
+    if keys.dim == 128:
+        return Schedule(2, 1, 3)
+    return Schedule(3, 1, 6) if keys.format == "q8_0" else Schedule(2, 4, 7)
 
 
 @gluon.jit
@@ -91,22 +97,23 @@ def take_turn(
     """
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, scores.type.layout, 2)
     HALVES: gl.constexpr = 2 * K.dim // RUN
+    SCHEDULE: gl.constexpr = schedule_of(K)
     ring = handover.weights
     written, _ = place_in(ring, tile + 1 + is_retry.to(gl.int32))
     run = read_tile(some_channels(keys, 0, RUN, K), OPERAND)
+    factors = offset_factors(keys, OPERAND, K)
     weights = gl.exp2(scores).to(gl.float16)
     ring.buffers.index(written).reshape(scores.shape).store(weights)
     is_too_large = largest_in_each_thread(weights) > limit
 
-    ones = gl.full([scores.shape[0], 16], 1.0, gl.float16, OPERAND)
     pending = warpgroup_mma(
-        ones, queries.offset_terms.permute((1, 0)), gl.zeros_like(scores), use_acc=False, is_async=True
+        factors, queries.offset_terms.permute((1, 0)), gl.zeros_like(scores), use_acc=False, is_async=True
     )
     # While one half of a run is multiplied, the next is dequantized.
     operands: gl.tuple = ()
     for half in gl.static_range(HALVES):
-        if half >= 2:
-            warpgroup_mma_wait(1, deps=[operands[half - 2]])
+        if half >= SCHEDULE.in_flight:
+            warpgroup_mma_wait(SCHEDULE.in_flight - 1, deps=[operands[half - SCHEDULE.in_flight]])
         operands += (half_of_run(run, half % 2, OPERAND, K),)
         if half % 2 == 1 and half + 1 < HALVES:
             run = read_tile(some_channels(keys, (half + 1) * RUN // 2, RUN, K), OPERAND)
@@ -114,9 +121,14 @@ def take_turn(
         pending = warpgroup_mma(operands[half], channels.permute((1, 0)), pending, is_async=True)
         if half == 0:
             fence_async_shared()
-        # So late that the values are summed during the next exponentials, and so soon that a matmul hides the vote.
-        if half == HALVES - 2:
-            overflowed = hand_over(ring, tile, is_too_large, is_retry)
+        if half == SCHEDULE.first_handover:
+            overflowed = in_any_thread(is_too_large)
+            previous, _phase = place_in(ring, tile + 1)
+            hands_over = (tile > 0) & (not overflowed) & (not is_retry)
+            mbarrier.arrive(handover.head_start.index(previous), pred=hands_over)
+        if half == SCHEDULE.second_handover:
+            await_vacancy(ring, tile)
+            mbarrier.arrive(ring.full.index(previous), pred=hands_over)
     handover.has_shrunk.index(place_in(ring, tile)[0]).store(gl.zeros([1], gl.int32, ONE_EACH))
     return warpgroup_mma_wait(0, deps=[pending]), overflowed
 
@@ -146,7 +158,8 @@ def find_maxima(
 
     # A row that has seen no key yet is out of range too.
     offset = -new_max / usual_scale
-    is_usual = (gl.abs(offset) < FP16_LIMIT) & (queries.scale.load(ONE_EACH) == usual_scale) & (not terms.scale_first)
+    is_in_range = (gl.abs(offset) < FP16_LIMIT) & (gl.abs(new_max) < LARGEST_OFFSET)
+    is_usual = is_in_range & (queries.scale.load(ONE_EACH) == usual_scale) & (not terms.scale_first)
     store_offsets(queries, gl.where(is_usual, offset, 0.0))
     are_usual = not in_any_thread(~is_usual)
     return scores - handover.row_max.load(ROWS)[None, :], are_usual
@@ -170,7 +183,7 @@ def weigh_keys(
     BLOCK_M: gl.constexpr = handover.row_max.shape[0]
     gl.inline_asm_elementwise(DECLARE_VOTE, "=r", [], gl.int32, is_pure=False, pack=1)
     usual_scale = usual_scale_of(q, scale * tensor_scale(k, K))
-    store_offsets(queries, gl.zeros([BLOCK_M], gl.float32, ONE_EACH))
+    queries.offset.store(gl.zeros([BLOCK_M], gl.float32, ONE_EACH))
     handover.row_max.store(gl.full([BLOCK_M], LOWEST, gl.float32, ONE_EACH))
     mbarrier.wait(handover.can_weigh.index(0), 0)
     tl.debug_barrier()
