@@ -33,7 +33,7 @@ from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import TILED, Tiling, may_balance, partial_bytes
+from autotune_kernels.attention.tiling import TILED, Tiling, partial_bytes
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Json
 from autotune_sweeps import load_workload
@@ -275,7 +275,8 @@ def memory_target(rows: Rows, track: Track | None) -> Target:
         return Target(work, [], 1.0)
     ratios = []
     for problem, row in decodes.items():
-        splits = Tiling.of(problem, row["config"], track.gpu.target).splits + may_balance(problem, row["config"])
+        tiling = Tiling.of(problem, row["config"], track.gpu.target)
+        splits = tiling.shares + (tiling.slots > 0)
         ratios.append((splits * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
     return Target(
         work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"

@@ -27,8 +27,8 @@ if HAS_TRITON:
 Source = str | os.PathLike[str]
 
 _MAX_THREADS = 16
-_CROWDING_HEADS = (256, 1024)
-"""KV heads in a batch: more than any card has multiprocessors, and so many that a thin last wave does not matter."""
+_CROWDING_HEADS = 256
+"""KV heads in a batch: more than any card has multiprocessors."""
 
 
 def warmup(workload: Source | Sequence[Source], device: torch.device | str | int | None = None) -> None:
@@ -92,8 +92,7 @@ def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
             # Just past a whole tile, a winner that keeps its heads apart gives way to one that packs them.
             yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
         if rung.phase == "decode" and 2 * rung.keys_read >= FEWEST_KEYS_TO_BALANCE:
-            crowded = (ceil_div(heads, rung.kv_heads) for heads in _CROWDING_HEADS)
-            yield from (rung.replace(batch=batch) for batch in (1, 2, *crowded))
+            yield from (rung.replace(batch=batch) for batch in (1, 2, ceil_div(_CROWDING_HEADS, rung.kv_heads)))
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

@@ -388,7 +388,7 @@ def test_a_call_that_fails_under_every_config_costs_later_calls_no_winner(gpu, m
 def test_a_default_that_is_too_large_shrinks_in_silence(gpu, monkeypatch):
     problem = AttentionProblem.from_fields(DECODE)
     fitting = ATTENTION.default_configs(problem, gpu.card.target)[0]
-    too_large = attention_winner(gpu.card.device, problem=DECODE).config | {"block_n": 256, "stages": 7, "warps": 8}
+    too_large = attention_winner(gpu.card.device, problem=DECODE).config | {"block_n": 256, "stages": 5, "warps": 8}
     monkeypatch.setattr(ATTENTION, "default_configs", lambda problem, target: [too_large, fitting])
     with gpu.watching() as launched:
         decode()

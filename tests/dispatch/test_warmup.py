@@ -48,18 +48,18 @@ def test_lengths_that_a_winner_with_its_heads_apart_does_not_serve_are_compiled_
     assert set(map(binary_of, shorter)) <= set(map(binary_of, _ladder(tuned)))
 
 
-@pytest.mark.parametrize(("arch", "binaries"), [("sm86", 2), ("sm90", 3)])
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
 @pytest.mark.parametrize("warmed_batch", [1, 8, 64])
-def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, arch, binaries):
+def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, arch):
     decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 256, "seqlen": 8192, "batch": warmed_batch})
     binary_of = functools.partial(default_binary, KNOWN_TARGETS[arch])
     others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (1, 3, 20) for seqlen in (700, 5000)}
-    assert len(others) == binaries
+    assert len(others) == 2
     assert others <= set(map(binary_of, _ladder(decode)))
 
 
 @pytest.mark.parametrize(("multiprocessors", "kv_heads", "seqlen"), [(132, 40, 2048), (114, 8, 1800), (132, 96, 1500)])
-def test_a_crowded_decode_is_compiled_even_if_some_batches_end_on_a_thin_wave(multiprocessors, kv_heads, seqlen):
+def test_a_decode_with_many_heads_is_compiled_for_every_batch(multiprocessors, kv_heads, seqlen):
     target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors)
     sizes = {"heads": kv_heads, "kv_heads": kv_heads, "head_dim": 128, "seqlen": seqlen}
     decode = AttentionProblem.from_fields({"phase": "decode", **sizes})

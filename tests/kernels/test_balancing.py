@@ -8,7 +8,7 @@ import torch
 
 import autotune
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import inputs
+from autotune_kernels.attention import balanced_plan, inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.launching import run_plan
@@ -58,9 +58,9 @@ def kernel_names(problem, config, call, target):
 @pytest.mark.parametrize("case", CASES)
 def test_against_the_reference(with_lengths, target, device, case, tile):
     kv_quant = "q8_0/q4_0" if tile is TRANSPOSED else "none"
-    batches = [([2, 193, 65], 3)]
+    batches = [([2, 193, 65], 3), ([170, 1, 99, 40], 1)]
     if device == "cuda":
-        batches += [([9000, 1, 700], 32), ([5000, *range(1, 700, 9)], 32), ([3001] * 33, 1)]
+        batches += [([9000, 1, 700], 32), ([5000, *range(1, 700, 5)], 32), ([3001] * 33, 1)]
     for lengths, splits_per_sm in batches:
         problem, call = with_lengths(lengths, kv_quant=kv_quant, **CASES[case])
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
@@ -75,9 +75,27 @@ def test_the_longest_default_tile_and_large_pages(with_lengths, target, page_siz
     assert_solves(problem, config_of(TILED | {"block_n": 256, "warps": 8}, 1), call, target, repeats=1)
 
 
+def test_more_sequences_than_are_looked_at_at_once(with_lengths, target):
+    problem, call = with_lengths([*[3] * 127, 40, 17, 70], head_dim=16, heads=1)
+    assert_solves(problem, config_of(TILED | {"block_n": 16}, 32), call, target, repeats=1)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("varlen", [False, True], ids=["dense", "packed"])
+def test_a_large_batch_merges_many_rows_at_once(with_lengths, target, monkeypatch, varlen):
+    monkeypatch.setattr(balanced_plan, "_MOST_ROWS_ONE_BY_ONE", 1)
+    problem, call = with_lengths([5, 900, 300, 70], head_dim=16, heads=3, q_len=3, varlen=varlen)
+    assert_solves(problem, config_of(TILED, 4), call, target, repeats=1)
+
+
 def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, target):
     problem, call = with_lengths([1, 16 * 35], head_dim=16, heads=1)
     assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, target, repeats=1)
+
+
+def test_a_batch_with_no_lengths(device, short_caches_are_balanced):
+    q, (k, v) = randn(3, 2, 2, 32, device=device), randn(2, 3, 333, 1, 32, device=device)
+    assert_attention(autotune.flash_attn_func(q, k, v, causal=True), q, k, v, causal=True)
 
 
 @pytest.mark.ragged
@@ -101,39 +119,30 @@ def test_sequences_with_no_queries_or_too_many_do_not_harm_the_others(device, sh
 
 
 def places_of(problem, config, call, target):
-    """Each sequence's first slot and number of pieces."""
+    """Each sequence's first piece and number of pieces, and how many there is room for."""
     attend, _ = ATTENTION.plan(problem, config, call, target)
     places = torch.full((problem.batch, 2), -1, dtype=torch.int32, device=call.q.device)
-    arguments = attend.arguments | {"outputs": attend.arguments["outputs"]._replace(places=places)}
-    run_plan([dataclasses.replace(attend, arguments=arguments)])
-    return places.tolist(), problem.batch * (attend.arguments["splits"] + 1)
+    shares = attend.arguments["outputs"]._replace(places=places)
+    run_plan([dataclasses.replace(attend, arguments=attend.arguments | {"outputs": shares})])
+    return places.tolist(), shares.lse.numel // problem.heads
 
 
 @pytest.mark.parametrize("tile", VARIANTS)
 @pytest.mark.parametrize(
     ("lengths", "pieces"),
     [
-        ([192] * 4, [3] * 4),
-        ([20, 640, 64, 1], [1, 10, 1, 1]),
-        ([1] * 16 + [160] + [32] * 16, [1] * 16 + [3] + [1] * 16),
+        ([320] * 4, [2] * 4),
+        ([20, 640, 64, 1], [1, 6, 1, 1]),
+        ([320] * 3, [2, 3, 3]),
+        ([32] * 16, [1] * 16),
     ],
-    ids=["equal", "skewed", "two teams"],
+    ids=["equal", "skewed", "a slot ends one and starts the next", "two in each slot"],
 )
-def test_pieces_follow_the_lengths_and_share_no_slot(with_lengths, target, tile, lengths, pieces):
+def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, target, tile, lengths, pieces):
     problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
-    places, slots = places_of(problem, config_of(tile), call, target)
+    places, room = places_of(problem, config_of(tile, 2), call, target)
     assert [count for _, count in places] == pieces
-    in_order = [*sorted(places), [slots, 0]]
-    assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise(in_order))
-
-
-@pytest.mark.parametrize("tile", VARIANTS)
-def test_the_longest_pieces_start_first(with_lengths, target, tile):
-    lengths = [32, 96, 576, 192, 320]
-    problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
-    places, _ = places_of(problem, config_of(tile, 2), call, dataclasses.replace(target, multiprocessors=3))
-    pieces = [length / count for (_, count), length in sorted(zip(places, lengths, strict=True))]
-    assert pieces == [288, 320, 192, 96, 32]
+    assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise([*places, [room, 0]]))
 
 
 @pytest.mark.parametrize(
@@ -145,13 +154,13 @@ def test_the_longest_pieces_start_first(with_lengths, target, tile):
         ({"window": [255, 0]}, {}, "tiled_attention"),
         ({"bias": "mask"}, {}, "tiled_attention"),
         ({"batch": 2**16, "heads": 16}, {}, "tiled_attention"),
-        ({"batch": 2_100_000, "heads": 1, "kv_heads": 1, "head_dim": 8}, {}, "tiled_attention"),
-        ({}, {"seqused_k": None}, "tiled_attention"),
+        ({"batch": 2**15, "seqlen": 2**19, "heads": 1, "kv_heads": 1, "head_dim": 8}, {}, "tiled_attention"),
+        ({}, {"seqused_k": None}, "balanced_tiled_attention"),
         ({}, {"num_splits": 2}, "tiled_attention"),
     ],
     ids=str,
 )
-def test_only_long_batches_with_lengths_are_balanced(target, fields, changes, first_kernel):
+def test_only_long_batches_are_balanced(target, fields, changes, first_kernel):
     sizes = {"phase": "decode", "batch": 4, "seqlen": 4096, "heads": 8, "head_dim": 64}
     problem = AttentionProblem.from_fields(sizes | fields)
     call = dataclasses.replace(ATTENTION.make_inputs(problem, "meta", 0), **changes)

@@ -1,12 +1,20 @@
 """The config space, the count of work and the source hash. None of it needs Triton."""
 
+import dataclasses
 import itertools
 import math
 
 import pytest
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.tiling import PARTIALS_BYTES, STAGING_BYTES, Tiling, buffer_bytes, partial_bytes
+from autotune_kernels.attention.tiling import (
+    PARTIALS_BYTES,
+    STAGING_BYTES,
+    Tiling,
+    buffer_bytes,
+    partial_bytes,
+    register_limit,
+)
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import KNOWN_TARGETS
@@ -47,68 +55,50 @@ def test_a_damaged_config_is_not_legal(damage):
     assert not ATTENTION.is_legal(PROBLEMS[0], {**ATTENTION.default_configs(PROBLEMS[0], target)[0], **damage}, target)
 
 
-@pytest.mark.parametrize(("batch", "seqlen", "splits"), [(32, 8192, 1), (23, 9973, 2)])
-def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memory(batch, seqlen, splits):
-    problem = ATTENTION.problem_from_json({"phase": "decode", "head_dim": 128, "seqlen": seqlen, "batch": batch})
-    target = KNOWN_TARGETS["sm90"]
-    grids = {(each["block_n"], Tiling.of(problem, each, target).splits) for each in ATTENTION.space(problem, target)}
-    assert {(64, splits), (32, 2 * splits)} <= grids
-    assert (32, splits) not in grids
-
-
 def decode_of(batch, **fields):
     return ATTENTION.problem_from_json({"phase": "decode", "head_dim": 128, "seqlen": 9973, "batch": batch} | fields)
 
 
+@pytest.mark.parametrize("batch", [23, 32])
+def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memory(batch):
+    space = ATTENTION.space(decode_of(batch), KNOWN_TARGETS["sm90"])
+    grids = {(config["block_n"], config["splits_per_sm"]) for config in space}
+    assert {(64, 2), (32, 4)} <= grids
+    assert (32, 2) not in grids
+
+
 @pytest.mark.parametrize("fields", [{}, {"head_dim": 64}, {"head_dim": 256}, {"page_size": 16}], ids=str)
-@pytest.mark.parametrize(("batch", "splits"), [(17, 5), (23, 2), (25, 3), (32, 1), (34, 3), (48, 1), (100, 1)])
-def test_a_crowded_decode_is_split_until_its_waves_are_nearly_full(batch, splits, fields):
+@pytest.mark.parametrize("batch", [2, 17, 25, 32, 1000])
+def test_a_long_decode_gives_each_multiprocessor_two_programs_with_ample_tiles(batch, fields):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     config = ATTENTION.default_configs(problem, target)[0]
-    assert target.shared_memory / 2 < buffer_bytes(problem, config) <= target.shared_memory
-    tiling = Tiling.of(problem, config, target)
-    waves = tiling.programs / target.multiprocessors
-    assert waves / math.ceil(waves) >= 0.85
-    assert tiling.splits == splits
+    assert 64 * 1024 <= buffer_bytes(problem, config) < target.shared_memory / 2
+    assert Tiling.of(problem, config, target).programs == 2 * target.multiprocessors
 
 
-@pytest.mark.parametrize(
-    ("batch", "fields", "arch"),
-    [
-        (16, {}, "sm90"),
-        (32, {"seqlen": 1000}, "sm90"),
-        (17, {"seqlen": 4096}, "sm90"),
-        (23, {"q_len": 8}, "sm90"),
-        (23, {}, "sm80"),
-        (23, {}, "sm86"),
-    ],
-    ids=str,
-)
-def test_other_decodes_keep_the_small_tile(batch, fields, arch):
-    assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS[arch])[0]["block_n"] == 64
+@pytest.mark.parametrize("multiprocessors", [28, 132])
+@pytest.mark.parametrize("kv_heads", [1, 8, 32, 40, 96, 300])
+def test_a_balanced_decode_fills_its_waves(kv_heads, multiprocessors):
+    problem = decode_of(23, heads=kv_heads, kv_heads=kv_heads)
+    target = dataclasses.replace(KNOWN_TARGETS["sm86"], multiprocessors=multiprocessors)
+    config = ATTENTION.default_configs(problem, target)[0]
+    waves = Tiling.of(problem, config, target).programs / (config["splits_per_sm"] * multiprocessors)
+    assert waves / math.ceil(waves) >= 0.9
 
 
-def test_a_large_tile_is_not_lent_to_a_decode_too_short_to_fill_its_waves():
-    tuned, target = decode_of(32), KNOWN_TARGETS["sm90"]
-    config = ATTENTION.default_configs(tuned, target)[0]
-    assert ATTENTION.carries_over(config, tuned, decode_of(34), target)
-    assert not ATTENTION.carries_over(config, tuned, decode_of(34, seqlen=3000), target)
+def test_a_large_batch_of_many_rows_has_a_slot_for_each_sequence():
+    problem, target = decode_of(200, q_len=16), KNOWN_TARGETS["sm90"]
+    assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).slots >= 200
 
 
-@pytest.mark.parametrize(
-    ("splits_per_sm", "change", "serves"),
-    [(12, {}, True), (12, {"heads": 40}, False), (12, {"page_size": 32}, False), (16, {"heads": 40}, True)],
-    ids=str,
-)
-def test_twelve_warps_are_lent_only_to_a_decode_with_the_same_group_and_pages(splits_per_sm, change, serves):
-    tuned, target = decode_of(32, heads=32, kv_heads=8, kv_quant="q8_0", page_size=16), KNOWN_TARGETS["sm90"]
-    config = ATTENTION.default_configs(tuned, target)[0] | {"block_n": 16, "splits_per_sm": splits_per_sm}
-    assert ATTENTION.carries_over(config, tuned, tuned.replace(batch=23, **change), target) == serves
-
-
-def test_a_default_with_thin_waves_does_not_shut_out_its_like():
-    problem, target = decode_of(34, seqlen=2048, head_dim=512), KNOWN_TARGETS["sm90"]
-    assert ATTENTION.carries_over(ATTENTION.default_configs(problem, target)[0], problem, problem, target)
+@pytest.mark.parametrize(("kv_quant", "few", "twelve"), [("q8_0", 8, 12), ("none", 2, 3)])
+def test_twelve_warps_get_a_binary_with_fewer_registers(kv_quant, few, twelve):
+    problem = decode_of(32, kv_quant=kv_quant)
+    default = ATTENTION.default_configs(problem, KNOWN_TARGETS["sm90"])[0]
+    roomy, tight = (default | {"splits_per_sm": count} for count in (few, twelve))
+    assert 12 * 32 * register_limit(problem, tight) <= 65536
+    assert register_limit(problem, roomy) == 255
+    assert ATTENTION.compile_key(problem, roomy) != ATTENTION.compile_key(problem, tight)
 
 
 def tiling_of_chunk(q_len, seqlen, changes=None, num_splits=0, **fields):

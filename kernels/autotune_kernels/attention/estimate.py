@@ -1,5 +1,7 @@
 """Ranks configs that cannot be timed, by a rough model of one multiprocessor fed with the compiler's figures."""
 
+import math
+
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
     HOPPER,
@@ -60,13 +62,13 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     tiling = Tiling.of(problem, config, target)
     block_m, block_n = matmul_rows(config), config["block_n"]
     warps = math_warps(problem, config)
-    programs = tiling.kv_heads * tiling.jobs_per_kv_head * tiling.splits
+    programs = round(tiling.kv_heads * tiling.jobs_per_kv_head * tiling.shares)
     resident = min(_resident_programs(warps, resources, target), ceil_div(programs, target.multiprocessors))
 
     tokens = min(ceil_div(block_m, tiling.packed_heads), problem.q_len)
     keys = min(pairs_seen(problem) / problem.q_len + (tokens + block_n) / 2, problem.keys_read)
     most_keys = min(2 * keys, problem.keys_read)
-    tiles, most_tiles = (ceil_div(ceil_div(round(count), block_n), tiling.splits) for count in (keys, most_keys))
+    tiles, most_tiles = (math.ceil(ceil_div(round(count), block_n) / tiling.shares) for count in (keys, most_keys))
     compute = _compute_cycles(problem, config, target, resources, warps)
     busy = _overlapped(compute, _memory_cycles(problem, config, target, tiling), _SHOWING_UNDER_MEMORY)
     running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
@@ -87,7 +89,7 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
 
 def _other_launches_cycles(problem: AttentionProblem, config: Config, target: Target, tiling: Tiling) -> float:
     cycles = 0.0
-    if tiling.splits > 1:
+    if tiling.splits > 1 or tiling.slots:
         partials = 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * tiling.splits
         cycles += _COMBINE + _COMBINE_PER_SPLIT * tiling.splits + partials / (_L2_BYTES * target.multiprocessors)
     if config["staged"]:

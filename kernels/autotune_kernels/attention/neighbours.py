@@ -2,7 +2,7 @@
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
-from autotune_kernels.attention.tiling import TRANSPOSED, WARPS_TO_FILL, Tiling, matmul_rows
+from autotune_kernels.attention.tiling import Tiling, matmul_rows
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -14,9 +14,6 @@ def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProb
     """False where it would lose for a known cause, or wastes half as much again over the default as when it won."""
     if not keeps_up_with_memory(problem, config, target) or _pads_in_vain(config, problem, target):
         return False
-    has_another_layout = (problem.group_size, problem.page_size) != (tuned.group_size, tuned.page_size)
-    if has_another_layout and _counts_on_few_registers(config):
-        return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
     return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
 
@@ -25,11 +22,6 @@ def _pads_in_vain(config: Config, problem: AttentionProblem, target: Target) -> 
     """Heads that are kept apart tie with packed ones at whole tiles, so such a win says nothing of other lengths."""
     own, packed = (Tiling.of(problem, each, target) for each in (config, {**config, "packs_heads": True}))
     return own.jobs_per_kv_head > _TOO_PADDED * packed.jobs_per_kv_head
-
-
-def _counts_on_few_registers(config: Config) -> bool:
-    """Twelve warps run at once only within 168 registers. With 170, a third of them are left to a second wave."""
-    return config["variant"] == TRANSPOSED and WARPS_TO_FILL < int(config["splits_per_sm"]) < 2 * WARPS_TO_FILL
 
 
 def _waste_over_default(config: Config, problem: AttentionProblem, target: Target) -> list[float]:

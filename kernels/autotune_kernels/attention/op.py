@@ -12,7 +12,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER, HOPPER_TRANSPOSED, TILED, TRANSPOSED, may_balance
+from autotune_kernels.attention.tiling import HOPPER, HOPPER_TRANSPOSED, TILED, TRANSPOSED, may_balance, register_limit
 from autotune_kernels.op import Check, Config, Launch, Op
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import Target
@@ -65,7 +65,8 @@ class _Attention:
         # Test inputs come with lengths on the device unless they are a plain prompt.
         has_lengths = problem.phase == "decode" or problem.q_len < problem.seqlen or problem.min_seqlen is not None
         layout = (problem.group_size, problem.page_size, has_lengths and not problem.varlen)
-        return (*sorted(problem.kind().items()), *layout, may_balance(problem, config), *space.binary_key(config))
+        schedule = (may_balance(problem, config), register_limit(problem, config))
+        return (*sorted(problem.kind().items()), *layout, *schedule, *space.binary_key(config))
 
     def source_hash(self, config: Config) -> str:
         return _variant_hash(str(config.get("variant")))

@@ -21,6 +21,7 @@ from autotune_kernels.attention.tiling import (
     narrowest_tile,
     padded_width,
     query_stages,
+    register_limit,
     split_widths,
     staged_tokens,
 )
@@ -101,9 +102,9 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         }
         share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
-    if balanced_plan.applies(problem, config, call):
+    if tiling.slots:
         kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel(f"balanced_{TRANSPOSED}")
-        return balanced_plan.launches(problem, config, call, target, launches[0], kernel, options)
+        return balanced_plan.launches(problem, config, call, tiling.slots, launches[0], kernel, options)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))
@@ -117,7 +118,7 @@ def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any])
         "K": _cache_spec(k_quant, problem.head_dim, narrowest_tile(problem, k_quant), True),
         "V": _cache_spec(v_quant, problem.v_head_dim, narrowest_tile(problem, v_quant), False),
     }
-    options = {"num_warps": config["warps"], "num_stages": config["stages"]}
+    options = {"num_warps": config["warps"], "num_stages": config["stages"], "maxnreg": register_limit(problem, config)}
     return Launch(tiled_attention, (), {**arguments, **constants}, options)
 
 
@@ -171,8 +172,7 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
         "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),
     }
     if variant == TRANSPOSED:
-        # Left to itself, ptxas squeezes some tiles into 168 registers, and `WARPS_TO_FILL` no longer holds.
-        options = {"num_warps": 1, "maxnreg": 255}
+        options = {"num_warps": 1, "maxnreg": register_limit(problem, config)}
         return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, options)
     # TMA needs rows of 16 bytes, as the scales of 256 channels are.
     parts = [part for name in "kv" for part in operands.strided_parts(arguments[name])]
@@ -204,6 +204,7 @@ def _attention_spec(
         integer_values=config.get("integer_values", False),
         # Not `splits > 1`: a config keeps one binary at every length.
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
+        balanced=False,
         claims_jobs=config.get("claims_jobs", False),
         dependent_launch=target.capability >= 90 and not INTERPRETED,
     )

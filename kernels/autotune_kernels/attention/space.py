@@ -14,18 +14,16 @@ from typing import Any
 from autotune_kernels.attention import transposed_space
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
-    FEWEST_KEYS_TO_BALANCE,
     HOPPER,
     TILED,
     WARPGROUP_ROWS,
     Tiling,
     buffer_bytes,
-    fill_their_waves,
     has_few_rows,
+    may_balance,
     next_power_of_two,
     padded_width,
     query_stages,
-    streams_alone,
     tile_widths,
 )
 from autotune_kernels.op import Config
@@ -39,7 +37,7 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "block_m": (4, 8, 16, 32, 64, 128, 256),
         "block_n": (16, 32, 64, 128, 256),
         "warps": (1, 2, 4, 8, 16),
-        "stages": (1, 2, 3, 4, 5, 7),
+        "stages": (1, 2, 3, 4, 5),
         "unmasked_loop": _BOOL,
         "staged": _BOOL,
         "splits_per_sm": _SPLITS_PER_SM,
@@ -91,7 +89,7 @@ def space(problem: AttentionProblem, target: Target) -> list[Config]:
     in_gluon = itertools.chain(_hopper_configs(problem, target), transposed_space.configs(problem, target))
     for config in itertools.chain(default_configs(problem, target)[:1], tiled, in_gluon):
         if is_legal(problem, config, target):
-            splits = Tiling.of(problem, config, target).splits
+            splits = Tiling.of(problem, config, target).shares
             if splits > 1 or config["splits_per_sm"] == 0 or problem.phase == "decode" or few_rows or not distinct:
                 distinct.setdefault((binary_key(config), splits, config.get("persistent")), config)
     return list(distinct.values())
@@ -127,26 +125,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
     transposed = [config for config in transposed_space.defaults(problem, target) if is_legal(problem, config, target)]
-    return transposed[:1] + _for_a_crowded_decode(problem, target) + configs
-
-
-def _for_a_crowded_decode(problem: AttentionProblem, target: Target) -> list[Config]:
-    """Tiles too large for two programs to share a multiprocessor. Smaller ones land unevenly, and some end late."""
-    is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
-    is_plain = not problem.is_quantized and problem.dtype != "int8" and problem.q_len * problem.group_size <= 16
-    if not (is_crowded and is_plain and problem.keys_read >= FEWEST_KEYS_TO_BALANCE):
-        return []
-    block_n = _AMPLE_STEP // next_power_of_two(sum(tile_widths(problem)))
-    config = {**_first_tiled(problem, target), "block_n": block_n, "warps": 8, "splits_per_sm": 1}
-    fits = block_n >= 64 and is_legal(problem, config, target) and _may_fit(problem, config, target)
-    is_alone = fits and streams_alone(problem, config, target)
-    return [config] if is_alone and not _ends_on_a_thin_wave(problem, config, target) else []
-
-
-def _ends_on_a_thin_wave(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    programs = Tiling.of(problem, config, target).programs
-    has_waves = streams_alone(problem, config, target) and programs > target.multiprocessors
-    return has_waves and not fill_their_waves(programs, target)
+    return transposed[:1] + configs
 
 
 def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
@@ -157,8 +136,10 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
         # Dequantizing needs more programs to hide it, and a large batch more again for them to end together.
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
         splits_per_sm = (8 if is_crowded else 3) if problem.is_quantized else 2
-        stages = 5 if problem.page_size else 3  # half of them go to fetching the block table
-        return _tiled(block_m, 64 if width <= 128 else 32, 4, stages, False, False, splits_per_sm)
+        config = _tiled(block_m, 64 if width <= 128 else 32, 4, 3, False, False, splits_per_sm)
+        # Balancing runs no more programs in a large batch, and two with narrow tiles do not keep Hopper's memory busy.
+        is_narrow = width <= 64 and not problem.is_quantized and target.capability == 90
+        return {**config, "block_n": 128} if is_narrow and may_balance(problem, config) else config
     staged = problem.is_quantized and problem.phase == "prefill" and rows > 256
     if width <= 128:
         return _tiled(64, 64, 4, 3, False, staged, 2 if problem.phase == "decode" else 1)
@@ -195,9 +176,8 @@ def _may_fit(problem: AttentionProblem, config: Config, target: Target) -> bool:
 def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     rows = next_power_of_two(problem.q_len * problem.group_size)
     k_width, v_width = tile_widths(problem)
-    stage_choices = (3, 5, 7) if problem.page_size else (2, 3, 4)
     for block_m, block_n, warps, stages, splits in itertools.product(
-        sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), stage_choices, _SPLITS_PER_SM[1:]
+        sorted({max(rows, 4), max(rows, 16)}), (16, 32, 64, 128), (1, 2, 4, 8), (2, 3, 4), _SPLITS_PER_SM[1:]
     ):
         config = _tiled(block_m, block_n, warps, stages, False, False, splits)
         values_per_thread = block_n * (k_width + v_width) // (32 * warps)
@@ -209,22 +189,16 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
 
 
 def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card.
-
-    Waves that leave many multiprocessors idle never do. The default sets the bar for both.
-    """
+    """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card."""
     if target.capability != 90 or config["variant"] != TILED or not has_few_rows(problem):
         return True
-    least_step, allows_thin_waves = _bar_to_keep_up(problem, target)
-    is_ample = _step_values(problem, config, target) >= least_step
-    return is_ample and (allows_thin_waves or not _ends_on_a_thin_wave(problem, config, target))
+    return _step_values(problem, config, target) >= _least_step(problem, target)
 
 
 @functools.lru_cache(maxsize=256)
-def _bar_to_keep_up(problem: AttentionProblem, target: Target) -> tuple[float, bool]:
+def _least_step(problem: AttentionProblem, target: Target) -> float:
     default = next(config for config in default_configs(problem, target) if config["variant"] == TILED)
-    least_step = 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
-    return least_step, _ends_on_a_thin_wave(problem, default, target)
+    return 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
@@ -238,9 +212,8 @@ def _matmul_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
     k_width, v_width = tile_widths(problem)
     is_wide = max(k_width, v_width) > 128
     sides = (16, 32, 64, 128) if is_wide else (32, 64, 128)
-    stage_choices = (3, 5) if problem.page_size else (2, 3, 4)
     split_choices = (1, 2, 4, 8) if problem.phase == "decode" else (0, 1, 2, 4)
-    for values in itertools.product(sides, sides, (2, 4, 8), stage_choices, _BOOL, _BOOL, split_choices):
+    for values in itertools.product(sides, sides, (2, 4, 8), (2, 3, 4), _BOOL, _BOOL, split_choices):
         config = _tiled(*values)
         block_m, block_n, warps = values[:3]
         sums_per_thread = block_m * (v_width + block_n) // (32 * warps)

@@ -1,6 +1,5 @@
 """How a config cuts a problem into programs. Planning and the compile-only estimate both go by this."""
 
-import math
 from dataclasses import dataclass
 
 from autotune_kernels.attention.problem import AttentionProblem
@@ -20,14 +19,12 @@ PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
 FEWEST_KEYS_TO_BALANCE = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
-_MOST_TO_BALANCE = 2**20
-"""Sequences. Their teams go on a grid axis of at most 65,535."""
+_MOST_KEYS_TO_BALANCE = 2**34
+"""In a batch. Its tiles are counted in 32 bits."""
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
-_SHARE_TO_KEEP_MEMORY_BUSY = 0.85
-"""Of the multiprocessors. On an H200 one reads at most 41 GB/s, and memory supplies 33 GB/s for each."""
-_FEWEST_KEYS_IN_A_WAVE = 1024
-"""A wave takes about 2 µs to start, which is a seventh of reading these."""
+_FULL_ENOUGH = 0.9
+"""Of a balanced decode's waves."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -73,23 +70,28 @@ def buffer_bytes(problem: AttentionProblem, config: Config) -> int:
         plain_bits if config["staged"] else min(KV_FORMATS[name].code_bits, plain_bits)
         for name in (problem.k_quant, problem.v_quant)
     ]
-    buffers = config["stages"] - 1
-    if problem.page_size and not config["staged"]:
-        buffers //= 2  # half of the stages go to fetching the block table
     key_bits = sum(width * bit for width, bit in zip(widths, bits, strict=True))
-    return int(buffers * config["block_n"] * key_bits + config["block_m"] * widths[0] * plain_bits) // 8
+    return int((config["stages"] - 1) * config["block_n"] * key_bits + config["block_m"] * widths[0] * plain_bits) // 8
 
 
-def streams_alone(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """Whether each program of a decode has one of Hopper's multiprocessors to itself, so that they run in waves."""
-    is_tiled_decode = config["variant"] == TILED and problem.phase == "decode" and has_few_rows(problem)
-    return target.capability == 90 and is_tiled_decode and 2 * buffer_bytes(problem, config) > target.shared_memory
+def fills_the_card(config: Config) -> bool:
+    """Whether a decode is known to ask for as many programs as each multiprocessor has room for."""
+    return bool(config["variant"] == TRANSPOSED and config["splits_per_sm"] >= WARPS_TO_FILL)
 
 
-def fills_the_card(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """Whether a decode asks for as many programs as each multiprocessor has room for."""
-    has_all_warps = config["variant"] == TRANSPOSED and config["splits_per_sm"] >= WARPS_TO_FILL
-    return has_all_warps or streams_alone(problem, config, target)
+def register_limit(problem: AttentionProblem, config: Config) -> int | None:
+    """So that a config's warps run at once, or in whole waves. Left to itself, ptxas may take 170, or spill."""
+    if config["variant"] == TRANSPOSED:
+        return 168 if config["splits_per_sm"] == 12 else 255
+    if not may_balance(problem, config):
+        return None
+    warps = config["splits_per_sm"] * config["warps"]
+    sums_per_thread = matmul_rows(config) * tile_widths(problem)[1] // (32 * config["warps"])
+    if config["warps"] == 16:
+        return 128
+    if warps <= WARPS_TO_FILL or sums_per_thread >= 64:  # such a tile would spill in its loop
+        return 255
+    return 168 if warps % 3 == 0 else 128
 
 
 def matmul_rows(config: Config) -> int:
@@ -120,6 +122,7 @@ def query_stages(problem: AttentionProblem) -> int:
 class Tiling:
     """KV heads are counted through the whole batch."""
 
+    batch: int
     kv_heads: int
     kv_heads_per_launch: int
     packed_heads: int
@@ -127,11 +130,18 @@ class Tiling:
     row_tiles: int
     jobs_per_kv_head: int
     splits: int
+    slots: int
+    """Of a balanced decode, whose sequences share these in place of having `splits` each. Otherwise 0."""
+
+    @property
+    def shares(self) -> float:
+        """Into how many programs' work the keys of an average sequence are divided."""
+        return self.slots / self.batch if self.slots else self.splits
 
     @property
     def programs(self) -> int:
-        """Of one launch, if each takes one job."""
-        return self.kv_heads_per_launch * self.jobs_per_kv_head * self.splits
+        """Of one launch, if each takes one job or slot."""
+        return round(self.kv_heads_per_launch * self.jobs_per_kv_head * self.shares)
 
     @classmethod
     def of(cls, problem: AttentionProblem, config: Config, target: Target, num_splits: int = 0) -> "Tiling":
@@ -149,16 +159,19 @@ class Tiling:
         # With fewer keys than this, a split's partial results cost more to move than its keys.
         fewest_keys = 4 * min(rows, config["block_m"])
         # Staging takes turns with its scratch, but the partial results of all launches wait for one combine.
-        most_splits = PARTIALS_BYTES // partial_bytes(problem) - may_balance(problem, config)
+        most_splits = PARTIALS_BYTES // partial_bytes(problem)
         wanted = max(min(to_fill, problem.keys_read // fewest_keys, most_splits), 1)
         if config["splits_per_sm"] and _runs_in_waves(problem, config):
             job_cost = problem.keys_read / fewest_keys
             wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
-        elif config["splits_per_sm"] and streams_alone(problem, config, target):
-            most_splits = min(most_splits, problem.keys_read // _FEWEST_KEYS_IN_A_WAVE)
-            wanted = _splits_to_keep_memory_busy(wanted, most_splits, jobs * per_launch, target)
         splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
-        return cls(kv_heads, per_launch, packed, row_tiles, jobs, splits)
+        slots = 0
+        if not num_splits and may_balance(problem, config):
+            most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
+            slots = min(
+                _slots_to_fill(problem, config, problem.kv_heads * jobs, target), problem.batch * max(most_splits, 1)
+            )
+        return cls(problem.batch, kv_heads, per_launch, packed, row_tiles, jobs, splits, slots)
 
 
 def partial_bytes(problem: AttentionProblem) -> int:
@@ -167,10 +180,12 @@ def partial_bytes(problem: AttentionProblem) -> int:
 
 
 def may_balance(problem: AttentionProblem, config: Config) -> bool:
-    """Whether sequences are split by their lengths, if the call has any. That takes room for one split more."""
+    """Whether the batch's keys are shared out evenly, unless the caller splits. That takes room for one split more."""
     if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
         return False
-    is_worth_it = 1 < problem.batch <= _MOST_TO_BALANCE and problem.keys_read >= FEWEST_KEYS_TO_BALANCE
+    is_worth_it = (
+        problem.batch > 1 and FEWEST_KEYS_TO_BALANCE <= problem.keys_read < _MOST_KEYS_TO_BALANCE / problem.batch
+    )
     can_split = config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0
     return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
 
@@ -194,17 +209,14 @@ def _splits_to_fill_waves(splits: int, most_splits: int, jobs: int, job_cost: fl
     return splits
 
 
-def _splits_to_keep_memory_busy(splits: int, most_splits: int, jobs: int, target: Target) -> int:
-    """Splits further, if that can leave few multiprocessors idle."""
-    for count in range(splits, most_splits + 1):
-        if fill_their_waves(jobs * count, target):
-            return count
-    return splits
-
-
-def fill_their_waves(programs: int, target: Target) -> bool:
-    waves = programs / target.multiprocessors
-    return waves >= _SHARE_TO_KEEP_MEMORY_BUSY * math.ceil(waves)
+def _slots_to_fill(problem: AttentionProblem, config: Config, jobs: int, target: Target) -> int:
+    """The fewest that leave few of the config's programs idle. `jobs` is the programs of one slot."""
+    wave = int(config["splits_per_sm"]) * target.multiprocessors
+    # Many rows are bound by arithmetic, and a large batch of them gains from every program that there is room for.
+    waves = 1 if has_few_rows(problem) else ceil_div(problem.batch * jobs, wave)
+    while waves * wave // jobs * jobs < _FULL_ENOUGH * waves * wave:
+        waves += 1
+    return waves * wave // jobs
 
 
 def staged_tokens(problem: AttentionProblem) -> int:

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER_TRANSPOSED, TRANSPOSED, WARPS_TO_FILL, has_few_rows
+from autotune_kernels.attention.tiling import (
+    FEWEST_KEYS_TO_BALANCE,
+    HOPPER_TRANSPOSED,
+    TRANSPOSED,
+    WARPS_TO_FILL,
+    has_few_rows,
+)
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -58,8 +64,8 @@ def defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
         needs_many_splits = kv_heads * _SPLITS_COMBINED_AT_ONCE < WARPS_TO_FILL * target.multiprocessors
         if needs_many_splits or _keys_per_multiprocessor(problem, target) < 32 * WARPS_TO_FILL:
             return
-        # A large batch needs more programs, for them to end together.
-        is_crowded = kv_heads > target.multiprocessors
+        # A large batch that is not balanced needs more programs, for them to end together.
+        is_crowded = kv_heads > target.multiprocessors and problem.keys_read < FEWEST_KEYS_TO_BALANCE
         for block_n in reversed(CHOICES[TRANSPOSED]["block_n"]):
             config = _config(TRANSPOSED, _rows_a_tile(problem), block_n, 1, False, WARPS_TO_FILL * (1 + is_crowded))
             if _suits_a_warp(problem, config, target, WARPS_TO_FILL):

@@ -116,7 +116,13 @@ def tile_pointers(tensor: Strided, rows: tl.tensor, channels: tl.tensor) -> tl.t
 
 
 @triton.jit
-def locate_keys(
+def slots_from(sequence: Sequence, first_key: tl.tensor, steps: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Where each key lies, but for whole pages. A thread's keys are often pages apart, and then share this."""
+    return tl.cast(sequence.k_start + first_key, tl.uint32) % SPEC.page_size + steps.to(tl.uint32) % SPEC.page_size
+
+
+@triton.jit
+def locate_pages(
     block_table: tl.tensor,
     table_stride: tl.tensor,
     sequence: Sequence,
@@ -124,25 +130,45 @@ def locate_keys(
     steps: tl.tensor,
     present: tl.tensor,
     SPEC: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The (batch, token) of `first_key`, or in a paged cache the (page, slot) of each key `steps` after it."""
-    batch, token = sequence.k_batch, tl.cast(sequence.k_start + first_key, tl.int32)
+) -> tl.tensor:
+    """The page of each key `steps` after `first_key`. With no block table, the sequence's batch."""
+    pages = sequence.k_batch
     if block_table is not None:
-        tokens = (token + steps).to(tl.uint32)
-        table_row = block_table + tl.cast(sequence.k_batch, tl.int64) * table_stride
-        batch = tl.load(table_row + (tokens // SPEC.page_size).to(tl.int32), present)
-        token = (tokens % SPEC.page_size).to(tl.int32)
-    return batch, token
+        first_page = tl.cast(sequence.k_start + first_key, tl.uint32) // SPEC.page_size
+        entries = block_table + tl.cast(sequence.k_batch, tl.int64) * table_stride
+        entries += first_page + slots_from(sequence, first_key, steps, SPEC) // SPEC.page_size
+        pages = tl.load(entries + steps.to(tl.uint32) // SPEC.page_size, present)
+    return pages
+
+
+@triton.jit
+def locate_tokens(
+    block_table: tl.tensor, sequence: Sequence, first_key: tl.tensor, steps: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    """The slots of those keys in their pages. With no block table, the token of `first_key`."""
+    tokens = tl.cast(sequence.k_start + first_key, tl.int32)
+    if block_table is not None:
+        tokens = (slots_from(sequence, first_key, steps, SPEC) % SPEC.page_size).to(tl.int32)
+    return tokens
+
+
+@triton.jit
+def unsigned_offsets(indices: tl.tensor, stride: tl.tensor, tensor: Strided) -> tl.tensor:
+    """Where the compiler sees that neither factor is negative, a 64-bit product takes one instruction, not four."""
+    return indices.to(tl.uint32).to(tl.int64) * aligned(tl.maximum(stride, 0), tensor)
 
 
 @triton.jit
 def key_rows(
     tensor: Strided, data: tl.tensor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, steps: tl.tensor
 ) -> tl.tensor:
-    """Pointers to the rows that `locate_keys` found."""
-    rows = data + row_offsets(tensor, batch, token, head)
+    """Pointers to the rows that `locate_pages` and `locate_tokens` found."""
     if len(token.shape) == 0:
+        rows = data + row_offsets(tensor, batch, token, head)
         if tensor.wide:
             steps = steps.to(tl.int64)
         rows += steps * aligned(tensor.token_stride, tensor)
+    else:
+        rows = data + row_offsets(tensor, 0, 0, head) + unsigned_offsets(token, tensor.token_stride, tensor)
+        rows += unsigned_offsets(batch, tensor.batch_stride, tensor)
     return rows

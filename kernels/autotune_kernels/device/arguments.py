@@ -117,6 +117,8 @@ class AttentionSpec:
     integer_values: bool
     """Whether int8 values meet int8 weights. Otherwise both are made bf16, and only Q·K is in integers."""
     may_split: bool
+    balanced: bool
+    """Whether the kernel is called for one piece after another, by `balancing`."""
     claims_jobs: bool
     """Whether persistent programs claim their jobs from a counter. Otherwise the order is fixed."""
     dependent_launch: bool

@@ -4,13 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from autotune_kernels.device.arguments import Cache, Lengths, ScoreTerms, Strided
-from autotune_kernels.device.balancing import TEAM, Shares, TeamSizes, attend_to_piece
+from autotune_kernels.device.balancing import LANES, BatchSizes, Shares, attend_to_slot
 from autotune_kernels.device.transposed import transposed_attention
 
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
-@gluon.jit(do_not_specialize=TeamSizes._fields)
+@gluon.jit(do_not_specialize=BatchSizes._fields)
 def balanced_transposed_attention(
     q: Strided,
     k: Cache,
@@ -28,8 +28,6 @@ def balanced_transposed_attention(
     kv_heads: gl.tensor,
     row_tiles: gl.tensor,
     batch_size: gl.tensor,
-    team_size: gl.tensor,
-    splits: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
@@ -38,11 +36,11 @@ def balanced_transposed_attention(
     SPEC: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
-    sizes = TeamSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, team_size,
-        splits,
-    )  # fmt: skip
-    attend_to_piece(
-        transposed_attention, gl.arange(0, TEAM, ONE_WARP), q, k, v, outputs, lengths, terms, softmax_scale, sizes,
-        BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
+    sizes = BatchSizes(
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size
+    )
+    lanes = gl.arange(0, LANES, ONE_WARP)
+    attend_to_slot(
+        transposed_attention, lanes, q, k, v, outputs, lengths, terms, softmax_scale, sizes, BLOCK_M, BLOCK_N,
+        STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

@@ -1,5 +1,7 @@
 """Merges the pieces of a balanced decode, of which each sequence has its own number."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,67 +13,89 @@ from autotune_kernels.device.results import normalize, store_rows
 from autotune_kernels.device.softmax import softmax_step
 
 CHANNELS = tl.constexpr(128)
-"""Of one row, for each program, which is one warp."""
+"""For each program, which is one warp."""
 FEW_PIECES, MANY_PIECES = tl.constexpr(4), tl.constexpr(32)
+MANY_ROWS = tl.constexpr(8)
+"""For each program of a large batch. With one each, starting the programs would take longer than merging."""
+
+
+class Merging(NamedTuple):
+    """A sequence's pieces, and where its rows go. A row is one head of one token."""
+
+    batch: Any
+    first_piece: Any
+    pieces: Any
+    piece_rows: Any
+    first_token: Any
+    head_count: Any
+    end_row: Any
 
 
 @triton.jit
-def merge(
+def merge_rows(
     shares: Shares,
+    outputs: Outputs,
+    merging: Merging,
     first_row: tl.tensor,
-    slot_rows: tl.tensor,
-    count: tl.tensor,
-    channels: tl.tensor,
-    AT_ONCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
     DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One row's state of the softmax, in which a piece stands for a key, and its log-sum-exp for the score."""
-    row_max, row_sum = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
-    total = tl.zeros([1, CHANNELS], tl.float32)
-    for first in tl.range(0, count, AT_ONCE, num_stages=1):
-        pieces = first + tl.arange(0, AT_ONCE)
-        rows, present = first_row + pieces * slot_rows, pieces < count
-        values = tl.load(shares.partials + rows[:, None] * DIM + channels, present[:, None] & (channels < DIM), 0.0)
-        lse = tl.load(shares.lse + rows, present, float("inf"))
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """A softmax in which a piece stands for a key, and its log-sum-exp for the score."""
+    rows, channels = first_row + tl.arange(0, ROWS), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    wanted = rows < merging.end_row
+    row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+    total = tl.zeros([ROWS, CHANNELS], tl.float32)
+    for first in tl.range(0, merging.pieces, PIECES, num_stages=1):
+        pieces = first + tl.arange(0, PIECES)
+        places = rows[:, None] + ((merging.first_piece + pieces) * merging.piece_rows)[None, :]
+        present = wanted[:, None] & (pieces < merging.pieces)[None, :]
+        values = tl.load(
+            shares.partials + places[:, :, None] * DIM + channels, present[:, :, None] & (channels < DIM), 0.0
+        )
+        lse = tl.load(shares.lse + places, present, float("inf"))
         scores = tl.where(lse == float("inf"), float("-inf"), lse)  # +inf: the row sees no key in this piece
-        scale = tl.full([1], LOG2_E, tl.float32)
-        weights, shrink, row_max, row_sum = softmax_step(scores[None, :], scale, row_max, row_sum)
-        total = total * shrink[:, None] + tl.sum(values * weights.reshape(AT_ONCE, 1), 0)[None, :]
-    return total, row_max, row_sum
+        weights, shrink, row_max, row_sum = softmax_step(scores, tl.full([ROWS], LOG2_E, tl.float32), row_max, row_sum)
+        total = total * shrink[:, None] + tl.sum(values * weights[:, :, None], 1)
+    # Not sooner: the next kernel's programs would crowd whichever multiprocessors had room.
+    admit_next_kernel(DEPENDENT_LAUNCH)
+    tokens, heads = divide(rows, merging.head_count)
+    tokens += merging.first_token
+    # A packed output has a batch stride of 0.
+    values = normalize(outputs, total, row_max, row_sum, merging.batch, tokens, heads, wanted)
+    store_rows(outputs.out, values, merging.batch, tokens, heads, wanted, channels, DIM)
 
 
-@triton.jit(do_not_specialize=["q_len", "head_count", "admits_early"])
+@triton.jit(do_not_specialize=["q_len", "head_count", "rows_each", "admits_early"])
 def combine_pieces(
     shares: Shares,
     outputs: Outputs,
     cu_seqlens_q: tl.tensor,
     q_len: tl.tensor,
     head_count: tl.tensor,
+    rows_each: tl.tensor,
     admits_early: tl.tensor,
     DIM: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
+    """`rows_each` is 1 or MANY_ROWS."""
     if admits_early != 0:  # the pieces fill the card, so the next kernel can only take their places as they end
         admit_next_kernel(DEPENDENT_LAUNCH)
-    slot_rows = q_len * head_count
-    batch, row = divide(tl.program_id(0), slot_rows)
-    token, head = divide(row, head_count)
+    piece_rows = q_len * head_count
+    batch, row_tile = divide(tl.program_id(0), tl.cdiv(piece_rows, rows_each))
+    first_row, first_token = row_tile * rows_each, 0
     await_earlier_kernels(DEPENDENT_LAUNCH)
-    first_slot, count = tl.load(shares.places + 2 * batch), tl.load(shares.places + 2 * batch + 1)
+    first_piece, pieces = tl.load(shares.places + 2 * batch), tl.load(shares.places + 2 * batch + 1)
     if cu_seqlens_q is not None:
-        token += tl.load(cu_seqlens_q + batch)
-        if token >= tl.load(cu_seqlens_q + batch + 1):
-            return
-    first_row = first_slot * slot_rows + row
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    if count <= FEW_PIECES:
-        total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, FEW_PIECES, DIM)
+        first_token = tl.load(cu_seqlens_q + batch)
+        q_len = tl.minimum(q_len, tl.load(cu_seqlens_q + batch + 1) - first_token)
+    end_row = tl.minimum(first_row + rows_each, q_len * head_count)
+    merging = Merging(batch, first_piece, pieces, piece_rows, first_token, head_count, end_row)
+    if rows_each > 1 and pieces <= 2 * FEW_PIECES:
+        merge_rows(shares, outputs, merging, first_row, MANY_ROWS, 2, DIM, DEPENDENT_LAUNCH)
+    elif pieces <= FEW_PIECES:
+        merge_rows(shares, outputs, merging, first_row, 1, FEW_PIECES, DIM, DEPENDENT_LAUNCH)
     else:
-        total, row_max, row_sum = merge(shares, first_row, slot_rows, count, channels, MANY_PIECES, DIM)
-    # Otherwise only now: the next kernel's programs would crowd whichever multiprocessors had room.
-    admit_next_kernel(DEPENDENT_LAUNCH)
-    # A packed output has a batch stride of 0.
-    one_row = tl.zeros([1], tl.int32)
-    tokens, heads, wanted = token + one_row, head + one_row, one_row == 0
-    values = normalize(outputs, total, row_max, row_sum, batch, tokens, heads, wanted)
-    store_rows(outputs.out, values, batch, tokens, heads, wanted, channels, DIM)
+        for row in range(first_row, end_row):
+            merge_rows(shares, outputs, merging, row, 1, MANY_PIECES, DIM, DEPENDENT_LAUNCH)

@@ -63,7 +63,7 @@ def load_kv(
     WIDTH: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> tl.tuple:
-    """The planes of [BLOCK_N, WIDTH] values from channel FIRST on, at the keys that `locate_keys` found.
+    """The planes of [BLOCK_N, WIDTH] values from channel FIRST on, at the keys that `key_rows` takes.
 
     Quantized values come as fp16, still to be multiplied by `tensor_scale`. Planes stay apart through the matmuls:
     joined, they would take a round trip through shared memory.

@@ -7,8 +7,9 @@ from autotune_kernels.device.addressing import (
     admit_next_kernel,
     await_earlier_kernels,
     divide,
-    locate_keys,
+    locate_pages,
     locate_sequence,
+    locate_tokens,
 )
 from autotune_kernels.device.arguments import Cache, Lengths, Sequence, Strided
 from autotune_kernels.device.codes import merge_planes
@@ -80,8 +81,8 @@ def stage_kv(
     columns = tl.arange(0, BLOCK_N)
     steps = tile * BLOCK_N + columns
     present = begin + steps < sequence.k_len
-    rows, token = locate_keys(
-        lengths.block_table, table_stride, sequence, begin + tile * BLOCK_N, columns, present, SPEC
-    )
+    first_key = begin + tile * BLOCK_N
+    rows = locate_pages(lengths.block_table, table_stride, sequence, first_key, columns, present, SPEC)
+    token = locate_tokens(lengths.block_table, sequence, first_key, columns, SPEC)
     stage_tile(k, k_scratch, rows, token, head, present, slot, steps, BLOCK_N, K)
     stage_tile(v, v_scratch, rows, token, head, present, slot, steps, BLOCK_N, V)

@@ -13,10 +13,11 @@ from autotune_kernels.device.addressing import (
     admit_next_kernel,
     await_earlier_kernels,
     divide,
-    locate_keys,
+    locate_pages,
     locate_rows,
     locate_sequence,
     locate_tile,
+    locate_tokens,
     row_offsets,
 )
 from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
@@ -75,6 +76,14 @@ def load_queries(q: Strided, rows: tl.tensor, wanted: tl.tensor, K: tl.constexpr
 
 
 @triton.jit
+def pages_of(keys: Keys, first_key: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """Read a turn ahead, so that Triton spends no stages on them, and before the copies that would hold them up."""
+    columns = tl.arange(0, BLOCK_N)
+    present = columns < end - first_key
+    return locate_pages(keys.block_table, keys.table_stride, keys.sequence, first_key, columns, present, SPEC)
+
+
+@triton.jit
 def attend_tile(
     state: State,
     rows: Rows,
@@ -82,6 +91,7 @@ def attend_tile(
     v: Cache,
     terms: ScoreTerms,
     keys: Keys,
+    pages: tl.tensor,
     first_key: tl.tensor,
     end: tl.tensor,
     BLOCK_N: tl.constexpr,
@@ -94,11 +104,11 @@ def attend_tile(
     sequence, kv_head = keys.sequence, keys.kv_head
     columns = tl.arange(0, BLOCK_N)
     present = None if end is None else columns < end - first_key
-    batch, token = locate_keys(keys.block_table, keys.table_stride, sequence, first_key, columns, present, SPEC)
+    token = locate_tokens(keys.block_table, sequence, first_key, columns, SPEC)
 
-    pieces = load_kv(k, batch, token, kv_head, present, BLOCK_N, 0, K.width, K)
+    pieces = load_kv(k, pages, token, kv_head, present, BLOCK_N, 0, K.width, K)
     if K.tail_width > 0:
-        pieces += load_kv(k, batch, token, kv_head, present, BLOCK_N, K.width, K.tail_width, K)
+        pieces += load_kv(k, pages, token, kv_head, present, BLOCK_N, K.width, K.tail_width, K)
     scores = matmul(rows.q[0], pieces[0].T, None)
     for piece in tl.static_range(1, len(pieces)):
         scores = matmul(rows.q[piece], pieces[piece].T, scores)
@@ -112,7 +122,7 @@ def attend_tile(
         scores = hide_unseen(scores, columns, rows.begin - first_key, rows.end - first_key, SPEC)
 
     weights, shrink, row_max, row_sum = softmax_step(scores, scale, row_max, row_sum)
-    planes = load_kv(v, batch, token, kv_head, present, BLOCK_N, 0, V.width, V)
+    planes = load_kv(v, pages, token, kv_head, present, BLOCK_N, 0, V.width, V)
     if SPEC.integer_values:
         weights *= INT8_WEIGHT
     elif planes[0].dtype == tl.int8:
@@ -164,8 +174,9 @@ def tiled_attention(
         admit_next_kernel(SPEC.dependent_launch)
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
     first_token = row_tile * BLOCK_M // SPEC.group_size
-    if first_token >= sequence.q_len:
-        return
+    if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
+        if first_token >= sequence.q_len:
+            return
     if SPEC.staged:
         sequence = staged_sequence(sequence, slot, window_left, SPEC)
     keys = Keys(sequence, kv_head, table_stride, None if SPEC.staged else lengths.block_table)
@@ -190,12 +201,19 @@ def tiled_attention(
     )
     skipped = 0
     if UNMASKED_LOOP:
+        pages = pages_of(keys, clear_begin, clear_end, BLOCK_N, SPEC)
         for first_key in range(clear_begin, clear_end, BLOCK_N):
-            state = attend_tile(state, rows, k, v, terms, keys, first_key, None, BLOCK_N, K, V, SPEC)
+            next_pages = pages_of(keys, first_key + BLOCK_N, clear_end, BLOCK_N, SPEC)
+            state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, None, BLOCK_N, K, V, SPEC)
+            pages = next_pages
         skipped = clear_end - clear_begin
+    pages = pages_of(keys, tl.where(begin < clear_begin, begin, begin + skipped), end, BLOCK_N, SPEC)
     for step in range(begin, end - skipped, BLOCK_N):
+        next_key = tl.where(step + BLOCK_N < clear_begin, step, step + skipped) + BLOCK_N
+        next_pages = pages_of(keys, next_key, end, BLOCK_N, SPEC)
         first_key = tl.where(step < clear_begin, step, step + skipped)
-        state = attend_tile(state, rows, k, v, terms, keys, first_key, end, BLOCK_N, K, V, SPEC)
+        state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, end, BLOCK_N, K, V, SPEC)
+        pages = next_pages
 
     admit_next_kernel(SPEC.dependent_launch)
     total, row_max, row_sum = state

@@ -118,8 +118,9 @@ def transposed_attention(
     if SPEC.may_split and gl.num_programs(1) > 1:
         admit_next_kernel(SPEC.dependent_launch)
     job = locate_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    if not has_rows(job, SPEC):
-        return
+    if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
+        if not has_rows(job, SPEC):
+            return
     k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
     # The block table is read a tile before it is needed, which hides the wait for it.
     runs = locate_runs(lengths, job, 0, BLOCK_N, SPEC)

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from autotune_kernels.device.addressing import key_rows, locate_keys, row_offsets
+from autotune_kernels.device.addressing import key_rows, locate_pages, locate_tokens, row_offsets
 from autotune_kernels.device.arguments import Cache, CacheSpec, Lengths, Strided
 from autotune_kernels.device.kv_loading import scaled_plane
 from autotune_kernels.device.transposed_jobs import PAGE_RUN, Job
@@ -106,10 +106,8 @@ def locate_runs(lengths: Lengths, job: Job, tile: gl.tensor, KEYS: gl.constexpr,
     first_key = job.begin + tile * KEYS
     steps = PAGE_RUN * gl.arange(0, KEYS // PAGE_RUN, runs_layout(KEYS, gl.num_warps()))
     present = steps < job.end - first_key
-    batch, token = locate_keys(
-        lengths.block_table, job.sizes.table_stride, job.sequence, first_key, steps, present, SPEC
-    )
-    return Runs(first_key, batch, token)
+    pages = locate_pages(lengths.block_table, job.sizes.table_stride, job.sequence, first_key, steps, present, SPEC)
+    return Runs(first_key, pages, locate_tokens(lengths.block_table, job.sequence, first_key, steps, SPEC))
 
 
 @gluon.jit
