@@ -84,13 +84,23 @@ def test_more_sequences_than_are_looked_at_at_once(with_lengths, target):
 @pytest.mark.parametrize("varlen", [False, True], ids=["dense", "packed"])
 def test_a_large_batch_merges_many_rows_at_once(with_lengths, target, monkeypatch, varlen):
     monkeypatch.setattr(balanced_plan, "_MOST_ROWS_ONE_BY_ONE", 1)
-    problem, call = with_lengths([5, 900, 300, 70], head_dim=16, heads=3, q_len=3, varlen=varlen)
-    assert_solves(problem, config_of(TILED, 4), call, target, repeats=1)
+    problem, call = with_lengths([5, 1100, 300, 70], head_dim=16, heads=3, q_len=3, varlen=varlen)
+    config = config_of(TILED, 4)
+    counts = [count for _, count in places_of(problem, config, call, target)[0]]
+    assert max(counts) > 8 > counts[2] > 2
+    assert_solves(problem, config, call, target, repeats=1)
 
 
 def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, target):
     problem, call = with_lengths([1, 16 * 35], head_dim=16, heads=1)
     assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, target, repeats=1)
+
+
+@pytest.mark.ragged
+def test_packed_sequences_may_leave_a_tile_of_rows_empty(with_lengths, target):
+    problem, call = with_lengths([3, 150, 70, 2], head_dim=16, heads=8, q_len=5, varlen=True)
+    assert call.cu_seqlens_q.diff().min() * 8 <= 2 * TILED["block_m"] < problem.q_len * 8
+    assert_solves(problem, config_of(TILED), call, target, repeats=1)
 
 
 def test_a_batch_with_no_lengths(device, short_caches_are_balanced):

@@ -91,6 +91,17 @@ def test_a_large_batch_of_many_rows_has_a_slot_for_each_sequence():
     assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).slots >= 200
 
 
+def test_the_slots_fit_on_a_grid_axis():
+    problem = decode_of(70_000, q_len=11, heads=3, kv_heads=1, head_dim=8, seqlen=1500)
+    target = KNOWN_TARGETS["sm90"]
+    assert 0 < Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).slots < 2**16
+
+
+def test_a_tile_of_many_rows_keeps_its_registers():
+    problem = decode_of(32, q_len=8, kv_quant="q4_0")
+    assert register_limit(problem, ATTENTION.default_configs(problem, KNOWN_TARGETS["sm90"])[0]) == 255
+
+
 @pytest.mark.parametrize(("kv_quant", "few", "twelve"), [("q8_0", 8, 12), ("none", 2, 3)])
 def test_twelve_warps_get_a_binary_with_fewer_registers(kv_quant, few, twelve):
     problem = decode_of(32, kv_quant=kv_quant)

@@ -3,7 +3,7 @@
 Every config has `variant`, `block_m` rows and `block_n` keys a tile, `stages` of prefetch, `staged` (K and V are first
 dequantized or gathered into scratch), and `splits_per_sm`: the keys are split until there are that many programs for
 each multiprocessor, so that one config suits other batches and cards. `Tiling` may split further, to fill a last wave.
-0 is a binary that never splits.
+0 is a binary that never splits. A balanced decode has that many programs whatever its batch, and registers to match.
 """
 
 import functools
@@ -24,6 +24,7 @@ from autotune_kernels.attention.tiling import (
     next_power_of_two,
     padded_width,
     query_stages,
+    register_limit,
     tile_widths,
 )
 from autotune_kernels.op import Config
@@ -90,13 +91,14 @@ def space(problem: AttentionProblem, target: Target) -> list[Config]:
     for config in itertools.chain(default_configs(problem, target)[:1], tiled, in_gluon):
         if is_legal(problem, config, target):
             splits = Tiling.of(problem, config, target).shares
+            binary = binary_key(config), register_limit(problem, config)
             if splits > 1 or config["splits_per_sm"] == 0 or problem.phase == "decode" or few_rows or not distinct:
-                distinct.setdefault((binary_key(config), splits, config.get("persistent")), config)
+                distinct.setdefault((*binary, splits, config.get("persistent")), config)
     return list(distinct.values())
 
 
 def binary_key(config: Config) -> tuple[Any, ...]:
-    """The part of a config that the compiler sees."""
+    """The part of a config that the compiler sees, beside its `register_limit`."""
     return tuple(sorted({**config, "splits_per_sm": config["splits_per_sm"] > 0, "persistent": None}.items()))
 
 
@@ -133,7 +135,7 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
     width = max(tile_widths(problem))
     if has_few_rows(problem) and problem.phase == "decode":
         block_m = max(next_power_of_two(rows), 4)
-        # Dequantizing needs more programs to hide it, and a large batch more again for them to end together.
+        # Dequantizing needs more programs to hide it, and a large batch gains from more again.
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
         splits_per_sm = (8 if is_crowded else 3) if problem.is_quantized else 2
         config = _tiled(block_m, 64 if width <= 128 else 32, 4, 3, False, False, splits_per_sm)

@@ -21,6 +21,7 @@ FEWEST_KEYS_TO_BALANCE = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
 _MOST_KEYS_TO_BALANCE = 2**34
 """In a batch. Its tiles are counted in 32 bits."""
+_LONGEST_GRID_AXIS = 65_535
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
 _FULL_ENOUGH = 0.9
@@ -91,7 +92,7 @@ def register_limit(problem: AttentionProblem, config: Config) -> int | None:
         return 128
     if warps <= WARPS_TO_FILL or sums_per_thread >= 64:  # such a tile would spill in its loop
         return 255
-    return 168 if warps % 3 == 0 else 128
+    return 168 if warps % 3 == 0 else 128 if config["block_m"] <= 8 else 255
 
 
 def matmul_rows(config: Config) -> int:
@@ -168,9 +169,8 @@ class Tiling:
         slots = 0
         if not num_splits and may_balance(problem, config):
             most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
-            slots = min(
-                _slots_to_fill(problem, config, problem.kv_heads * jobs, target), problem.batch * max(most_splits, 1)
-            )
+            most_slots = min(problem.batch * max(most_splits, 1), _LONGEST_GRID_AXIS)
+            slots = min(_slots_to_fill(problem, config, problem.kv_heads * jobs, target), most_slots)
         return cls(problem.batch, kv_heads, per_launch, packed, row_tiles, jobs, splits, slots)
 
 

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels, divide, locate_sequence
+from autotune_kernels.device.addressing import (
+    admit_next_kernel,
+    await_earlier_kernels,
+    divide,
+    locate_sequence,
+    locate_tile,
+)
 from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Sequence, Strided
 from autotune_kernels.device.tiled import tiled_attention
 
@@ -131,6 +137,7 @@ def attend_to_slot(
     """SPEC is bounded on both sides, and neither splits nor waits. LOOP is the one constant in which ATTENDs differ."""
     await_earlier_kernels(DEPENDENT_LAUNCH)
     admit_next_kernel(DEPENDENT_LAUNCH)
+    first_token = locate_tile(tl.program_id(0), sizes.row_tiles, 1, sizes.kv_heads)[1] * BLOCK_M // SPEC.group_size
     slot_tiles, batch, start = locate_slot(lanes, lengths, sizes, BLOCK_N, SPEC)
     slot, heads = tl.program_id(1), sizes.kv_heads * SPEC.group_size
     while (batch < sizes.batch_size) & (start < (slot + 1) * slot_tiles):
@@ -144,7 +151,7 @@ def attend_to_slot(
         left, right = window_of(first_tile, first_tile + slot_tiles, sequence, sizes, BLOCK_N, SPEC)
         first_row = ((batch + slot) * sizes.q_len - sequence.q_start).to(tl.int64) * heads
         # More queries than the call's bound would overrun the piece's rows.
-        if (sequence.q_len > 0) & (sequence.q_len <= sizes.q_len):
+        if (first_token < sequence.q_len) & (sequence.q_len <= sizes.q_len):
             # Built in place: in a variable, a tuple's constants would become tensors.
             ATTEND(
                 q, k, v,
