@@ -98,6 +98,9 @@ def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     """A shorter call may get another config, or need no step to combine splits."""
     yield problem
+    if problem.phase == "decode" and problem.keys_read > FEWEST_KEYS_TO_BALANCE:
+        # A long cache's winner may not serve the shortest that is balanced.
+        yield problem.replace(seqlen=FEWEST_KEYS_TO_BALANCE, min_seqlen=None)
     for seqlen in _and_powers_of_two_below(problem.seqlen):
         q_len = min(problem.q_len, seqlen)
         # A prompt's last chunk may be short, wherever the prompt ends.

@@ -73,3 +73,13 @@ def test_a_quantized_batch_too_short_to_balance_finds_its_default_compiled(arch)
     binary_of = functools.partial(default_binary, KNOWN_TARGETS[arch])
     others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (8, 40) for seqlen in (700, 1499)}
     assert others <= set(map(binary_of, _ladder(decode)))
+
+
+def test_lengths_too_short_for_a_balanced_winner_find_their_default_compiled():
+    tuned = AttentionProblem.from_fields({"phase": "decode", "batch": 8, "head_dim": 128, "seqlen": 4096})
+    target = KNOWN_TARGETS["sm90"]
+    winner = ATTENTION.default_configs(tuned, target)[0] | {"block_n": 128, "warps": 8, "splits_per_sm": 1}
+    shorter = tuned.replace(seqlen=2000)
+    assert not ATTENTION.carries_over(winner, tuned, shorter, target)
+    unserved = [rung for rung in _ladder(tuned) if not ATTENTION.carries_over(winner, tuned, rung, target)]
+    assert default_binary(target, shorter) in {default_binary(target, rung) for rung in unserved}

@@ -195,7 +195,9 @@ def test_the_gemma_preset_serves_a_whole_conversation():
 def test_a_neighbour_that_would_leave_the_card_idle_is_passed_over():
     winner = attention_winner()
     keep(dataclasses.replace(winner, config=winner.config | {"splits_per_sm": 1}))
-    assert (first(seqlen=5000).source, first(batch=2).source) == ("nearest", "default")
+    assert first(seqlen=1400).source == "nearest"
+    assert first(seqlen=1400, batch=2).source == "default"
+    assert first(batch=2).source == "nearest"  # long enough to be balanced, which fills the card
 
 
 def test_a_neighbour_whose_steps_are_too_small_for_hoppers_memory_is_passed_over():
@@ -204,6 +206,15 @@ def test_a_neighbour_whose_steps_are_too_small_for_hoppers_memory_is_passed_over
     keep(dataclasses.replace(winner, config=winner.config | {"block_m": 4, "block_n": 16, "splits_per_sm": 2}))
     assert first(H100, **short | {"seqlen": 400}).source == "nearest"
     assert first(H100, **short | {"batch": 16}).source == "default"
+
+
+@pytest.mark.parametrize(("splits_per_sm", "on_short_caches"), [(1, "default"), (2, "nearest")])
+def test_a_balanced_winner_alone_on_its_multiprocessor_serves_no_far_shorter_cache(splits_per_sm, on_short_caches):
+    batch = {"batch": 32, "seqlen": 8192, "kv_quant": "none"}
+    winner = attention_winner(H100, problem=batch)
+    keep(dataclasses.replace(winner, config=winner.config | {"block_n": 64, "splits_per_sm": splits_per_sm}))
+    assert first(H100, **batch | {"seqlen": 5000}).source == "nearest"
+    assert first(H100, **batch | {"seqlen": 3000}).source == on_short_caches
 
 
 def test_the_database_is_read_once_until_a_reload(store, location, monkeypatch):

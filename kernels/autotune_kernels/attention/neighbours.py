@@ -2,7 +2,7 @@
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
-from autotune_kernels.attention.tiling import Tiling, matmul_rows
+from autotune_kernels.attention.tiling import Tiling, matmul_rows, may_balance
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -14,6 +14,8 @@ def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProb
     """False where it would lose for a known cause, or wastes half as much again over the default as when it won."""
     if not keeps_up_with_memory(problem, config, target) or _pads_in_vain(config, problem, target):
         return False
+    if _restarts_too_often(config, tuned, problem):
+        return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
     return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
 
@@ -22,6 +24,12 @@ def _pads_in_vain(config: Config, problem: AttentionProblem, target: Target) -> 
     """Heads that are kept apart tie with packed ones at whole tiles, so such a win says nothing of other lengths."""
     own, packed = (Tiling.of(problem, each, target) for each in (config, {**config, "packs_heads": True}))
     return own.jobs_per_kv_head > _TOO_PADDED * packed.jobs_per_kv_head
+
+
+def _restarts_too_often(config: Config, tuned: AttentionProblem, problem: AttentionProblem) -> bool:
+    """A balanced program drains its loads at each sequence, and with no second one its multiprocessor then idles."""
+    is_alone = config["splits_per_sm"] == 1 and may_balance(tuned, config) and may_balance(problem, config)
+    return is_alone and 2 * problem.keys_read < tuned.keys_read
 
 
 def _waste_over_default(config: Config, problem: AttentionProblem, target: Target) -> list[float]:

@@ -3,7 +3,7 @@
 Every config has `variant`, `block_m` rows and `block_n` keys a tile, `stages` of prefetch, `staged` (K and V are first
 dequantized or gathered into scratch), and `splits_per_sm`: the keys are split until there are that many programs for
 each multiprocessor, so that one config suits other batches and cards. `Tiling` may split further, to fill a last wave.
-0 is a binary that never splits. A balanced decode has that many programs whatever its batch, and registers to match.
+0 is a binary that never splits. A balanced decode runs that many programs at once, and has registers to match.
 """
 
 import functools
@@ -139,7 +139,7 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
         splits_per_sm = (8 if is_crowded else 3) if problem.is_quantized else 2
         config = _tiled(block_m, 64 if width <= 128 else 32, 4, 3, False, False, splits_per_sm)
-        # Balancing runs no more programs in a large batch, and two with narrow tiles do not keep Hopper's memory busy.
+        # A balanced 16-bit batch has two programs, however large, and with narrow tiles Hopper's memory would idle.
         is_narrow = width <= 64 and not problem.is_quantized and target.capability == 90
         return {**config, "block_n": 128} if is_narrow and may_balance(problem, config) else config
     staged = problem.is_quantized and problem.phase == "prefill" and rows > 256

@@ -14,7 +14,7 @@ STAGING_BYTES = 256 * 2**20
 STAGING_TILE = 32
 WARPGROUP_ROWS = 64
 WARPS_TO_FILL = 8
-"""As many `transposed` programs, of one warp each, as a multiprocessor has registers for."""
+"""As many `transposed` programs, of one warp each, as a multiprocessor has room for at 255 registers."""
 PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
 FEWEST_KEYS_TO_BALANCE = 1500
