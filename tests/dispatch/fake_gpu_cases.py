@@ -316,7 +316,7 @@ def test_a_sweeps_winner_is_launched_after_reload(gpu):
 
 
 def test_a_stored_config_that_does_not_fit_is_skipped_with_one_warning(gpu):
-    store_winner(gpu, block_n=256, stages=7, warps=8)
+    store_winner(gpu, block_n=256, stages=5, warps=8)
     defaults = autotune.stats()["default"]
     with pytest.warns(RuntimeWarning, match="skips the measured config .* and sm86 has 101,376") as warned:
         [decode(k=half(1, length, 1, 32)) for length in (4096, 4000, 3000)]
