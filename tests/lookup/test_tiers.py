@@ -195,7 +195,7 @@ def test_the_gemma_preset_serves_a_whole_conversation():
 def test_a_neighbour_that_would_leave_the_card_idle_is_passed_over():
     winner = attention_winner()
     keep(dataclasses.replace(winner, config=winner.config | {"splits_per_sm": 1}))
-    assert first(seqlen=1400).source == "nearest"
+    assert first(seqlen=5000).source == first(seqlen=1400).source == "nearest"
     assert first(seqlen=1400, batch=2).source == "default"
     assert first(batch=2).source == "nearest"  # long enough to be balanced, which fills the card
 
