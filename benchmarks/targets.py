@@ -275,9 +275,8 @@ def memory_target(rows: Rows, track: Track | None) -> Target:
         return Target(work, [], 1.0)
     ratios = []
     for problem, row in decodes.items():
-        tiling = Tiling.of(problem, row["config"], track.gpu.target)
-        splits = tiling.shares + (tiling.slots > 0)
-        ratios.append((splits * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
+        pieces = Tiling.of(problem, row["config"], track.gpu.target).pieces
+        ratios.append((pieces * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
     return Target(
         work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"
     )

@@ -89,10 +89,9 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
 
 def _other_launches_cycles(problem: AttentionProblem, config: Config, target: Target, tiling: Tiling) -> float:
     cycles = 0.0
-    pieces = tiling.shares + 1 if tiling.slots else tiling.splits
-    if pieces > 1:
-        partials = 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * pieces
-        cycles += _COMBINE + _COMBINE_PER_SPLIT * pieces + partials / (_L2_BYTES * target.multiprocessors)
+    if tiling.pieces > 1:
+        partials = 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * tiling.pieces
+        cycles += _COMBINE + _COMBINE_PER_SPLIT * tiling.pieces + partials / (_L2_BYTES * target.multiprocessors)
     if config["staged"]:
         values = tiling.kv_heads * problem.keys_read * (problem.head_dim + problem.v_head_dim)
         cycles += _STAGING + _STAGED_BYTES * values / (_dram_bytes(target) * target.multiprocessors)

@@ -140,6 +140,11 @@ class Tiling:
         return self.slots / self.batch if self.slots else self.splits
 
     @property
+    def pieces(self) -> float:
+        """The partial results for each sequence. Slots that straddle sequences need room for one more."""
+        return self.shares + 1 if self.slots else self.splits
+
+    @property
     def programs(self) -> int:
         """Of one launch, if each takes one job or slot."""
         return round(self.kv_heads_per_launch * self.jobs_per_kv_head * self.shares)
