@@ -161,8 +161,8 @@ def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, target, tile,
 
 
 @triton.jit
-def store_slot_starts(starts, lengths, tradeoff, seqlen, batch_size, laps, SPEC: tl.constexpr):
-    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, laps)
+def store_slot_starts(starts, lengths, tradeoff, seqlen, batch_size, slots, laps, SPEC: tl.constexpr):
+    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps)
     batch, first_tile, _tiles, _end_batch = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
     tl.store(starts + 2 * tl.program_id(1), batch)
     tl.store(starts + 2 * tl.program_id(1) + 1, first_tile)
@@ -179,8 +179,21 @@ def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
     problem, call = with_lengths(lengths)
     arguments = ATTENTION.plan(problem, config_of(TILED), call, target)[0].arguments
     starts = torch.empty(2, 2, dtype=torch.int32, device=call.q.device)
-    store_slot_starts[1, 2](starts, arguments["lengths"], Tradeoff(idle_share, 1.5), 640, 3, 2, arguments["SPEC"])
+    store_slot_starts[1, 2](starts, arguments["lengths"], Tradeoff(idle_share, 1.5), 640, 3, 2, 2, arguments["SPEC"])
     assert starts.tolist() == [[0, 0], second_slot]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "first_batches"),
+    [([320] * 4, [0, 1, 2, 3]), ([640, 32, 32, 32], [0, 0, 4, 4])],
+    ids=["equal", "skewed"],
+)
+def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, target, lengths, first_batches):
+    problem, call = with_lengths(lengths)
+    arguments = ATTENTION.plan(problem, config_of(TILED), call, target)[0].arguments
+    starts = torch.empty(4, 2, dtype=torch.int32, device=call.q.device)
+    store_slot_starts[1, 4](starts, arguments["lengths"], Tradeoff(0.0, 1.5), 640, 4, 2, 1, arguments["SPEC"])
+    assert starts[:, 0].tolist() == first_batches
 
 
 @pytest.mark.gpu
@@ -192,10 +205,21 @@ def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
         ([1280] * 4, True),
         ([1280, 1200, 1279, 1217] * 2, True),
         ([1280] * 23, True),
+        ([1280] * 70, True),
+        ([1280, 64, 1, 640] * 7, False),
         ([1280, 64, 1, 640] * 2, False),
         ([1280] * 2, False),
     ],
-    ids=["one slot fewer", "half the slots", "nearly equal", "three in a slot", "skewed", "too few"],
+    ids=[
+        "one slot fewer",
+        "half the slots",
+        "nearly equal",
+        "three waves",
+        "three in a slot",
+        "skewed, with idle slots",
+        "skewed",
+        "too few",
+    ],
 )
 @pytest.mark.parametrize("fields", [{"dtype": "fp16"}, CASES["packed, pages"] | {"sinks": True}], ids=str)
 def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(with_lengths, target, lengths, stay_whole, fields):

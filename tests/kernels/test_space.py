@@ -104,6 +104,14 @@ def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(ba
     assert (tiling.slots, tiling.stays_whole) == (slots, stays_whole)
 
 
+@pytest.mark.parametrize(("batch", "launched"), [(66, 33), (67, 67), (132, 132), (133, 67), (1000, 125)])
+def test_a_large_batch_stays_whole_in_up_to_four_waves_and_is_divided_in_one(batch, launched):
+    problem, target = decode_of(batch), KNOWN_TARGETS["sm90"]
+    tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
+    assert (tiling.launched_slots, tiling.stays_whole) == (launched, True)
+    assert tiling.programs == 2 * target.multiprocessors
+
+
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_a_16_bit_decode_is_searched_with_several_warps_that_all_run_at_once(arch, head_dim):

@@ -38,13 +38,14 @@ def launches(
     spec = dataclasses.replace(even.arguments["SPEC"], balanced=True, **as_a_window)
     left, right = problem.reach
     outputs = operands.outputs(problem, call, None)
-    grid = (problem.kv_heads * tiling.row_tiles, slots)
+    grid = (problem.kv_heads * tiling.row_tiles, tiling.launched_slots)
     attending = {
         **even.arguments,
         "outputs": outputs,
         "shares": shares,
         "tradeoff": tiling.tradeoff if may_leave_whole(problem, config) else None,
-        "laps": ceil_div(problem.batch, slots),
+        "slots": slots,
+        "laps": ceil_div(problem.batch, tiling.launched_slots),
         "window_left": problem.seqlen if left == UNBOUNDED else left,
         "window_right": problem.q_len if right == UNBOUNDED else right,
         "batch_size": problem.batch,

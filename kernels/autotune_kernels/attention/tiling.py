@@ -141,6 +141,8 @@ class Tiling:
     splits: int
     slots: int
     """Of a balanced decode, whose sequences share these in place of having `splits` each. Otherwise 0."""
+    launched_slots: int
+    """Those beyond `slots` have work only if the sequences stay whole."""
     tradeoff: Tradeoff
     stays_whole: bool
     """Whether a sequence that fills the cache is left undivided."""
@@ -157,7 +159,7 @@ class Tiling:
 
     @property
     def programs(self) -> int:
-        """Of one launch, if each takes one job or slot."""
+        """Of one launch, if each takes one job or one of `slots`."""
         return round(self.kv_heads_per_launch * self.jobs_per_kv_head * self.shares)
 
     @classmethod
@@ -182,7 +184,7 @@ class Tiling:
             job_cost = problem.keys_read / fewest_keys
             wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
         splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
-        slots = Slots(0, ALWAYS_DIVIDE, splits == 1)
+        slots = Slots(0, 0, ALWAYS_DIVIDE, splits == 1)
         if not num_splits and may_balance(problem, config):
             most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
             most_slots = min(problem.batch * max(most_splits, 1), _LONGEST_GRID_AXIS)
@@ -234,7 +236,7 @@ def _slots(problem: AttentionProblem, config: Config, row_tiles: int, most_slots
     jobs = problem.kv_heads * row_tiles
     slots = min(_slots_to_fill(problem, config, jobs, target), most_slots)
     if row_tiles > 1 or not may_leave_whole(problem, config):
-        return Slots(slots, ALWAYS_DIVIDE, False)
+        return Slots(slots, slots, ALWAYS_DIVIDE, False)
     tile_bytes = transposed_buffer_bytes(problem, config) // config["stages"]
     programs = Programs(slots, jobs, tile_bytes, config["stages"], target.multiprocessors)
     return plan_slots(problem.batch, ceil_div(problem.keys_read, config["block_n"]), programs)

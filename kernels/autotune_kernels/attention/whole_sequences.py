@@ -1,7 +1,7 @@
 """What it costs a balanced decode that is bound by memory to leave its sequences whole, and so need no merging.
 
 The host picks the slots by the cache's size. The device then decides by the real lengths, with the same figures.
-Those are fitted on an H200, the card with the fastest memory that has been timed.
+Those are fitted on an H200, the card with the fastest memory that has been timed, and the waves on an H100.
 """
 
 from typing import NamedTuple
@@ -17,11 +17,15 @@ _UNEVEN_ROUND = 0.04
 """Programs that share a multiprocessor fall behind those that have one each."""
 _EMPTY_SLOTS = 0.2
 """Programs with nothing to do are placed like the others, which then crowd some multiprocessors."""
+_MOST_LAPS = 2
+"""Of a single wave. Over more, its programs drift far apart; with fewer, a short second wave would idle the memory."""
+_MOST_WHOLE_WAVES = 4
+"""Every program reads all the lengths, also one that then has nothing to do."""
 
 
 class Tradeoff(NamedTuple):
     idle_share: float
-    """Of the time, for which whole sequences would leave the memory idle."""
+    """Of a slot's time, for which whole sequences would leave the memory idle."""
     spare_tiles: float
     """What a sequence may lose by staying whole, since dividing would cost it as much."""
 
@@ -31,6 +35,9 @@ ALWAYS_DIVIDE = Tradeoff(1.0, 0.0)
 
 class Slots(NamedTuple):
     number: int
+    """Among which sequences are divided."""
+    launched: int
+    """More, where whole sequences take several waves."""
     tradeoff: Tradeoff
     stay_whole: bool
     """Whether sequences that fill the cache do."""
@@ -48,15 +55,18 @@ class Programs(NamedTuple):
 
 def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
     """No more than whole sequences of `tiles` tiles need, if that is faster than dividing them among all."""
-    laps = -(-batch // programs.slots)
+    takes_waves = batch > _MOST_LAPS * programs.slots
+    laps = -(-batch // (programs.slots * (_MOST_WHOLE_WAVES if takes_waves else 1)))
     busy_slots = -(-batch // laps)
-    idle_share = _idle_share(busy_slots * programs.in_a_slot, programs)
     step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.multiprocessors
     spare_tiles = _DIVIDING_BYTES / step_bytes / laps
+    if takes_waves:
+        return Slots(programs.slots, busy_slots, Tradeoff(0.0, spare_tiles), True)
+    idle_share = _idle_share(busy_slots * programs.in_a_slot, programs)
     if idle_share * (tiles + START_TILES) <= spare_tiles:
-        return Slots(busy_slots, Tradeoff(idle_share, spare_tiles), True)
+        return Slots(busy_slots, busy_slots, Tradeoff(idle_share, spare_tiles), True)
     idle_share += _EMPTY_SLOTS * (1 - busy_slots / programs.slots)
-    return Slots(programs.slots, Tradeoff(idle_share, spare_tiles), False)
+    return Slots(programs.slots, programs.slots, Tradeoff(idle_share, spare_tiles), False)
 
 
 def _idle_share(busy: int, programs: Programs) -> float:

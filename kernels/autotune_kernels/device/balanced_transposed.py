@@ -30,6 +30,7 @@ def balanced_transposed_attention(
     kv_heads: gl.tensor,
     row_tiles: gl.tensor,
     batch_size: gl.tensor,
+    slots: gl.tensor,
     laps: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -40,7 +41,7 @@ def balanced_transposed_attention(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     sizes = BatchSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, laps
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps
     )
     lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     attend_to_slot(

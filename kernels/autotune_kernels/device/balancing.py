@@ -88,8 +88,8 @@ def attend_to_slot(
     first_token, heads = row_tile * BLOCK_M // SPEC.group_size, sizes.kv_heads * SPEC.group_size
     await_earlier_kernels(DEPENDENT_LAUNCH)
     batch, first_tile, slot_tiles, end_batch = locate_slot(lanes, lengths, sizes, tradeoff, BLOCK_N, SPEC)
-    # The last slot is the shortest.
-    if tl.program_id(0) == 0 and tl.program_id(1) == tl.num_programs(1) - 1:
+    # Of those that divide sequences, the last slot is the shortest.
+    if tl.program_id(0) == 0 and tl.program_id(1) == sizes.slots - 1:
         store_places(shares.places, slot_tiles, lanes, lengths, sizes, BLOCK_N, SPEC)
         publish_stores(DEPENDENT_LAUNCH)
     admit_next_kernel(DEPENDENT_LAUNCH)
@@ -139,6 +139,7 @@ def balanced_tiled_attention(
     kv_heads: tl.tensor,
     row_tiles: tl.tensor,
     batch_size: tl.tensor,
+    slots: tl.tensor,
     laps: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -149,7 +150,7 @@ def balanced_tiled_attention(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     sizes = BatchSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, laps
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps
     )
     lanes = tl.arange(0, LANES)
     attend_to_slot(

@@ -33,6 +33,8 @@ class BatchSizes(NamedTuple):
     kv_heads: Any
     row_tiles: Any
     batch_size: Any
+    slots: Any
+    """Among which sequences are divided. The grid may have more, for whole ones."""
     laps: Any
     """The sequences that a slot takes, if it takes them whole."""
 
@@ -96,8 +98,9 @@ def locate_slot(
         batch, first_tile, tiles = slot * sizes.laps, 0, total
         end_batch = tl.minimum(batch + sizes.laps, sizes.batch_size)
     else:
-        tiles, _rest = divide(total - START_TILES + tl.num_programs(1) - 1, tl.num_programs(1))
-        batch, first_tile, first_batch, end_batch = 0, slot * tiles, 0, sizes.batch_size
+        tiles, _rest = divide(total - START_TILES + sizes.slots - 1, sizes.slots)
+        first_tile, first_batch, end_batch = slot * tiles, 0, sizes.batch_size
+        batch = tl.where(slot < sizes.slots, 0, end_batch)  # spares an idle slot the search
         while batch == first_batch:
             spans = spans_of(first_batch + lanes, lengths, sizes, BLOCK_N, SPEC)
             end_before = (spans > 0) & (tl.cumsum(spans, 0) - START_TILES <= first_tile)
