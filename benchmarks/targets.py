@@ -282,12 +282,27 @@ def memory_target(rows: Rows, track: Track | None) -> Target:
     )
 
 
+def read_reports(paths: Sequence[Path]) -> tuple[str, Rows]:
+    """The card, and the rows of all the reports."""
+    devices, rows = set(), {}
+    for path in paths:
+        try:
+            report = json.loads(path.read_bytes())
+            devices.add(str(report["device"]))
+            rows |= {AttentionProblem.from_fields(row["problem"]): row for row in report["rows"]}
+        except OSError as error:
+            raise SystemExit(f"{path}: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise SystemExit(f"{path} is not what `autotune bench --json` prints: {error!r}") from None
+    if len(devices) > 1:
+        raise SystemExit(f"the reports are from different cards: {', '.join(sorted(devices))}")
+    return devices.pop(), rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", nargs="+", type=Path, help="what `autotune bench --json` printed")
-    reports = [json.loads(path.read_text()) for path in parser.parse_args().reports]
-    rows = {AttentionProblem.from_fields(row["problem"]): row for report in reports for row in report["rows"]}
-    device = reports[0]["device"]
+    device, rows = read_reports(parser.parse_args().reports)
     track = Track.on_card(select_gpu(None), rounds=15) if local_gpus() else None
     with torch.no_grad():
         targets = [

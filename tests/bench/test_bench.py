@@ -268,6 +268,28 @@ def test_peers_are_needed_only_up_to_the_head_size_that_they_run(script, full_ro
     assert verdicts["148 fmha problems in fp16 and int8"][2] == "INCOMPLETE: no time for cudnn"
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "second.json: No such file"),
+        ("", "second.json is not what"),
+        ("[]", "second.json is not what"),
+        ('{"device": "H100"}', "second.json is not what.*rows"),
+        ('{"device": "H100", "rows": [{"problem": {"head_dim": 0}}]}', "second.json is not what.*head_dim"),
+        ('{"device": "H200", "rows": []}', "different cards: H100, H200"),
+    ],
+)
+def test_the_targets_script_says_what_is_wrong_with_a_report(script, tmp_path, text, cause):
+    problem, first, second = script["DECODE"][0], tmp_path / "first.json", tmp_path / "second.json"
+    row = {"problem": problem.to_json()}
+    first.write_text(json.dumps({"device": "H100", "rows": [row]}))
+    assert script["read_reports"]([first]) == ("H100", {problem: row})
+    if text is not None:
+        second.write_text(text)
+    with pytest.raises(SystemExit, match=cause):
+        script["read_reports"]([first, second])
+
+
 def test_the_ragged_decode_script_checks_and_times_each_contender(track, monkeypatch):
     script, seen = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ragged_decode.py")), []
 
