@@ -53,6 +53,12 @@ def right_layout(warps: int) -> gl.DotOperandLayout:
 
 
 @gluon.jit
+def pin_earlier_loads() -> None:
+    """ptxas moves a load down to its first use, but not past a barrier. All warps must come here."""
+    gl.inline_asm_elementwise("bar.sync 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def take_planes(
     buffers: gl.tuple,
     stage: gl.tensor,
@@ -146,6 +152,9 @@ def transposed_attention(
     if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
         if not has_rows(job, SPEC):
             return
+    # Loads return in order. Behind the first tiles, the queries would make the loop start with an empty pipeline.
+    rows = (load_queries(q, job, 0, BLOCK_M, K.dim, SPEC),)
+    pin_earlier_loads()
     k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
     # The block table is read a tile before it is needed, which hides the wait for it.
     runs = locate_runs(lengths, job, 0, BLOCK_N, SPEC)
@@ -155,7 +164,6 @@ def transposed_attention(
         fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, first_tile == 0, V, SPEC)
         runs = next_runs
 
-    rows = (load_queries(q, job, 0, BLOCK_M, K.dim, SPEC),)
     scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
     if K.planes > 1 and rows[0].dtype == gl.bfloat16:
         rows, powers = rows_to_fp16(rows)
