@@ -236,6 +236,15 @@ def test_one_stage_serves_no_batch_whose_programs_each_have_a_multiprocessor():
     assert first(H100, **shape | {"batch": 16, "page_size": 16}).config["stages"] == 1
 
 
+@pytest.mark.parametrize("other", [{"batch": 34, "seqlen": 7001}, {"batch": 45, "seqlen": 1001}])
+def test_one_stage_that_won_with_a_multiprocessor_to_itself_serves_no_other_size(other):
+    shape = {"batch": 32, "seqlen": 8192, "head_dim": 128, "kv_quant": "none"}
+    alone = {**first(H100, **shape).config, "splits_per_sm": 1}
+    keep(attention_winner(H100, problem=shape, config=alone))
+    assert first(H100, **shape).config == alone
+    assert first(H100, **shape | other).source == "default"
+
+
 def test_a_neighbour_that_splits_is_passed_over_where_a_short_batch_fills_the_card_as_it_is():
     shape = {"batch": 32, "seqlen": 1024, "head_dim": 128, "kv_quant": "none"}
     keep(attention_winner(H100, problem=shape, config=TILED))

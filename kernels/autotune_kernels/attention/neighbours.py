@@ -17,7 +17,7 @@ def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProb
         return False
     if _restarts_too_often(config, tuned, problem) or _divides_in_vain(config, problem, target):
         return False
-    if waits_alone(problem, config, target) and not waits_alone(tuned, config, target):
+    if _waits_too_long(config, tuned, problem, target):
         return False
     wastes = zip(_waste_over_default(config, problem, target), _waste_over_default(config, tuned, target), strict=True)
     return all(here < _TOO_WASTEFUL * max(there, 1) for here, there in wastes)
@@ -33,6 +33,13 @@ def _restarts_too_often(config: Config, tuned: AttentionProblem, problem: Attent
     """A balanced program drains its loads at each sequence, and with no second one its multiprocessor then idles."""
     is_alone = config["splits_per_sm"] == 1 and may_balance(tuned, config) and may_balance(problem, config)
     return is_alone and 2 * problem.keys_read < tuned.keys_read
+
+
+def _waits_too_long(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
+    """One stage with no second program keeps up in a long batch only if that happens to fill the card evenly."""
+    if waits_alone(tuned, config, target):
+        return may_balance(tuned, config)
+    return waits_alone(problem, config, target)
 
 
 def _divides_in_vain(config: Config, problem: AttentionProblem, target: Target) -> bool:
