@@ -104,12 +104,18 @@ def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(ba
     assert (tiling.slots, tiling.stays_whole) == (slots, stays_whole)
 
 
-@pytest.mark.parametrize(("batch", "launched"), [(66, 33), (67, 67), (132, 132), (133, 67), (1000, 125)])
-def test_a_large_batch_stays_whole_in_up_to_four_waves_and_is_divided_in_one(batch, launched):
+@pytest.mark.parametrize(("batch", "launched"), [(66, 33), (67, 67), (528, 528), (529, 265), (2000, 500)])
+def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch, launched):
     problem, target = decode_of(batch), KNOWN_TARGETS["sm90"]
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
     assert (tiling.launched_slots, tiling.stays_whole) == (launched, True)
     assert tiling.programs == 2 * target.multiprocessors
+
+
+def test_waves_of_slots_fit_an_axis_of_the_grid():
+    problem, target = decode_of(65_536, heads=1, kv_heads=1), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0] | {"splits_per_sm": 32}
+    assert Tiling.of(problem, config, target).launched_slots == 32_768
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.whole_sequences import ALWAYS_DIVIDE, Programs, Slots, Tradeoff, plan_slots
+from autotune_kernels.attention.whole_sequences import ALWAYS_DIVIDE, MOST_SLOTS, Programs, Slots, Tradeoff, plan_slots
 from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -22,7 +22,6 @@ FEWEST_KEYS_TO_BALANCE = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
 _MOST_KEYS_TO_BALANCE = 2**34
 """In a batch. Its tiles are counted in 32 bits."""
-_LONGEST_GRID_AXIS = 65_535
 _MOST_WAVES = 4
 """Of split jobs. This bounds the loss on a cache that is far from full."""
 _FULL_ENOUGH = 0.9
@@ -187,7 +186,7 @@ class Tiling:
         slots = Slots(0, 0, ALWAYS_DIVIDE, splits == 1)
         if not num_splits and may_balance(problem, config):
             most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
-            most_slots = min(problem.batch * max(most_splits, 1), _LONGEST_GRID_AXIS)
+            most_slots = min(problem.batch * max(most_splits, 1), MOST_SLOTS)
             slots = _slots(problem, config, row_tiles, most_slots, target)
         return cls(problem.batch, kv_heads, per_launch, packed, row_tiles, jobs, splits, *slots)
 

@@ -1,13 +1,15 @@
 """What it costs a balanced decode that is bound by memory to leave its sequences whole, and so need no merging.
 
 The host picks the slots by the cache's size. The device then decides by the real lengths, with the same figures.
-Those are fitted on an H200, the card with the fastest memory that has been timed, and the waves on an H100.
+Those are fitted on an H200, the card with the fastest memory that has been timed.
 """
 
 from typing import NamedTuple
 
 START_TILES = 2
 """A gap between sequences, for the time that a program takes to start on the next."""
+MOST_SLOTS = 65_535
+"""They are an axis of the grid."""
 _DIVIDING_BYTES = 96 * 1024
 """What a multiprocessor could read in the time that it takes to start within sequences, and to merge their pieces."""
 _MULTIPROCESSORS_TO_SATURATE = 0.75
@@ -19,8 +21,8 @@ _EMPTY_SLOTS = 0.2
 """Programs with nothing to do are placed like the others, which then crowd some multiprocessors."""
 _MOST_LAPS = 2
 """Of a single wave. Over more, its programs drift far apart; with fewer, a short second wave would idle the memory."""
-_MOST_WHOLE_WAVES = 4
-"""Every program reads all the lengths, also one that then has nothing to do."""
+_MOST_WHOLE_WAVES = 16
+"""With fewer, slots are long, and so is a last wave of just a few. But even an idle program reads all the lengths."""
 
 
 class Tradeoff(NamedTuple):
@@ -56,7 +58,8 @@ class Programs(NamedTuple):
 def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
     """No more than whole sequences of `tiles` tiles need, if that is faster than dividing them among all."""
     takes_waves = batch > _MOST_LAPS * programs.slots
-    laps = -(-batch // (programs.slots * (_MOST_WHOLE_WAVES if takes_waves else 1)))
+    most_slots = min(programs.slots * _MOST_WHOLE_WAVES, MOST_SLOTS) if takes_waves else programs.slots
+    laps = -(-batch // most_slots)
     busy_slots = -(-batch // laps)
     step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.multiprocessors
     spare_tiles = _DIVIDING_BYTES / step_bytes / laps
