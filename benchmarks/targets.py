@@ -10,7 +10,6 @@ Each figure is the other's time over ours, in one run. With no GPU, the rows tha
 import argparse
 import asyncio
 import itertools
-import json
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +22,7 @@ import autotune
 from autotune.bench import ours, pytorch_peers
 from autotune.bench.contender import Runner, plain_tensors
 from autotune.bench.racing import Track, race
+from autotune.bench.saved import saved_report
 from autotune.cli.output import print_table
 from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.ops import ATTENTION_OP, AnyOp
@@ -34,6 +34,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import TILED, Tiling, partial_bytes
+from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Json
 from autotune_sweeps import load_workload
@@ -287,13 +288,13 @@ def read_reports(paths: Sequence[Path]) -> tuple[str, Rows]:
     devices, rows = set(), {}
     for path in paths:
         try:
-            report = json.loads(path.read_bytes())
-            devices.add(str(report["device"]))
-            rows |= {AttentionProblem.from_fields(row["problem"]): row for row in report["rows"]}
+            with saved_report(path) as report:
+                devices.add(str(report["device"]))
+                rows |= {AttentionProblem.from_fields(row["problem"]): row for row in report["rows"]}
         except OSError as error:
             raise SystemExit(f"{path}: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise SystemExit(f"{path} is not what `autotune bench --json` prints: {error!r}") from None
+        except InvalidInputError as error:
+            raise SystemExit(str(error)) from None
     if len(devices) > 1:
         raise SystemExit(f"the reports are from different cards: {', '.join(sorted(devices))}")
     return devices.pop(), rows

@@ -1,13 +1,12 @@
 """Peers' timings, from what `autotune bench --json` printed."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autotune.bench.saved import saved_report
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.errors import InvalidInputError
 
 
 class Comparison(NamedTuple):
@@ -21,11 +20,8 @@ class Comparison(NamedTuple):
 def read_comparisons(paths: Iterable[Path]) -> list[Comparison]:
     comparisons: list[Comparison] = []
     for path in paths:
-        try:
-            comparisons += _comparisons(json.loads(path.read_bytes()))
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InvalidInputError(f"{path} is not what `autotune bench --json` prints: {cause}") from error
+        with saved_report(path) as report:
+            comparisons += _comparisons(report)
     return comparisons
 
 
