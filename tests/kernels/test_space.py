@@ -86,7 +86,7 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     [
         (16, {}, 16, True),
         (32, {}, 32, True),
-        (64, {"seqlen": 2000}, 32, True),
+        (64, {"seqlen": 2000}, 33, True),
         (4, {"kv_heads": 32}, 4, True),
         (24, {"seqlen": 2000}, 24, True),
         (24, {}, 33, False),
@@ -104,7 +104,16 @@ def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(ba
     assert (tiling.slots, tiling.stays_whole) == (slots, stays_whole)
 
 
-@pytest.mark.parametrize(("batch", "launched"), [(66, 33), (67, 67), (528, 528), (529, 265), (2000, 500)])
+@pytest.mark.parametrize(
+    ("batch", "seqlen", "launched"), [(40, 2000, 33), (48, 2000, 48), (52, 2000, 52), (52, 9973, 33)]
+)
+def test_a_second_wave_is_launched_only_if_it_loses_less_than_dividing(batch, seqlen, launched):
+    problem, target = decode_of(batch, seqlen=seqlen), KNOWN_TARGETS["sm90"]
+    tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
+    assert (tiling.slots, tiling.launched_slots, tiling.stays_whole) == (33, launched, launched == batch)
+
+
+@pytest.mark.parametrize(("batch", "launched"), [(66, 66), (67, 67), (528, 528), (529, 265), (2000, 500)])
 def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch, launched):
     problem, target = decode_of(batch), KNOWN_TARGETS["sm90"]
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)

@@ -57,23 +57,26 @@ class Programs(NamedTuple):
 
 def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
     """No more than whole sequences of `tiles` tiles need, if that is faster than dividing them among all."""
-    takes_waves = batch > _MOST_LAPS * programs.slots
+    step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.multiprocessors
+    dividing_tiles, span = _DIVIDING_BYTES / step_bytes, tiles + START_TILES
+    left_over = batch - programs.slots
+    fills_second_wave = left_over > 0 and _idle_share(left_over, programs) * span <= dividing_tiles
+    takes_waves = fills_second_wave or batch > _MOST_LAPS * programs.slots
     most_slots = min(programs.slots * _MOST_WHOLE_WAVES, MOST_SLOTS) if takes_waves else programs.slots
     laps = -(-batch // most_slots)
     busy_slots = -(-batch // laps)
-    step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.multiprocessors
-    spare_tiles = _DIVIDING_BYTES / step_bytes / laps
+    spare_tiles = dividing_tiles / laps
     if takes_waves:
         return Slots(programs.slots, busy_slots, Tradeoff(0.0, spare_tiles), True)
-    idle_share = _idle_share(busy_slots * programs.in_a_slot, programs)
-    if idle_share * (tiles + START_TILES) <= spare_tiles:
+    idle_share = _idle_share(busy_slots, programs)
+    if idle_share * span <= spare_tiles:
         return Slots(busy_slots, busy_slots, Tradeoff(idle_share, spare_tiles), True)
     idle_share += _EMPTY_SLOTS * (1 - busy_slots / programs.slots)
     return Slots(programs.slots, programs.slots, Tradeoff(idle_share, spare_tiles), False)
 
 
-def _idle_share(busy: int, programs: Programs) -> float:
-    card = programs.multiprocessors
+def _idle_share(busy_slots: int, programs: Programs) -> float:
+    busy, card = busy_slots * programs.in_a_slot, programs.multiprocessors
     enough = card * max(_MULTIPROCESSORS_TO_SATURATE, _BYTES_TO_SATURATE / (programs.stages * programs.tile_bytes))
     missing = max(enough - busy, 0) / (programs.slots * programs.in_a_slot)
     vacant = -busy % card / card if busy > card else 0
