@@ -46,6 +46,8 @@ def launches(
         "tradeoff": tiling.tradeoff if may_leave_whole(problem, config) else None,
         "slots": slots,
         "laps": ceil_div(problem.batch, tiling.launched_slots),
+        # The first wave, if its programs are likely to start at a sequence's first key.
+        "prefetching_slots": slots if tiling.stays_whole and left == UNBOUNDED else 0,
         "window_left": problem.seqlen if left == UNBOUNDED else left,
         "window_right": problem.q_len if right == UNBOUNDED else right,
         "batch_size": problem.batch,

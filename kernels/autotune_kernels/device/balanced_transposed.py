@@ -6,11 +6,12 @@ from triton.experimental.gluon import language as gl
 from autotune_kernels.attention.whole_sequences import Tradeoff
 from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
 from autotune_kernels.device.balancing import Shares, attend_to_slot
+from autotune_kernels.device.prefetching import prefetch_first_sequence
 from autotune_kernels.device.slots import LANES, BatchSizes
 from autotune_kernels.device.transposed import transposed_attention
 
 
-@gluon.jit(do_not_specialize=BatchSizes._fields)
+@gluon.jit(do_not_specialize=[*BatchSizes._fields, "prefetching_slots"])
 def balanced_transposed_attention(
     q: Strided,
     k: Cache,
@@ -32,6 +33,7 @@ def balanced_transposed_attention(
     batch_size: gl.tensor,
     slots: gl.tensor,
     laps: gl.tensor,
+    prefetching_slots: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
@@ -44,6 +46,9 @@ def balanced_transposed_attention(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps
     )
     lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    if tradeoff is not None:
+        if gl.program_id(1) < prefetching_slots:
+            prefetch_first_sequence(lanes, q, k, v, lengths, sizes, BLOCK_M, K, V, SPEC)
     attend_to_slot(
         transposed_attention, lanes, q, k, v, outputs, shares, lengths, terms, softmax_scale, tradeoff, sizes,
         BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,

@@ -1,0 +1,68 @@
+"""Keeps the memory busy while a balanced 16-bit decode waits for its lengths, by guessing that sequences stay whole.
+
+A prefetch goes only as far as the L2 cache, which is coherent, so it need not wait for earlier kernels.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from autotune_kernels.device.addressing import locate_rows, row_offsets, tile_pointers
+from autotune_kernels.device.arguments import Cache, Lengths, Strided
+from autotune_kernels.device.slots import BatchSizes
+
+KEYS = gl.constexpr(64)
+"""For each program. Reading them takes about as long as the wait."""
+LINE_CHANNELS, LINE_LENGTHS = gl.constexpr(64), gl.constexpr(32)
+"""In the 128 bytes that one prefetch brings."""
+
+
+@gluon.constexpr_function
+def lines_layout(dim: int, warps: int) -> gl.BlockedLayout:
+    lines = dim // LINE_CHANNELS.value
+    return gl.BlockedLayout([1, 1], [32 // lines, lines], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def row_numbers(ROWS: gl.constexpr, DIM: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, ROWS, gl.SliceLayout(1, lines_layout(DIM, gl.num_warps())))
+
+
+@gluon.jit
+def prefetch_rows(tensor: Strided, batch: gl.tensor, tokens: gl.tensor, heads: gl.tensor, DIM: gl.constexpr) -> None:
+    lines = gl.arange(0, DIM // LINE_CHANNELS, gl.SliceLayout(0, lines_layout(DIM, gl.num_warps())))
+    prefetch(tile_pointers(tensor, row_offsets(tensor, batch, tokens, heads), lines * LINE_CHANNELS))
+
+
+@gluon.jit
+def prefetch_first_sequence(
+    lanes: gl.tensor,
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    lengths: Lengths,
+    sizes: BatchSizes,
+    BLOCK_M: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """As much of the start of this slot's first sequence as can be found without a load. It has one tile of rows."""
+    kv_head, batch = gl.program_id(0), gl.program_id(1) * sizes.laps
+    # First, or the lengths would queue behind the keys. And by one program, since requests for one line take turns.
+    if lengths.seqused_k is not None:
+        if kv_head + batch == 0:
+            prefetch(lengths.seqused_k + gl.minimum(lanes * LINE_LENGTHS, sizes.batch_size - 1))
+    if lengths.cu_seqlens_q is None:
+        tokens, heads = locate_rows(row_numbers(BLOCK_M, K.dim), kv_head, SPEC)
+        prefetch_rows(q, batch, gl.minimum(tokens, sizes.q_len - 1), heads, K.dim)
+    if lengths.block_table is not None:
+        if kv_head == 0:
+            prefetch(lengths.block_table + batch.to(gl.int64) * sizes.table_stride)
+    elif lengths.cu_seqlens_k is None and lengths.cache_batch_idx is None and lengths.cache_leftpad is None:
+        prefetch_rows(k.rows, batch, gl.minimum(row_numbers(KEYS, K.dim), sizes.seqlen - 1), kv_head, K.dim)
+        prefetch_rows(v.rows, batch, gl.minimum(row_numbers(KEYS, V.dim), sizes.seqlen - 1), kv_head, V.dim)
