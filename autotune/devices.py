@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from autotune_db import Device
@@ -20,6 +20,8 @@ OLDEST_CAPABILITY = 80
 
 # From CUdevice_attribute in cuda.h.
 _MULTIPROCESSOR_COUNT = 16
+_MEMORY_CLOCK_RATE = 36
+_GLOBAL_MEMORY_BUS_WIDTH = 37
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -109,7 +111,7 @@ def _overridden(card: Gpu, arch: str) -> Gpu:
     if arch == card.target.arch or card.target.capability < OLDEST_CAPABILITY:
         return card
     shared_memory = min(card.target.shared_memory, KNOWN_TARGETS.get(arch, card.target).shared_memory)
-    target = Target(int(arch[2:]), shared_memory, card.target.multiprocessors)
+    target = replace(card.target, capability=int(arch[2:]), shared_memory=shared_memory)
     name = f"{card.device.name} as {arch}"
     device = Device(f"{arch}-on-{card.target.arch}", name, target.multiprocessors, shared_memory)
     return Gpu(device, target, card.index, card.uuid)
@@ -145,6 +147,9 @@ def _read_card(driver: ctypes.CDLL, index: int) -> Gpu:
     call("cuDeviceGetName", name_buffer, len(name_buffer), handle)
     call("cuDeviceGetUuid_v2", uuid_buffer, handle)
     capability = 10 * attribute(_COMPUTE_CAPABILITY_MAJOR) + attribute(_COMPUTE_CAPABILITY_MINOR)
-    target = Target(capability, attribute(_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN), attribute(_MULTIPROCESSOR_COUNT))
+    shared_memory = attribute(_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    # Two transfers a clock, which is given in kHz, over a bus whose width is in bits.
+    bandwidth = 2 * 1000 * attribute(_MEMORY_CLOCK_RATE) * attribute(_GLOBAL_MEMORY_BUS_WIDTH) // 8
+    target = Target(capability, shared_memory, attribute(_MULTIPROCESSOR_COUNT), bandwidth)
     name = name_buffer.value.decode(errors="replace")
     return Gpu.card(name, target, index, f"{'MIG' if ' MIG ' in name else 'GPU'}-{uuid.UUID(bytes=uuid_buffer.raw)}")

@@ -36,7 +36,7 @@ CASES = {
 @pytest.fixture
 def target(device):
     """A small card, so that there are few splits to share out."""
-    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4)
+    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4, memory_bandwidth=0)
 
 
 @pytest.fixture

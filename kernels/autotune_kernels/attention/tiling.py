@@ -237,7 +237,7 @@ def _slots(problem: AttentionProblem, config: Config, row_tiles: int, most_slots
     if row_tiles > 1 or not may_leave_whole(problem, config):
         return Slots(slots, slots, ALWAYS_DIVIDE, False)
     tile_bytes = transposed_buffer_bytes(problem, config) // config["stages"]
-    programs = Programs(slots, jobs, tile_bytes, config["stages"], target.multiprocessors)
+    programs = Programs(slots, jobs, tile_bytes, config["stages"], target)
     return plan_slots(problem.batch, ceil_div(problem.keys_read, config["block_n"]), programs)
 
 

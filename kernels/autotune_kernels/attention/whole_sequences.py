@@ -1,10 +1,12 @@
 """What it costs a balanced decode that is bound by memory to leave its sequences whole, and so need no merging.
 
 The host picks the slots by the cache's size. The device then decides by the real lengths, with the same figures.
-Those are fitted on an H200, the card with the fastest memory that has been timed.
+Those are fitted on an H200 and an H100.
 """
 
 from typing import NamedTuple
+
+from autotune_kernels.targets import Target
 
 START_TILES = 2
 """A gap between sequences, for the time that a program takes to start on the next."""
@@ -13,10 +15,14 @@ MOST_SLOTS = 65_535
 _DIVIDING_BYTES = 96 * 1024
 """What a multiprocessor could read in the time that it takes to start within sequences, and to merge their pieces."""
 _MULTIPROCESSORS_TO_SATURATE = 0.75
-_BYTES_TO_SATURATE = 48 * 1024
-"""Of loads under way, for each multiprocessor."""
+_LOAD_SECONDS = 1.35e-6
+"""To keep the memory busy, loads must be under way for all that it can deliver in this time."""
+_ASSUMED_BANDWIDTH = 36.4e9
+"""For each multiprocessor, with no card to ask. An H200's, which is the fastest that has been timed."""
+_MULTIPROCESSOR_BYTES = 64 * 1024
+"""A multiprocessor reads no faster with more loads than this under way."""
 _UNEVEN_ROUND = 0.04
-"""Programs that share a multiprocessor fall behind those that have one each."""
+"""Programs that share such a multiprocessor fall behind those that have one each."""
 _EMPTY_SLOTS = 0.2
 """Programs with nothing to do are placed like the others, which then crowd some multiprocessors."""
 _MOST_LAPS = 2
@@ -52,12 +58,12 @@ class Programs(NamedTuple):
     in_a_slot: int
     tile_bytes: int
     stages: int
-    multiprocessors: int
+    target: Target
 
 
 def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
     """No more than whole sequences of `tiles` tiles need, if that is faster than dividing them among all."""
-    step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.multiprocessors
+    step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.target.multiprocessors
     dividing_tiles, span = _DIVIDING_BYTES / step_bytes, tiles + START_TILES
     left_over = batch - programs.slots
     fills_second_wave = left_over > 0 and _idle_share(left_over, programs) * span <= dividing_tiles
@@ -76,8 +82,11 @@ def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
 
 
 def _idle_share(busy_slots: int, programs: Programs) -> float:
-    busy, card = busy_slots * programs.in_a_slot, programs.multiprocessors
-    enough = card * max(_MULTIPROCESSORS_TO_SATURATE, _BYTES_TO_SATURATE / (programs.stages * programs.tile_bytes))
+    busy, card = busy_slots * programs.in_a_slot, programs.target.multiprocessors
+    bandwidth = programs.target.memory_bandwidth or card * _ASSUMED_BANDWIDTH
+    bytes_under_way = programs.stages * programs.tile_bytes
+    enough = max(card * _MULTIPROCESSORS_TO_SATURATE, bandwidth * _LOAD_SECONDS / bytes_under_way)
     missing = max(enough - busy, 0) / (programs.slots * programs.in_a_slot)
-    vacant = -busy % card / card if busy > card else 0
+    fall_behind = busy > card * max(_MULTIPROCESSOR_BYTES // bytes_under_way, 1)
+    vacant = -busy % card / card if fall_behind else 0
     return missing + _UNEVEN_ROUND * vacant
