@@ -66,9 +66,10 @@ def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, 
     ("multiprocessors", "kv_heads", "seqlen"),
     [(132, 8, 512), (132, 8, 1400), (132, 8, 9000), (132, 40, 2048), (114, 8, 1800), (132, 96, 1500)],
 )
-def test_a_decode_is_compiled_for_every_batch(multiprocessors, kv_heads, seqlen):
-    target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors)
-    sizes = {"heads": kv_heads, "kv_heads": kv_heads, "head_dim": 128, "seqlen": seqlen}
+@pytest.mark.parametrize(("head_dim", "group", "bandwidth"), [(128, 1, 0), (64, 4, 3350e9), (128, 16, 2000e9)])
+def test_a_decode_is_compiled_for_every_batch(multiprocessors, kv_heads, seqlen, head_dim, group, bandwidth):
+    target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors, memory_bandwidth=bandwidth)
+    sizes = {"heads": group * kv_heads, "kv_heads": kv_heads, "head_dim": head_dim, "seqlen": seqlen}
     decode = AttentionProblem.from_fields({"phase": "decode", **sizes})
     binary_of = functools.partial(default_binary, target)
     assert {binary_of(decode.replace(batch=batch)) for batch in range(1, 65)} <= set(
@@ -95,7 +96,7 @@ def test_lengths_too_short_for_a_balanced_winner_find_their_default_compiled():
 
 
 def test_a_default_that_takes_over_from_a_winner_at_some_batches_is_compiled(monkeypatch):
-    shape, gpu = {"batch": 8, "seqlen": 8192, "head_dim": 128, "kv_quant": "none"}, Gpu(H100, KNOWN_TARGETS["sm90"])
+    shape, gpu = {"batch": 40, "seqlen": 8192, "head_dim": 128, "kv_quant": "none"}, Gpu(H100, KNOWN_TARGETS["sm90"])
     winner = attention_winner(H100, problem=shape)
     tuned = ATTENTION.problem_from_json(winner.problem)
     default = ATTENTION.default_configs(tuned, gpu.target)[0]

@@ -70,7 +70,7 @@ def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memo
 
 
 @pytest.mark.parametrize("fields", [{}, {"head_dim": 64}, {"head_dim": 256}, {"page_size": 16}], ids=str)
-@pytest.mark.parametrize("batch", [2, 17, 25, 32, 1000])
+@pytest.mark.parametrize("batch", [16, 17, 25, 32, 1000])
 def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     transposed, tiled, *_ = ATTENTION.default_configs(problem, target)
@@ -102,6 +102,33 @@ def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(ba
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
     assert (tiling.slots, tiling.stays_whole) == (slots, stays_whole)
+
+
+@pytest.mark.parametrize(
+    ("batch", "fields", "whole_on_an_h100", "whole_on_an_h200"),
+    [
+        (18, {"head_dim": 64}, True, False),
+        (27, {"head_dim": 64}, True, True),
+        (10, {}, True, False),
+        (10, {"page_size": 16}, False, False),
+        (8, {}, False, False),
+    ],
+    ids=str,
+)
+def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whole_on_an_h100, whole_on_an_h200):
+    problem = decode_of(batch, **fields)
+    for bandwidth, stays_whole in [(3352 * 10**9, whole_on_an_h100), (4814 * 10**9, whole_on_an_h200)]:
+        target = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=bandwidth)
+        assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).stays_whole == stays_whole
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize(("batch", "seqlen"), [(1, 9973), (2, 9973), (8, 2000), (8, 500)])
+def test_a_few_sequences_are_divided_in_small_tiles_over_the_whole_card(batch, seqlen, head_dim):
+    problem, target = decode_of(batch, seqlen=seqlen, head_dim=head_dim), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert (config["variant"], transposed_buffer_bytes(problem, config)) == ("transposed", 32 * 1024)
+    assert Tiling.of(problem, config, target).programs in (256, 264)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ CHOICES: dict[str, dict[str, Sequence[Any]]] = {
 }
 _SPLITS_COMBINED_AT_ONCE = 64
 _FEWEST_ONE_WARP_PROGRAMS = WARPS_TO_FILL // 2
+_FEWEST_KEYS_TO_SPLIT = 256
+"""Among small tiles, by default. Plain Triton's longer ones need fewer splits."""
 _16_BIT_VALUES_A_WARP = (4096, 8192)
 """In a tile. With fewer the warps meet too often, and more do not fit in registers."""
 
@@ -99,24 +101,31 @@ def _one_warp_defaults(problem: AttentionProblem, target: Target) -> Iterator[Co
 
 def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     """Only Hopper has been timed."""
-    if target.capability != 90:
+    if target.capability != 90 or problem.phase != "decode":
         return
     block_m, channels = _rows_a_tile(problem), problem.head_dim + problem.v_head_dim
     one_stage = _config(TRANSPOSED, block_m, 128 if channels <= 256 else 64, 4, 1, False, 2)
-    if may_balance(problem, one_stage):
-        if channels == 128:  # with more warps, repeating the softmax would be the limit
-            yield _config(TRANSPOSED, block_m, 64, 2, 2, False, 4)
-        elif block_m == 16 or (channels <= 256 and waits_alone(problem, one_stage, target)):
-            yield _config(TRANSPOSED, block_m, 64, 4, 2, False, 2)
-        else:
+    is_balanced = may_balance(problem, one_stage)
+    if channels > 256:  # such heads are as fast in plain Triton, unless balanced
+        if is_balanced:
             yield one_stage
-    # A batch that is large enough to need no splits. Wider heads are as fast in plain Triton.
-    elif (
-        channels <= 256 and problem.phase == "decode" and 2 * problem.batch * problem.kv_heads > target.multiprocessors
-    ):
-        programs = 1 if problem.batch * problem.kv_heads <= target.multiprocessors else 2
-        block_n = 128 if channels == 128 else 64
-        yield _config(TRANSPOSED, block_m, block_n // programs, 4 // programs, 2, False, programs)
+        return
+    keys = 64 if channels == 128 else 32
+    small_tiles = _config(TRANSPOSED, block_m, keys, 2, 2, False, 2)
+    large_tiles = _config(TRANSPOSED, block_m, 2 * keys, 4, 2, False, 2)
+    kv_heads = problem.batch * problem.kv_heads
+    if not is_balanced:
+        if target.multiprocessors < 2 * kv_heads <= 2 * target.multiprocessors:  # each has one to itself, unsplit
+            yield large_tiles | {"splits_per_sm": 1}
+        elif kv_heads > target.multiprocessors or problem.keys_read >= _FEWEST_KEYS_TO_SPLIT:
+            yield small_tiles
+    elif kv_heads <= target.multiprocessors and not problem.page_size:
+        # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
+        yield large_tiles if Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
+    elif channels == 128 or (block_m == 16 and not problem.page_size):
+        yield small_tiles | {"splits_per_sm": 4}  # with more warps, repeating the softmax would be the limit
+    else:
+        yield large_tiles if block_m == 16 else one_stage
 
 
 def _all_configs(variant: str) -> Iterator[Config]:

@@ -14,7 +14,8 @@ MOST_SLOTS = 65_535
 """They are an axis of the grid."""
 _DIVIDING_BYTES = 96 * 1024
 """What a multiprocessor could read in the time that it takes to start within sequences, and to merge their pieces."""
-_MULTIPROCESSORS_TO_SATURATE = 0.75
+_FEWEST_BUSY, _FEWEST_BUSY_IN_ONE_STAGE = 0.6, 0.75
+"""Of the multiprocessors, however slow the memory. With one stage, a program loads less while it multiplies."""
 _LOAD_SECONDS = 1.35e-6
 """To keep the memory busy, loads must be under way for all that it can deliver in this time."""
 _ASSUMED_BANDWIDTH = 36.4e9
@@ -85,7 +86,8 @@ def _idle_share(busy_slots: int, programs: Programs) -> float:
     busy, card = busy_slots * programs.in_a_slot, programs.target.multiprocessors
     bandwidth = programs.target.memory_bandwidth or card * _ASSUMED_BANDWIDTH
     bytes_under_way = programs.stages * programs.tile_bytes
-    enough = max(card * _MULTIPROCESSORS_TO_SATURATE, bandwidth * _LOAD_SECONDS / bytes_under_way)
+    fewest = card * (_FEWEST_BUSY_IN_ONE_STAGE if programs.stages == 1 else _FEWEST_BUSY)
+    enough = max(fewest, bandwidth * _LOAD_SECONDS / min(bytes_under_way, _MULTIPROCESSOR_BYTES))
     missing = max(enough - busy, 0) / (programs.slots * programs.in_a_slot)
     fall_behind = busy > card * max(_MULTIPROCESSOR_BYTES // bytes_under_way, 1)
     vacant = -busy % card / card if fall_behind else 0
