@@ -94,8 +94,9 @@ def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProb
         if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:
             # Just past a whole tile, a winner that keeps its heads apart gives way to one that packs them.
             yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
-        if rung.phase == "decode" and (rung is problem or 2 * rung.keys_read >= FEWEST_KEYS_TO_BALANCE):
-            yield from (rung.replace(batch=batch) for batch in batches)
+        if rung.phase == "decode":
+            is_short = rung is not problem and 2 * rung.keys_read < FEWEST_KEYS_TO_BALANCE
+            yield from (rung.replace(batch=batch) for batch in ([1] if is_short else batches))
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

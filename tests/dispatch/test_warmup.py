@@ -77,6 +77,14 @@ def test_a_decode_is_compiled_for_every_batch(multiprocessors, kv_heads, seqlen,
     )
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_large_batch_warms_the_smallest_and_shortest_too(head_dim):
+    decode = AttentionProblem.from_fields({"phase": "decode", "batch": 32, "head_dim": head_dim, "seqlen": 8192})
+    binary_of = functools.partial(default_binary, KNOWN_TARGETS["sm90"])
+    others = {binary_of(decode.replace(batch=batch, seqlen=seqlen)) for batch in (1, 8) for seqlen in (7, 200, 300)}
+    assert others <= set(map(binary_of, _ladder(decode, KNOWN_TARGETS["sm90"])))
+
+
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
 def test_a_quantized_batch_too_short_to_balance_finds_its_default_compiled(arch):
     decode = AttentionProblem.from_fields({"phase": "decode", "head_dim": 128, "seqlen": 8192, "kv_quant": "q8_0"})
