@@ -39,8 +39,8 @@ CHOICES: dict[str, dict[str, Sequence[Any]]] = {
 }
 _SPLITS_COMBINED_AT_ONCE = 64
 _FEWEST_ONE_WARP_PROGRAMS = WARPS_TO_FILL // 2
-_FEWEST_KEYS_TO_SPLIT = 256
-"""Among small tiles, by default. Plain Triton's longer ones need fewer splits."""
+_FEWEST_KEYS_FOR_SMALL_TILES = 256
+"""In a small 16-bit batch. Below this the default is `tiled`, whose longer tiles make fewer splits."""
 _16_BIT_VALUES_A_WARP = (4096, 8192)
 """In a tile. With fewer the warps meet too often, and more do not fit in registers."""
 
@@ -113,13 +113,13 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
     keys = 64 if channels == 128 else 32
     small_tiles = _config(TRANSPOSED, block_m, keys, 2, 2, False, 2)
     large_tiles = _config(TRANSPOSED, block_m, 2 * keys, 4, 2, False, 2)
-    kv_heads = problem.batch * problem.kv_heads
+    unsplit_programs = problem.batch * problem.kv_heads
     if not is_balanced:
-        if target.multiprocessors < 2 * kv_heads <= 2 * target.multiprocessors:  # each has one to itself, unsplit
+        if target.multiprocessors < 2 * unsplit_programs <= 2 * target.multiprocessors:  # enough, and one for each
             yield large_tiles | {"splits_per_sm": 1}
-        elif kv_heads > target.multiprocessors or problem.keys_read >= _FEWEST_KEYS_TO_SPLIT:
+        elif unsplit_programs > target.multiprocessors or problem.keys_read >= _FEWEST_KEYS_FOR_SMALL_TILES:
             yield small_tiles
-    elif kv_heads <= target.multiprocessors and not problem.page_size:
+    elif unsplit_programs <= target.multiprocessors and not problem.page_size:
         # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
         yield large_tiles if Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
     elif channels == 128 or (block_m == 16 and not problem.page_size):

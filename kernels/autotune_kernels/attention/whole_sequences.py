@@ -23,7 +23,7 @@ _ASSUMED_BANDWIDTH = 36.4e9
 _MULTIPROCESSOR_BYTES = 64 * 1024
 """A multiprocessor reads no faster with more loads than this under way."""
 _UNEVEN_ROUND = 0.04
-"""Programs that share such a multiprocessor fall behind those that have one each."""
+"""Programs that want more loads than their multiprocessor can serve fall behind those on emptier ones."""
 _EMPTY_SLOTS = 0.2
 """Programs with nothing to do are placed like the others, which then crowd some multiprocessors."""
 _MOST_LAPS = 2
