@@ -112,6 +112,8 @@ def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(ba
         (10, {}, True, False),
         (10, {"page_size": 16}, False, False),
         (8, {}, False, False),
+        (8, {"head_dim": 64, "seqlen": 2047}, False, False),
+        (20, {"head_dim": 64, "seqlen": 3001, "kv_heads": 32}, False, False),
     ],
     ids=str,
 )

@@ -16,6 +16,7 @@ from autotune_kernels.attention.tiling import (
     may_leave_whole,
     transposed_buffer_bytes,
 )
+from autotune_kernels.attention.whole_sequences import FEWEST_BUSY
 from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
@@ -121,7 +122,8 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
             yield small_tiles
     elif unsplit_programs <= target.multiprocessors and not problem.page_size:
         # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
-        yield large_tiles if Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
+        are_enough = unsplit_programs >= FEWEST_BUSY * target.multiprocessors
+        yield large_tiles if are_enough and Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
     elif channels == 128 or (block_m == 16 and not problem.page_size):
         yield small_tiles | {"splits_per_sm": 4}  # with more warps, repeating the softmax would be the limit
     else:

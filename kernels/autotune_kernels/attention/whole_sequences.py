@@ -14,8 +14,10 @@ MOST_SLOTS = 65_535
 """They are an axis of the grid."""
 _DIVIDING_BYTES = 96 * 1024
 """What a multiprocessor could read in the time that it takes to start within sequences, and to merge their pieces."""
-_FEWEST_BUSY, _FEWEST_BUSY_IN_ONE_STAGE = 0.6, 0.75
-"""Of the multiprocessors, however slow the memory. With one stage, a program loads less while it multiplies."""
+FEWEST_BUSY = 0.6
+"""Of the multiprocessors, however slow the memory."""
+_FEWEST_BUSY_IN_ONE_STAGE = 0.75
+"""Such a program loads less while it multiplies."""
 _LOAD_SECONDS = 1.35e-6
 """To keep the memory busy, loads must be under way for all that it can deliver in this time."""
 _ASSUMED_BANDWIDTH = 36.4e9
@@ -26,6 +28,8 @@ _UNEVEN_ROUND = 0.04
 """Programs that want more loads than their multiprocessor can serve fall behind those on emptier ones."""
 _EMPTY_SLOTS = 0.2
 """Programs with nothing to do are placed like the others, which then crowd some multiprocessors."""
+_LEAST_SECOND_WAVE = 1 / 3
+"""Of the first. A smaller one loses to dividing, even if it has enough loads under way."""
 _MOST_LAPS = 2
 """Of a single wave. Over more, its programs drift far apart; with fewer, a short second wave would idle the memory."""
 _MOST_WHOLE_WAVES = 16
@@ -67,7 +71,9 @@ def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
     step_bytes = programs.slots * programs.in_a_slot * programs.tile_bytes / programs.target.multiprocessors
     dividing_tiles, span = _DIVIDING_BYTES / step_bytes, tiles + START_TILES
     left_over = batch - programs.slots
-    fills_second_wave = left_over > 0 and _idle_share(left_over, programs) * span <= dividing_tiles
+    fills_second_wave = (
+        left_over >= _LEAST_SECOND_WAVE * programs.slots and _idle_share(left_over, programs) * span <= dividing_tiles
+    )
     takes_waves = fills_second_wave or batch > _MOST_LAPS * programs.slots
     most_slots = min(programs.slots * _MOST_WHOLE_WAVES, MOST_SLOTS) if takes_waves else programs.slots
     laps = -(-batch // most_slots)
@@ -86,7 +92,7 @@ def _idle_share(busy_slots: int, programs: Programs) -> float:
     busy, card = busy_slots * programs.in_a_slot, programs.target.multiprocessors
     bandwidth = programs.target.memory_bandwidth or card * _ASSUMED_BANDWIDTH
     bytes_under_way = programs.stages * programs.tile_bytes
-    fewest = card * (_FEWEST_BUSY_IN_ONE_STAGE if programs.stages == 1 else _FEWEST_BUSY)
+    fewest = card * (_FEWEST_BUSY_IN_ONE_STAGE if programs.stages == 1 else FEWEST_BUSY)
     enough = max(fewest, bandwidth * _LOAD_SECONDS / min(bytes_under_way, _MULTIPROCESSOR_BYTES))
     missing = max(enough - busy, 0) / (programs.slots * programs.in_a_slot)
     fall_behind = busy > card * max(_MULTIPROCESSOR_BYTES // bytes_under_way, 1)
