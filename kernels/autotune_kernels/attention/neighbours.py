@@ -3,7 +3,6 @@
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
 from autotune_kernels.attention.tiling import Tiling, matmul_rows, may_balance, may_leave_whole
-from autotune_kernels.attention.transposed_space import waits_alone
 from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
@@ -37,9 +36,16 @@ def _restarts_too_often(config: Config, tuned: AttentionProblem, problem: Attent
 
 def _waits_too_long(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
     """One stage with no second program keeps up in a long batch only if that happens to fill the card evenly."""
-    if waits_alone(tuned, config, target):
+    if _waits_alone(tuned, config, target):
         return may_balance(tuned, config)
-    return waits_alone(problem, config, target)
+    return _waits_alone(problem, config, target)
+
+
+def _waits_alone(problem: AttentionProblem, config: Config, target: Target) -> bool:
+    """With one stage, a program loads less while it multiplies, and needs a second beside it to make up for that."""
+    if not may_leave_whole(problem, config) or problem.page_size:  # on pages, one long tile beats two short ones
+        return False
+    return config["stages"] == 1 and Tiling.of(problem, config, target).programs <= target.multiprocessors
 
 
 def _divides_in_vain(config: Config, problem: AttentionProblem, target: Target) -> bool:

@@ -13,7 +13,6 @@ from autotune_kernels.attention.tiling import (
     Tiling,
     has_few_rows,
     may_balance,
-    may_leave_whole,
     transposed_buffer_bytes,
 )
 from autotune_kernels.attention.whole_sequences import FEWEST_BUSY
@@ -78,13 +77,6 @@ def defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     # Staging costs the same however few rows read it. Score terms would need a new maximum at every tile.
     elif 64 < rows <= dim**2 // 64 and problem.keys_read >= 8 * rows and problem.bias == "none" and not problem.softcap:
         yield _config(HOPPER_TRANSPOSED, 128, 64, 3, False, 1)
-
-
-def waits_alone(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """With one stage, a program loads less while it multiplies, and needs a second beside it to make up for that."""
-    if not may_leave_whole(problem, config) or problem.page_size:  # on pages, one long tile beats two short ones
-        return False
-    return config["stages"] == 1 and Tiling.of(problem, config, target).programs <= target.multiprocessors
 
 
 def _one_warp_defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
