@@ -70,13 +70,15 @@ def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memo
 
 
 @pytest.mark.parametrize("fields", [{}, {"head_dim": 64}, {"head_dim": 256}, {"page_size": 16}], ids=str)
-@pytest.mark.parametrize("batch", [16, 17, 25, 32, 1000])
+@pytest.mark.parametrize("batch", [2, 16, 17, 25, 32, 1000])
 def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     transposed, tiled, *_ = ATTENTION.default_configs(problem, target)
-    assert (
-        128 * 1024 <= transposed["splits_per_sm"] * transposed_buffer_bytes(problem, transposed) < target.shared_memory
-    )
+    under_way = transposed["splits_per_sm"] * transposed_buffer_bytes(problem, transposed)
+    if batch == 2 and problem.head_dim <= 128 and not problem.page_size:  # divided in small tiles
+        assert under_way == 64 * 1024
+    else:
+        assert 128 * 1024 <= under_way < target.shared_memory
     assert 64 * 1024 <= buffer_bytes(problem, tiled) < target.shared_memory / 2
     assert Tiling.of(problem, tiled, target).programs == 2 * target.multiprocessors
 
