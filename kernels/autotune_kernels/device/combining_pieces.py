@@ -32,38 +32,87 @@ class Merging(NamedTuple):
 
 
 @triton.jit
-def merge_rows(
+def weigh_pieces(lse: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A step of a softmax in which a piece stands for a key, and its log-sum-exp for the score."""
+    scores = tl.where(lse == float("inf"), float("-inf"), lse)  # +inf: the row sees no key in this piece
+    return softmax_step(scores, tl.full(row_max.shape, LOG2_E, tl.float32), row_max, row_sum)
+
+
+@triton.jit
+def store_merged(
+    outputs: Outputs,
+    merging: Merging,
+    strips: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    rows: tl.tensor,
+    DIM: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """`strips` are the program's channels, in one or more [rows, channels] tiles."""
+    WIDTH: tl.constexpr = strips[0].shape[1]
+    # Not sooner: the next kernel's programs would crowd whichever multiprocessors had room.
+    admit_next_kernel(DEPENDENT_LAUNCH)
+    tokens, heads = divide(rows, merging.head_count)
+    tokens, wanted = tokens + merging.first_token, rows < merging.end_row
+    for strip in tl.static_range(len(strips)):
+        channels = tl.program_id(1) * CHANNELS + strip * WIDTH + tl.arange(0, WIDTH)
+        # A packed output has a batch stride of 0.
+        store_finished(outputs, strips[strip], row_max, row_sum, merging.batch, tokens, heads, wanted, channels, DIM)
+
+
+@triton.jit
+def merge_row(
     shares: Shares,
     outputs: Outputs,
     merging: Merging,
-    first_row: tl.tensor,
-    ROWS: tl.constexpr,
+    row: tl.tensor,
     PIECES: tl.constexpr,
     DIM: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """A softmax in which a piece stands for a key, and its log-sum-exp for the score."""
-    rows, channels = first_row + tl.arange(0, ROWS), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    wanted = rows < merging.end_row
-    row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    total = tl.zeros([ROWS, CHANNELS], tl.float32)
+    rows, channels = row + tl.arange(0, 1), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    row_max, row_sum = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
+    total = tl.zeros([1, CHANNELS], tl.float32)
     for first in tl.range(0, merging.pieces, PIECES, num_stages=1):
         pieces = first + tl.arange(0, PIECES)
         places = rows[:, None] + ((merging.first_piece + pieces) * merging.piece_rows)[None, :]
-        present = wanted[:, None] & (pieces < merging.pieces)[None, :]
+        present = (rows < merging.end_row)[:, None] & (pieces < merging.pieces)[None, :]
         values = tl.load(
             shares.partials + places[:, :, None] * DIM + channels, present[:, :, None] & (channels < DIM), 0.0
         )
         lse = tl.load(shares.lse + places, present, float("inf"))
-        scores = tl.where(lse == float("inf"), float("-inf"), lse)  # +inf: the row sees no key in this piece
-        weights, shrink, row_max, row_sum = softmax_step(scores, tl.full([ROWS], LOG2_E, tl.float32), row_max, row_sum)
+        weights, shrink, row_max, row_sum = weigh_pieces(lse, row_max, row_sum)
         total = total * shrink[:, None] + tl.sum(values * weights[:, :, None], 1)
-    # Not sooner: the next kernel's programs would crowd whichever multiprocessors had room.
-    admit_next_kernel(DEPENDENT_LAUNCH)
-    tokens, heads = divide(rows, merging.head_count)
-    tokens += merging.first_token
-    # A packed output has a batch stride of 0.
-    store_finished(outputs, total, row_max, row_sum, merging.batch, tokens, heads, wanted, channels, DIM)
+    store_merged(outputs, merging, (total,), row_max, row_sum, rows, DIM, DEPENDENT_LAUNCH)
+
+
+@triton.jit
+def merge_many_rows(
+    shares: Shares,
+    outputs: Outputs,
+    merging: Merging,
+    first_row: tl.tensor,
+    DIM: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """In strips so narrow that each row has its own lanes. A thread then works out one row's weights, not all."""
+    WIDTH: tl.constexpr = CHANNELS // MANY_ROWS
+    STRIPS: tl.constexpr = (min(DIM, CHANNELS) + WIDTH - 1) // WIDTH
+    rows, channels = first_row + tl.arange(0, MANY_ROWS), tl.program_id(1) * CHANNELS + tl.arange(0, WIDTH)[None, :]
+    row_max, row_sum = tl.full([MANY_ROWS], LOWEST, tl.float32), tl.zeros([MANY_ROWS], tl.float32)
+    strips = (tl.zeros([MANY_ROWS, WIDTH], tl.float32),) * STRIPS
+    for first in tl.range(0, merging.pieces, FEW_PIECES, num_stages=1):
+        for step in tl.static_range(FEW_PIECES):  # their loads overlap
+            places = (merging.first_piece + first + step) * merging.piece_rows + rows[:, None]
+            present = (rows < merging.end_row)[:, None] & (first + step < merging.pieces)
+            lse = tl.load(shares.lse + places, present, float("inf"))
+            weights, shrink, row_max, row_sum = weigh_pieces(lse, row_max, row_sum)
+            pointers, earlier, strips = shares.partials + places * DIM + channels, strips, ()
+            for strip in tl.static_range(STRIPS):
+                values = tl.load(pointers + strip * WIDTH, present & (channels < DIM - strip * WIDTH), 0.0)
+                strips += (earlier[strip] * shrink[:, None] + values * weights,)
+    store_merged(outputs, merging, strips, row_max, row_sum, rows, DIM, DEPENDENT_LAUNCH)
 
 
 @triton.jit(do_not_specialize=["q_len", "head_count", "rows_each", "admits_early"])
@@ -98,9 +147,9 @@ def combine_pieces(
     end_row = tl.minimum(first_row + rows_each, q_len * head_count)
     merging = Merging(batch, first_piece, pieces, piece_rows, first_token, head_count, end_row)
     if rows_each > 1 and pieces <= 2 * FEW_PIECES:
-        merge_rows(shares, outputs, merging, first_row, MANY_ROWS, 2, DIM, DEPENDENT_LAUNCH)
+        merge_many_rows(shares, outputs, merging, first_row, DIM, DEPENDENT_LAUNCH)
     elif pieces <= FEW_PIECES:
-        merge_rows(shares, outputs, merging, first_row, 1, FEW_PIECES, DIM, DEPENDENT_LAUNCH)
+        merge_row(shares, outputs, merging, first_row, FEW_PIECES, DIM, DEPENDENT_LAUNCH)
     else:
         for row in range(first_row, end_row):
-            merge_rows(shares, outputs, merging, row, 1, MANY_PIECES, DIM, DEPENDENT_LAUNCH)
+            merge_row(shares, outputs, merging, row, MANY_PIECES, DIM, DEPENDENT_LAUNCH)
