@@ -86,13 +86,19 @@ def test_more_sequences_than_are_looked_at_at_once(with_lengths, target):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("varlen", [False, True], ids=["dense", "packed"])
-def test_a_large_batch_merges_many_rows_at_once(with_lengths, target, monkeypatch, varlen):
+@pytest.mark.parametrize(
+    "fields", [{}, {"varlen": True}, {"v_head_dim": 40, "sinks": True}, {"v_head_dim": 168, "q_len": 1}], ids=str
+)
+@pytest.mark.parametrize(
+    ("lengths", "pieces"), [([5, 1100, 300, 70], [1, 10, 3, 1]), ([5, 700, 500, 170], [1, 7, 5, 2])], ids=str
+)
+def test_a_large_batch_merges_many_rows_at_once(with_lengths, target, monkeypatch, fields, lengths, pieces):
     monkeypatch.setattr(balanced_plan, "_MOST_ROWS_ONE_BY_ONE", 1)
-    problem, call = with_lengths([5, 1100, 300, 70], head_dim=16, heads=3, q_len=3, varlen=varlen)
-    config = config_of(TILED, 4)
-    counts = [count for _, count in places_of(problem, config, call, target)[0]]
-    assert max(counts) > 8 > counts[2] > 2
+    problem, call = with_lengths(lengths, **{"head_dim": 16, "heads": 3, "q_len": 3} | fields)
+    lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=call.q.device)
+    call, config = dataclasses.replace(call, lse=lse), config_of(TILED, 4)
+    assert ATTENTION.plan(problem, config, call, target)[1].arguments["rows_each"] > 1
+    assert [count for _, count in places_of(problem, config, call, target)[0]] == pieces
     assert_solves(problem, config, call, target, repeats=1)
 
 
@@ -162,7 +168,7 @@ def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, target, tile,
 
 @triton.jit
 def store_slot_starts(starts, lengths, tradeoff, seqlen, batch_size, slots, laps, SPEC: tl.constexpr):
-    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps)
+    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, slots)
     batch, first_tile, _tiles, _end_batch = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
     tl.store(starts + 2 * tl.program_id(1), batch)
     tl.store(starts + 2 * tl.program_id(1) + 1, first_tile)
@@ -229,6 +235,16 @@ def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(with_lengths, 
     config = config_of(SEVERAL_WARPS, 2)
     assert all(count == 1 for _, count in places_of(problem, config, call, target)[0]) == stay_whole
     assert_solves(problem, config, call, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "launched", "publishing_slot"), [(7, 8, 7), (2, 9, 8), (23, 23, 7)], ids=["whole", "divided", "waves"]
+)
+def test_a_single_wave_has_a_slot_that_only_publishes(with_lengths, target, batch, launched, publishing_slot):
+    problem, call = with_lengths([1280] * batch, head_dim=128)
+    attend, _ = ATTENTION.plan(problem, config_of(SEVERAL_WARPS, 2), call, target)
+    assert (attend.grid[1], attend.arguments["publishing_slot"]) == (launched, publishing_slot)
 
 
 @pytest.mark.gpu

@@ -38,7 +38,8 @@ def launches(
     spec = dataclasses.replace(even.arguments["SPEC"], balanced=True, **as_a_window)
     left, right = problem.reach
     outputs = operands.outputs(problem, call, None)
-    grid = (problem.kv_heads * tiling.row_tiles, tiling.launched_slots)
+    publishing_slot = _publishing_slot(tiling)
+    grid = (problem.kv_heads * tiling.row_tiles, max(tiling.launched_slots, publishing_slot + 1))
     attending = {
         **even.arguments,
         "outputs": outputs,
@@ -46,6 +47,7 @@ def launches(
         "tradeoff": tiling.tradeoff if may_leave_whole(problem, config) else None,
         "slots": slots,
         "laps": ceil_div(problem.batch, tiling.launched_slots),
+        "publishing_slot": publishing_slot,
         # The first wave, if its programs are likely to start at a sequence's first key.
         "prefetching_slots": slots if tiling.stays_whole and left == UNBOUNDED else 0,
         "window_left": problem.seqlen if left == UNBOUNDED else left,
@@ -72,3 +74,8 @@ def launches(
         Launch(kernel, grid, {name: attending[name] for name in kernel.arg_names}, even.options),
         Launch(combine_pieces, combining_grid, combining, {**options, "num_warps": 1}),
     ]
+
+
+def _publishing_slot(tiling: Tiling) -> int:
+    """Publishing takes microseconds, which would make a slot with keys end last. But a later wave starts too late."""
+    return tiling.slots if tiling.launched_slots == tiling.slots else tiling.slots - 1

@@ -10,8 +10,8 @@ from autotune_kernels.targets import Target
 
 START_TILES = 2
 """A gap between sequences, for the time that a program takes to start on the next."""
-MOST_SLOTS = 65_535
-"""They are an axis of the grid."""
+MOST_SLOTS = 65_534
+"""They are an axis of the grid, with room for one that only publishes."""
 _DIVIDING_BYTES = 96 * 1024
 """What a multiprocessor could read in the time that it takes to start within sequences, and to merge their pieces."""
 FEWEST_BUSY = 0.6

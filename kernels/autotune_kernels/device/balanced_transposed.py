@@ -33,6 +33,7 @@ def balanced_transposed_attention(
     batch_size: gl.tensor,
     slots: gl.tensor,
     laps: gl.tensor,
+    publishing_slot: gl.tensor,
     prefetching_slots: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -43,8 +44,9 @@ def balanced_transposed_attention(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     sizes = BatchSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps
-    )
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
+        publishing_slot,
+    )  # fmt: skip
     lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     if tradeoff is not None:
         if gl.program_id(1) < prefetching_slots:

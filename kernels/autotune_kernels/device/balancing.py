@@ -88,8 +88,7 @@ def attend_to_slot(
     first_token, heads = row_tile * BLOCK_M // SPEC.group_size, sizes.kv_heads * SPEC.group_size
     await_earlier_kernels(DEPENDENT_LAUNCH)
     batch, first_tile, slot_tiles, end_batch = locate_slot(lanes, lengths, sizes, tradeoff, BLOCK_N, SPEC)
-    # Of those that divide sequences, the last slot is the shortest.
-    if tl.program_id(0) == 0 and tl.program_id(1) == sizes.slots - 1:
+    if tl.program_id(0) == 0 and tl.program_id(1) == sizes.publishing_slot:
         store_places(shares.places, slot_tiles, lanes, lengths, sizes, BLOCK_N, SPEC)
         publish_stores(DEPENDENT_LAUNCH)
     admit_next_kernel(DEPENDENT_LAUNCH)
@@ -141,6 +140,7 @@ def balanced_tiled_attention(
     batch_size: tl.tensor,
     slots: tl.tensor,
     laps: tl.tensor,
+    publishing_slot: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     UNMASKED_LOOP: tl.constexpr,
@@ -150,8 +150,9 @@ def balanced_tiled_attention(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     sizes = BatchSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps
-    )
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
+        publishing_slot,
+    )  # fmt: skip
     lanes = tl.arange(0, LANES)
     attend_to_slot(
         tiled_attention, lanes, q, k, v, outputs, shares, lengths, terms, softmax_scale, None, sizes, BLOCK_M,

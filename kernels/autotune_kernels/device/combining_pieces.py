@@ -32,7 +32,7 @@ class Merging(NamedTuple):
 
 
 @triton.jit
-def weigh_pieces(lse: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tuple[tl.tensor, ...]:
+def weigh_pieces(lse: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
     """A step of a softmax in which a piece stands for a key, and its log-sum-exp for the score."""
     scores = tl.where(lse == float("inf"), float("-inf"), lse)  # +inf: the row sees no key in this piece
     return softmax_step(scores, tl.full(row_max.shape, LOG2_E, tl.float32), row_max, row_sum)
@@ -101,7 +101,9 @@ def merge_many_rows(
     STRIPS: tl.constexpr = (min(DIM, CHANNELS) + WIDTH - 1) // WIDTH
     rows, channels = first_row + tl.arange(0, MANY_ROWS), tl.program_id(1) * CHANNELS + tl.arange(0, WIDTH)[None, :]
     row_max, row_sum = tl.full([MANY_ROWS], LOWEST, tl.float32), tl.zeros([MANY_ROWS], tl.float32)
-    strips = (tl.zeros([MANY_ROWS, WIDTH], tl.float32),) * STRIPS
+    strips: tl.tuple = ()
+    for _ in tl.static_range(STRIPS):
+        strips += (tl.zeros([MANY_ROWS, WIDTH], tl.float32),)
     for first in tl.range(0, merging.pieces, FEW_PIECES, num_stages=1):
         for step in tl.static_range(FEW_PIECES):  # their loads overlap
             places = (merging.first_piece + first + step) * merging.piece_rows + rows[:, None]

@@ -39,6 +39,15 @@ def prefetch_rows(tensor: Strided, batch: gl.tensor, tokens: gl.tensor, heads: g
 
 
 @gluon.jit
+def prefetch_first_keys(
+    cache: Cache, batch: gl.tensor, kv_head: gl.tensor, seqlen: gl.tensor, DIM: gl.constexpr
+) -> None:
+    # No fewer lines than threads, or two would ask for the same one.
+    ROWS: gl.constexpr = max(KEYS, 32 * gl.num_warps() * LINE_CHANNELS // DIM)
+    prefetch_rows(cache.rows, batch, gl.minimum(row_numbers(ROWS, DIM), seqlen - 1), kv_head, DIM)
+
+
+@gluon.jit
 def prefetch_first_sequence(
     lanes: gl.tensor,
     q: Strided,
@@ -64,5 +73,5 @@ def prefetch_first_sequence(
         if kv_head == 0:
             prefetch(lengths.block_table + batch.to(gl.int64) * sizes.table_stride)
     elif lengths.cu_seqlens_k is None and lengths.cache_batch_idx is None and lengths.cache_leftpad is None:
-        prefetch_rows(k.rows, batch, gl.minimum(row_numbers(KEYS, K.dim), sizes.seqlen - 1), kv_head, K.dim)
-        prefetch_rows(v.rows, batch, gl.minimum(row_numbers(KEYS, V.dim), sizes.seqlen - 1), kv_head, V.dim)
+        prefetch_first_keys(k, batch, kv_head, sizes.seqlen, K.dim)
+        prefetch_first_keys(v, batch, kv_head, sizes.seqlen, V.dim)

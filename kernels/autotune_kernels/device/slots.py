@@ -37,6 +37,8 @@ class BatchSizes(NamedTuple):
     """Among which sequences are divided. The grid may have more, for whole ones."""
     laps: Any
     """The sequences that a slot takes, if it takes them whole."""
+    publishing_slot: Any
+    """Its first program tells `combine_pieces` where the pieces are."""
 
 
 class Slot(NamedTuple):
