@@ -16,7 +16,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE, WARPGROUP_ROWS, ceil_div, may_leave_whole
+from autotune_kernels.attention.tiling import FEWEST_KEYS_TO_BALANCE, WARPGROUP_ROWS, may_leave_whole
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv.append_call import AppendCall
 from autotune_kernels.targets import Target
@@ -29,8 +29,6 @@ if HAS_TRITON:
 Source = str | os.PathLike[str]
 
 _MAX_THREADS = 16
-_CROWDING_HEADS = 256
-"""KV heads in a batch: more than any card has multiprocessors."""
 
 
 def warmup(workload: Source | Sequence[Source], device: torch.device | str | int | None = None) -> None:
@@ -88,7 +86,8 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 
 def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProblem]:
     """A decode's binary depends on its batch too, and in another way from the length at which it is balanced."""
-    batches = (1, 2, max(target.multiprocessors // problem.kv_heads, 1), ceil_div(_CROWDING_HEADS, problem.kv_heads))
+    one_each, three_each = (max(programs * target.multiprocessors // problem.kv_heads, 1) for programs in (1, 3))
+    batches = (1, 2, one_each, three_each, three_each + 1)
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:

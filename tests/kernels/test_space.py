@@ -126,6 +126,18 @@ def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whol
         assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).stays_whole == stays_whole
 
 
+@pytest.mark.parametrize(
+    ("batch", "fields", "stages"),
+    [(33, {}, 2), (34, {}, 1), (49, {}, 1), (50, {}, 2), (36, {"seqlen": 7001}, 2), (36, {"page_size": 16}, 2)],
+    ids=str,
+)
+def test_three_whole_sequences_share_a_multiprocessor_with_one_stage_each(batch, fields, stages):
+    problem, target = decode_of(batch, **{"head_dim": 64, "seqlen": 2047} | fields), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert config["stages"] == stages
+    assert config in ATTENTION.space(problem, target)
+
+
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize(("batch", "seqlen"), [(1, 9973), (2, 9973), (8, 2000), (8, 500)])
 def test_a_few_sequences_are_divided_in_small_tiles_over_the_whole_card(batch, seqlen, head_dim):

@@ -38,7 +38,7 @@ def launches(
     spec = dataclasses.replace(even.arguments["SPEC"], balanced=True, **as_a_window)
     left, right = problem.reach
     outputs = operands.outputs(problem, call, None)
-    publishing_slot = _publishing_slot(tiling)
+    publishing_slot = _publishing_slot(problem, config, tiling)
     grid = (problem.kv_heads * tiling.row_tiles, max(tiling.launched_slots, publishing_slot + 1))
     attending = {
         **even.arguments,
@@ -76,6 +76,10 @@ def launches(
     ]
 
 
-def _publishing_slot(tiling: Tiling) -> int:
-    """Publishing takes microseconds, which would make a slot with keys end last. But a later wave starts too late."""
-    return tiling.slots if tiling.launched_slots == tiling.slots else tiling.slots - 1
+def _publishing_slot(problem: AttentionProblem, config: Config, tiling: Tiling) -> int:
+    """Publishing takes microseconds, so a slot with a whole sequence would end last. A single wave gets one with none.
+
+    Otherwise it is the first wave's last slot, which is the shortest where sequences are divided.
+    """
+    has_own = may_leave_whole(problem, config) and tiling.launched_slots == tiling.slots
+    return tiling.slots if has_own else tiling.slots - 1

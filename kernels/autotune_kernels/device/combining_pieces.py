@@ -14,7 +14,8 @@ from autotune_kernels.device.softmax import softmax_step
 
 CHANNELS = tl.constexpr(128)
 """For each program, which is one warp."""
-FEW_PIECES, MANY_PIECES = tl.constexpr(4), tl.constexpr(32)
+FEW_PIECES, SOME_PIECES, MANY_PIECES = tl.constexpr(4), tl.constexpr(8), tl.constexpr(32)
+"""Merged at once. A lone warp is slow to issue instructions, and absent pieces take as many as the others."""
 MANY_ROWS = tl.constexpr(8)
 """For each program of a large batch. With one each, starting the programs would take longer than merging."""
 
@@ -148,10 +149,12 @@ def combine_pieces(
         q_len = tl.minimum(q_len, tl.load(cu_seqlens_q + batch + 1) - first_token)
     end_row = tl.minimum(first_row + rows_each, q_len * head_count)
     merging = Merging(batch, first_piece, pieces, piece_rows, first_token, head_count, end_row)
-    if rows_each > 1 and pieces <= 2 * FEW_PIECES:
+    if rows_each > 1 and pieces <= SOME_PIECES:
         merge_many_rows(shares, outputs, merging, first_row, DIM, DEPENDENT_LAUNCH)
     elif pieces <= FEW_PIECES:
         merge_row(shares, outputs, merging, first_row, FEW_PIECES, DIM, DEPENDENT_LAUNCH)
+    elif pieces <= SOME_PIECES:
+        merge_row(shares, outputs, merging, first_row, SOME_PIECES, DIM, DEPENDENT_LAUNCH)
     else:
         for row in range(first_row, end_row):
             merge_row(shares, outputs, merging, row, MANY_PIECES, DIM, DEPENDENT_LAUNCH)
