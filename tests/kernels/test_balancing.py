@@ -13,9 +13,11 @@ from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention import balanced_plan, inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiling import Tiling
 from autotune_kernels.attention.whole_sequences import Tradeoff
 from autotune_kernels.device.slots import LANES, BatchSizes, locate_slot
 from autotune_kernels.launching import run_plan
+from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.solving import assert_solves
 
@@ -237,14 +239,18 @@ def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(with_lengths, 
     assert_solves(problem, config, call, target)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("batch", "launched", "publishing_slot"), [(7, 8, 7), (2, 9, 8), (23, 23, 7)], ids=["whole", "divided", "waves"]
+    ("batch", "kv_quant", "has_own"),
+    [(20, "none", True), (16, "none", True), (49, "none", False), (200, "none", False), (20, "q8_0", False)],
+    ids=["room to spare", "a round dealt in turn", "a nearly full round", "waves", "quantized"],
 )
-def test_a_single_wave_has_a_slot_that_only_publishes(with_lengths, target, batch, launched, publishing_slot):
-    problem, call = with_lengths([1280] * batch, head_dim=128)
-    attend, _ = ATTENTION.plan(problem, config_of(SEVERAL_WARPS, 2), call, target)
-    assert (attend.grid[1], attend.arguments["publishing_slot"]) == (launched, publishing_slot)
+def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, kv_quant, has_own):
+    sizes = {"phase": "decode", "batch": batch, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 64}
+    problem = AttentionProblem.from_fields(sizes | {"kv_quant": kv_quant})
+    h100 = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=3352 * 10**9)
+    config = ATTENTION.default_configs(problem, h100)[0]
+    tiling = Tiling.of(problem, config, h100)
+    assert balanced_plan._publishing_slot(problem, config, tiling, h100) == tiling.slots - 1 + has_own
 
 
 @pytest.mark.gpu

@@ -12,8 +12,11 @@ from autotune_kernels.attention.tiling import Tiling, ceil_div, fills_the_card, 
 from autotune_kernels.device.balancing import Shares
 from autotune_kernels.device.combining_pieces import CHANNELS, FEW_PIECES, MANY_ROWS, combine_pieces
 from autotune_kernels.op import Config, Launch, Scratch
+from autotune_kernels.targets import Target
 
 _MOST_ROWS_ONE_BY_ONE = 1024
+_DEALT_IN_TURN = 0.97
+"""Of the programs that fill whole rounds of the multiprocessors. The last few may be placed in a further round."""
 
 
 def launches(
@@ -24,6 +27,7 @@ def launches(
     even: Launch,
     kernel: Any,
     options: dict[str, bool],
+    target: Target,
 ) -> list[Launch]:
     """`kernel` is the balanced form of `even`'s."""
     slots, dependent_launch = tiling.slots, even.arguments["SPEC"].dependent_launch
@@ -38,7 +42,7 @@ def launches(
     spec = dataclasses.replace(even.arguments["SPEC"], balanced=True, **as_a_window)
     left, right = problem.reach
     outputs = operands.outputs(problem, call, None)
-    publishing_slot = _publishing_slot(problem, config, tiling)
+    publishing_slot = _publishing_slot(problem, config, tiling, target)
     grid = (problem.kv_heads * tiling.row_tiles, max(tiling.launched_slots, publishing_slot + 1))
     attending = {
         **even.arguments,
@@ -76,10 +80,14 @@ def launches(
     ]
 
 
-def _publishing_slot(problem: AttentionProblem, config: Config, tiling: Tiling) -> int:
+def _publishing_slot(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target) -> int:
     """Publishing takes microseconds, so a slot with a whole sequence would end last. A single wave gets one with none.
 
     Otherwise it is the first wave's last slot, which is the shortest where sequences are divided.
     """
-    has_own = may_leave_whole(problem, config) and tiling.launched_slots == tiling.slots
+    jobs = problem.kv_heads * tiling.row_tiles
+    busy = tiling.slots * jobs
+    room = ceil_div(busy, target.multiprocessors) * target.multiprocessors
+    crowds_no_one = busy + jobs <= room or busy <= _DEALT_IN_TURN * room
+    has_own = may_leave_whole(problem, config) and tiling.launched_slots == tiling.slots and crowds_no_one
     return tiling.slots if has_own else tiling.slots - 1

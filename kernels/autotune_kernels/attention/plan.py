@@ -104,7 +104,7 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if tiling.slots:
         kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel(f"balanced_{TRANSPOSED}")
-        return balanced_plan.launches(problem, config, call, tiling, launches[0], kernel, options)
+        return balanced_plan.launches(problem, config, call, tiling, launches[0], kernel, options, target)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))

@@ -118,8 +118,10 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
         # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
         are_enough = unsplit_programs >= FEWEST_BUSY * target.multiprocessors
         yield large_tiles if are_enough and Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
-    elif channels == 128 and block_m == 8 and _runs_three_whole_at_once(problem, three_lean, target):
+    elif channels == 128 and _runs_three_whole_at_once(problem, three_lean, target):
         yield three_lean  # with two stages, the programs on the fuller multiprocessors fall behind
+    elif channels == 128 and 2 < unsplit_programs / target.multiprocessors <= 4 and not problem.page_size:
+        yield small_tiles  # fewer slots make fewer pieces
     elif channels == 128 or (block_m == 16 and not problem.page_size):
         yield small_tiles | {"splits_per_sm": 4}  # with more warps, repeating the softmax would be the limit
     else:

@@ -75,6 +75,7 @@ def merge_row(
     rows, channels = row + tl.arange(0, 1), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     row_max, row_sum = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
     total = tl.zeros([1, CHANNELS], tl.float32)
+    await_earlier_kernels(DEPENDENT_LAUNCH)
     for first in tl.range(0, merging.pieces, PIECES, num_stages=1):
         pieces = first + tl.arange(0, PIECES)
         places = rows[:, None] + ((merging.first_piece + pieces) * merging.piece_rows)[None, :]
@@ -105,6 +106,7 @@ def merge_many_rows(
     strips: tl.tuple = ()
     for _ in tl.static_range(STRIPS):
         strips += (tl.zeros([MANY_ROWS, WIDTH], tl.float32),)
+    await_earlier_kernels(DEPENDENT_LAUNCH)
     for first in tl.range(0, merging.pieces, FEW_PIECES, num_stages=1):
         for step in tl.static_range(FEW_PIECES):  # their loads overlap
             places = (merging.first_piece + first + step) * merging.piece_rows + rows[:, None]
@@ -136,19 +138,19 @@ def combine_pieces(
     piece_rows = q_len * head_count
     batch, row_tile = divide(tl.program_id(0), tl.cdiv(piece_rows, rows_each))
     first_row, first_token = row_tile * rows_each, 0
-    # These were published before this kernel was admitted. Volatile, since the L1 cache may hold an earlier call's.
+    # Places and lengths were written before this kernel was admitted. Volatile, since the L1 cache may hold older ones.
     first_piece = tl.load(shares.places + 2 * batch, volatile=True)
     pieces = tl.load(shares.places + 2 * batch + 1, volatile=True)
-    if pieces == 1:  # already in the output
+    if cu_seqlens_q is not None:
+        first_token = tl.load(cu_seqlens_q + batch, volatile=True)
+        q_len = tl.minimum(q_len, tl.load(cu_seqlens_q + batch + 1, volatile=True) - first_token)
+    end_row = tl.minimum(first_row + rows_each, q_len * head_count)
+    if (pieces == 1) | (end_row <= first_row):  # already in the output, or nothing to merge
         if tl.program_id(0) == 0:  # later kernels take this one's end for the end of the pieces too
             await_earlier_kernels(DEPENDENT_LAUNCH)
         return
-    await_earlier_kernels(DEPENDENT_LAUNCH)
-    if cu_seqlens_q is not None:
-        first_token = tl.load(cu_seqlens_q + batch)
-        q_len = tl.minimum(q_len, tl.load(cu_seqlens_q + batch + 1) - first_token)
-    end_row = tl.minimum(first_row + rows_each, q_len * head_count)
     merging = Merging(batch, first_piece, pieces, piece_rows, first_token, head_count, end_row)
+    # Each branch waits for the pieces itself, so that the jump to its cold code is over by the time that they end.
     if rows_each > 1 and pieces <= SOME_PIECES:
         merge_many_rows(shares, outputs, merging, first_row, DIM, DEPENDENT_LAUNCH)
     elif pieces <= FEW_PIECES:
