@@ -240,17 +240,30 @@ def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(with_lengths, 
 
 
 @pytest.mark.parametrize(
-    ("batch", "kv_quant", "has_own"),
-    [(20, "none", True), (16, "none", True), (49, "none", False), (200, "none", False), (20, "q8_0", False)],
+    ("batch", "fields", "has_own"),
+    [
+        (20, {}, True),
+        (16, {}, True),
+        (49, {}, False),
+        (200, {"kv_heads": 32}, False),
+        (20, {"heads": 64, "kv_heads": 64, "kv_quant": "q8_0"}, False),
+    ],
     ids=["room to spare", "a round dealt in turn", "a nearly full round", "waves", "quantized"],
 )
-def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, kv_quant, has_own):
+def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, fields, has_own):
     sizes = {"phase": "decode", "batch": batch, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 64}
-    problem = AttentionProblem.from_fields(sizes | {"kv_quant": kv_quant})
+    problem = AttentionProblem.from_fields(sizes | fields)
     h100 = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=3352 * 10**9)
     config = ATTENTION.default_configs(problem, h100)[0]
     tiling = Tiling.of(problem, config, h100)
     assert balanced_plan._publishing_slot(problem, config, tiling, h100) == tiling.slots - 1 + has_own
+
+
+def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_lengths, target, monkeypatch):
+    monkeypatch.setattr(balanced_plan, "_publishing_slot", lambda problem, config, tiling, target: tiling.slots)
+    problem, call = with_lengths([20, 640, 64, 1])
+    assert [count for _, count in places_of(problem, config_of(TILED, 2), call, target)[0]] == [1, 6, 1, 1]
+    assert_solves(problem, config_of(TILED, 2), call, target, repeats=1)
 
 
 @pytest.mark.gpu

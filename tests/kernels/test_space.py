@@ -127,14 +127,22 @@ def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whol
 
 
 @pytest.mark.parametrize(
-    ("batch", "fields", "stages"),
-    [(33, {}, 2), (34, {}, 1), (49, {}, 1), (50, {}, 2), (36, {"seqlen": 7001}, 2), (36, {"page_size": 16}, 2)],
+    ("batch", "fields", "stages", "programs"),
+    [
+        (33, {}, 2, 4),
+        (34, {}, 1, 3),
+        (49, {}, 1, 3),
+        (50, {}, 2, 2),
+        (67, {}, 2, 4),
+        (36, {"seqlen": 7001}, 2, 2),
+        (36, {"page_size": 16}, 2, 4),
+    ],
     ids=str,
 )
-def test_three_whole_sequences_share_a_multiprocessor_with_one_stage_each(batch, fields, stages):
+def test_narrow_heads_get_a_default_for_how_many_share_a_multiprocessor(batch, fields, stages, programs):
     problem, target = decode_of(batch, **{"head_dim": 64, "seqlen": 2047} | fields), KNOWN_TARGETS["sm90"]
     config = ATTENTION.default_configs(problem, target)[0]
-    assert config["stages"] == stages
+    assert (config["stages"], config["splits_per_sm"]) == (stages, programs)
     assert config in ATTENTION.space(problem, target)
 
 

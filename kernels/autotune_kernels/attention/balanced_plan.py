@@ -16,7 +16,7 @@ from autotune_kernels.targets import Target
 
 _MOST_ROWS_ONE_BY_ONE = 1024
 _DEALT_IN_TURN = 0.97
-"""Of the programs that fill whole rounds of the multiprocessors. The last few may be placed in a further round."""
+"""Of the programs in whole rounds of the multiprocessors. Where more follow, the rest may be placed unevenly."""
 
 
 def launches(
@@ -88,6 +88,6 @@ def _publishing_slot(problem: AttentionProblem, config: Config, tiling: Tiling, 
     jobs = problem.kv_heads * tiling.row_tiles
     busy = tiling.slots * jobs
     room = ceil_div(busy, target.multiprocessors) * target.multiprocessors
-    crowds_no_one = busy + jobs <= room or busy <= _DEALT_IN_TURN * room
-    has_own = may_leave_whole(problem, config) and tiling.launched_slots == tiling.slots and crowds_no_one
+    busy_stay_even = busy + jobs <= room or busy <= _DEALT_IN_TURN * room
+    has_own = may_leave_whole(problem, config) and tiling.launched_slots == tiling.slots and busy_stay_even
     return tiling.slots if has_own else tiling.slots - 1

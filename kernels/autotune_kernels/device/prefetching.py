@@ -11,7 +11,7 @@ from autotune_kernels.device.arguments import Cache, Lengths, Strided
 from autotune_kernels.device.slots import BatchSizes
 
 KEYS = gl.constexpr(64)
-"""For each program. Reading them takes about as long as the wait."""
+"""For each program, at least. Reading them takes about as long as the wait."""
 LINE_CHANNELS, LINE_LENGTHS = gl.constexpr(64), gl.constexpr(32)
 """In the 128 bytes that one prefetch brings."""
 
