@@ -109,6 +109,7 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
     large_tiles = _config(TRANSPOSED, block_m, 2 * keys, 4, 2, False, 2)
     three_lean = _config(TRANSPOSED, block_m, 2 * keys, 2, 1, False, 3)
     unsplit_programs = problem.batch * problem.kv_heads
+    on_fullest = ceil_div(unsplit_programs, target.multiprocessors)
     if not is_balanced:
         if target.multiprocessors < 2 * unsplit_programs <= 2 * target.multiprocessors:  # enough, and one for each
             yield large_tiles | {"splits_per_sm": 1}
@@ -118,20 +119,13 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
         # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
         are_enough = unsplit_programs >= FEWEST_BUSY * target.multiprocessors
         yield large_tiles if are_enough and Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
-    elif channels == 128 and _runs_three_whole_at_once(problem, three_lean, target):
-        yield three_lean  # with two stages, the programs on the fuller multiprocessors fall behind
-    elif channels == 128 and 2 < unsplit_programs / target.multiprocessors <= 4 and not problem.page_size:
-        yield small_tiles  # fewer slots make fewer pieces
+    elif channels == 128 and on_fullest in (3, 4) and not problem.page_size:
+        # With two stages, whole sequences on the fuller multiprocessors fall behind. Fewer slots make fewer pieces.
+        yield three_lean if on_fullest == 3 and Tiling.of(problem, three_lean, target).stays_whole else small_tiles
     elif channels == 128 or (block_m == 16 and not problem.page_size):
         yield small_tiles | {"splits_per_sm": 4}  # with more warps, repeating the softmax would be the limit
     else:
         yield large_tiles if block_m == 16 else one_stage
-
-
-def _runs_three_whole_at_once(problem: AttentionProblem, config: Config, target: Target) -> bool:
-    """Whether the fullest multiprocessor gets three programs, each with a whole sequence."""
-    fullest = ceil_div(problem.batch * problem.kv_heads, target.multiprocessors)
-    return fullest == 3 and not problem.page_size and Tiling.of(problem, config, target).stays_whole
 
 
 def _all_configs(variant: str) -> Iterator[Config]:
