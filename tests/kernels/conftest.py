@@ -1,7 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 
-from autotune_kernels.attention import tiling
+from autotune.dispatch.preparing import gpu_of
+from autotune_kernels.attention import inputs, tiling
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +29,20 @@ def fresh_memory_is_nan(monkeypatch):
 @pytest.fixture
 def short_caches_are_balanced(monkeypatch):
     monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+
+
+@pytest.fixture
+def small_card(device):
+    """So that there are few splits to share out."""
+    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4, memory_bandwidth=0)
+
+
+@pytest.fixture
+def with_lengths(monkeypatch, device, short_caches_are_balanced):
+    def make(lengths, **fields):
+        sizes = {"phase": "decode", "batch": len(lengths), "seqlen": max(lengths), "min_seqlen": 1}
+        problem = AttentionProblem.from_fields(sizes | {"heads": 2, "kv_heads": 1, "head_dim": 64} | fields)
+        monkeypatch.setattr(inputs, "key_counts", lambda problem: lengths)
+        return problem, ATTENTION.make_inputs(problem, device, 0)
+
+    return make

@@ -9,61 +9,33 @@ import triton
 import triton.language as tl
 
 import autotune
-from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import balanced_plan, inputs
+from autotune_kernels.attention import balanced_plan
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import Tiling
 from autotune_kernels.attention.whole_sequences import Tradeoff
 from autotune_kernels.device.slots import LANES, BatchSizes, locate_slot
-from autotune_kernels.launching import run_plan
 from autotune_kernels.targets import KNOWN_TARGETS
+from tests.kernels.decodes import (
+    CASES,
+    SEVERAL_WARPS,
+    TILED,
+    TRANSPOSED,
+    config_of,
+    divides_some,
+    kernel_names,
+    run_with_shares,
+)
 from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.solving import assert_solves
 
-TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
-TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "warps": 1, "stages": 2}
-SEVERAL_WARPS = TRANSPOSED | {"block_n": 64, "warps": 4}
 VARIANTS = [pytest.param(TILED, id="tiled"), pytest.param(TRANSPOSED, id="transposed", marks=pytest.mark.gpu)]
-CASES = {
-    "one token": {"dtype": "fp16"},
-    "causal tokens, sinks": {"q_len": 5, "sinks": True, "v_head_dim": 256},
-    "packed, pages": {"q_len": 3, "varlen": True, "page_size": 16},
-    "two-sided window, alibi": {"q_len": 16, "causal": False, "window": [130, 2], "bias": "alibi", "heads": 1},
-    "pages, window": {"page_size": 32, "window": [111, 0]},
-    "packed, full": {"q_len": 4, "varlen": True, "causal": False},
-}
-
-
-@pytest.fixture
-def target(device):
-    """A small card, so that there are few splits to share out."""
-    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4, memory_bandwidth=0)
-
-
-@pytest.fixture
-def with_lengths(monkeypatch, device, short_caches_are_balanced):
-    def make(lengths, **fields):
-        sizes = {"phase": "decode", "batch": len(lengths), "seqlen": max(lengths), "min_seqlen": 1}
-        problem = AttentionProblem.from_fields(sizes | {"heads": 2, "kv_heads": 1, "head_dim": 64} | fields)
-        monkeypatch.setattr(inputs, "key_counts", lambda problem: lengths)
-        return problem, ATTENTION.make_inputs(problem, device, 0)
-
-    return make
-
-
-def config_of(tile, splits_per_sm=3):
-    return tile | {"staged": False, "splits_per_sm": splits_per_sm}
-
-
-def kernel_names(problem, config, call, target):
-    return [launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, call, target)]
 
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("tile", [*VARIANTS, pytest.param(SEVERAL_WARPS, id="several warps", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES)
-def test_against_the_reference(with_lengths, target, device, case, tile):
+def test_against_the_reference(with_lengths, small_card, device, case, tile):
     kv_quant = "q8_0/q4_0" if tile is TRANSPOSED else "none"
     batches = [([2, 193, 65], 3), ([170, 1, 99, 40], 1)]
     if device == "cuda":
@@ -72,19 +44,19 @@ def test_against_the_reference(with_lengths, target, device, case, tile):
         problem, call = with_lengths(lengths, kv_quant=kv_quant, **CASES[case])
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
         call, config = dataclasses.replace(call, lse=lse), config_of(tile, splits_per_sm)
-        assert kernel_names(problem, config, call, target)[1] == "combine_pieces"
-        assert_solves(problem, config, call, target, repeats=3 if device == "cuda" else 1)
+        assert kernel_names(problem, config, call, small_card)[0].startswith("balanced_")
+        assert_solves(problem, config, call, small_card, repeats=3 if device == "cuda" else 1)
 
 
 @pytest.mark.parametrize("page_size", [None, 256])
-def test_the_longest_default_tile_and_large_pages(with_lengths, target, page_size):
+def test_the_longest_default_tile_and_large_pages(with_lengths, small_card, page_size):
     problem, call = with_lengths([2, 700, 257], page_size=page_size)
-    assert_solves(problem, config_of(TILED | {"block_n": 256, "warps": 8}, 1), call, target, repeats=1)
+    assert_solves(problem, config_of(TILED | {"block_n": 256, "warps": 8}, 1), call, small_card, repeats=1)
 
 
-def test_more_sequences_than_are_looked_at_at_once(with_lengths, target):
+def test_more_sequences_than_are_looked_at_at_once(with_lengths, small_card):
     problem, call = with_lengths([*[3] * 127, 40, 17, 70], head_dim=16, heads=1)
-    assert_solves(problem, config_of(TILED | {"block_n": 16}, 32), call, target, repeats=1)
+    assert_solves(problem, config_of(TILED | {"block_n": 16}, 32), call, small_card, repeats=1)
 
 
 @pytest.mark.ragged
@@ -94,26 +66,26 @@ def test_more_sequences_than_are_looked_at_at_once(with_lengths, target):
 @pytest.mark.parametrize(
     ("lengths", "pieces"), [([5, 1100, 300, 70], [1, 10, 3, 1]), ([5, 700, 500, 170], [1, 7, 5, 2])], ids=str
 )
-def test_a_large_batch_merges_many_rows_at_once(with_lengths, target, monkeypatch, fields, lengths, pieces):
+def test_a_large_batch_merges_many_rows_at_once(with_lengths, small_card, monkeypatch, fields, lengths, pieces):
     monkeypatch.setattr(balanced_plan, "_MOST_ROWS_ONE_BY_ONE", 1)
     problem, call = with_lengths(lengths, **{"head_dim": 16, "heads": 3, "q_len": 3} | fields)
     lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=call.q.device)
     call, config = dataclasses.replace(call, lse=lse), config_of(TILED, 4)
-    assert ATTENTION.plan(problem, config, call, target)[1].arguments["rows_each"] > 1
-    assert [count for _, count in places_of(problem, config, call, target)[0]] == pieces
-    assert_solves(problem, config, call, target, repeats=1)
+    assert ATTENTION.plan(problem, config, call, small_card)[1].arguments["rows_each"] > 1
+    assert [count for _, count in places_of(problem, config, call, small_card)[0]] == pieces
+    assert_solves(problem, config, call, small_card, repeats=1)
 
 
-def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, target):
+def test_a_sequence_with_more_pieces_than_are_merged_at_once(with_lengths, small_card):
     problem, call = with_lengths([1, 16 * 35], head_dim=16, heads=1)
-    assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, target, repeats=1)
+    assert_solves(problem, config_of(TILED | {"block_n": 16}, 12), call, small_card, repeats=1)
 
 
 @pytest.mark.ragged
-def test_packed_sequences_may_leave_a_tile_of_rows_empty(with_lengths, target):
+def test_packed_sequences_may_leave_a_tile_of_rows_empty(with_lengths, small_card):
     problem, call = with_lengths([3, 150, 70, 2], head_dim=16, heads=8, q_len=5, varlen=True)
     assert call.cu_seqlens_q.diff().min() * 8 <= 2 * TILED["block_m"] < problem.q_len * 8
-    assert_solves(problem, config_of(TILED), call, target, repeats=1)
+    assert_solves(problem, config_of(TILED), call, small_card, repeats=1)
 
 
 def test_a_batch_with_no_lengths(device, short_caches_are_balanced):
@@ -141,13 +113,12 @@ def test_sequences_with_no_queries_or_too_many_do_not_harm_the_others(device, sh
     assert_attention(out[:1], q[:1], k[:70], v[:70])
 
 
-def places_of(problem, config, call, target):
+def places_of(problem, config, call, small_card):
     """Each sequence's first piece and number of pieces, and how many there is room for."""
-    attend, _ = ATTENTION.plan(problem, config, call, target)
+    attend, _ = ATTENTION.plan(problem, config, call, small_card)
     places = torch.full((problem.batch, 2), -1, dtype=torch.int32, device=call.q.device)
-    shares = attend.arguments["shares"]._replace(places=places)
-    run_plan([dataclasses.replace(attend, arguments=attend.arguments | {"shares": shares})])
-    return places.tolist(), shares.lse.numel // problem.heads
+    run_with_shares(attend, places=places)
+    return places.tolist(), attend.arguments["shares"].lse.numel // problem.heads
 
 
 @pytest.mark.parametrize("tile", VARIANTS)
@@ -161,9 +132,9 @@ def places_of(problem, config, call, target):
     ],
     ids=["equal", "skewed", "a slot ends one and starts the next", "two in each slot"],
 )
-def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, target, tile, lengths, pieces):
+def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, small_card, tile, lengths, pieces):
     problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
-    places, room = places_of(problem, config_of(tile, 2), call, target)
+    places, room = places_of(problem, config_of(tile, 2), call, small_card)
     assert [count for _, count in places] == pieces
     assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise([*places, [room, 0]]))
 
@@ -182,10 +153,10 @@ def store_slot_starts(starts, lengths, tradeoff, seqlen, batch_size, slots, laps
     ids=["equal", "nearly equal", "too idle", "skewed"],
 )
 def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
-    with_lengths, target, lengths, idle_share, second_slot
+    with_lengths, small_card, lengths, idle_share, second_slot
 ):
     problem, call = with_lengths(lengths)
-    arguments = ATTENTION.plan(problem, config_of(TILED), call, target)[0].arguments
+    arguments = ATTENTION.plan(problem, config_of(TILED), call, small_card)[0].arguments
     starts = torch.empty(2, 2, dtype=torch.int32, device=call.q.device)
     store_slot_starts[1, 2](starts, arguments["lengths"], Tradeoff(idle_share, 1.5), 640, 3, 2, 2, arguments["SPEC"])
     assert starts.tolist() == [[0, 0], second_slot]
@@ -196,9 +167,9 @@ def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
     [([320] * 4, [0, 1, 2, 3]), ([640, 32, 32, 32], [0, 0, 4, 4])],
     ids=["equal", "skewed"],
 )
-def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, target, lengths, first_batches):
+def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, small_card, lengths, first_batches):
     problem, call = with_lengths(lengths)
-    arguments = ATTENTION.plan(problem, config_of(TILED), call, target)[0].arguments
+    arguments = ATTENTION.plan(problem, config_of(TILED), call, small_card)[0].arguments
     starts = torch.empty(4, 2, dtype=torch.int32, device=call.q.device)
     store_slot_starts[1, 4](starts, arguments["lengths"], Tradeoff(0.0, 1.5), 640, 4, 2, 1, arguments["SPEC"])
     assert starts[:, 0].tolist() == first_batches
@@ -232,23 +203,24 @@ def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, target
     ],
 )
 @pytest.mark.parametrize("fields", [{"dtype": "fp16"}, CASES["packed, pages"] | {"sinks": True}], ids=str)
-def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(with_lengths, target, lengths, stay_whole, fields):
+def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(
+    with_lengths, small_card, lengths, stay_whole, fields
+):
     problem, call = with_lengths(lengths, head_dim=128, **fields)
     config = config_of(SEVERAL_WARPS, 2)
-    assert all(count == 1 for _, count in places_of(problem, config, call, target)[0]) == stay_whole
-    assert_solves(problem, config, call, target)
+    assert divides_some(ATTENTION.plan(problem, config, call, small_card)[0]) != stay_whole
+    assert_solves(problem, config, call, small_card)
 
 
 @pytest.mark.parametrize(
     ("batch", "fields", "has_own"),
     [
-        (20, {}, True),
-        (16, {}, True),
-        (49, {}, False),
-        (200, {"kv_heads": 32}, False),
+        (4, {"heads": 4, "kv_heads": 1}, True),
+        (2, {"kv_heads": 32}, True),
+        (4, {"heads": 28, "kv_heads": 7}, False),
         (20, {"heads": 64, "kv_heads": 64, "kv_quant": "q8_0"}, False),
     ],
-    ids=["room to spare", "a round dealt in turn", "a nearly full round", "waves", "quantized"],
+    ids=["room to spare", "a round dealt in turn", "a nearly full round", "quantized"],
 )
 def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, fields, has_own):
     sizes = {"phase": "decode", "batch": batch, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 64}
@@ -256,14 +228,15 @@ def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, f
     h100 = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=3352 * 10**9)
     config = ATTENTION.default_configs(problem, h100)[0]
     tiling = Tiling.of(problem, config, h100)
-    assert balanced_plan._publishing_slot(problem, config, tiling, h100) == tiling.slots - 1 + has_own
+    assert not tiling.stays_whole
+    assert balanced_plan._publishing_slot(problem, config, tiling, problem.kv_heads, h100) == tiling.slots - 1 + has_own
 
 
-def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_lengths, target, monkeypatch):
-    monkeypatch.setattr(balanced_plan, "_publishing_slot", lambda problem, config, tiling, target: tiling.slots)
+def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_lengths, small_card, monkeypatch):
+    monkeypatch.setattr(balanced_plan, "_publishing_slot", lambda problem, config, tiling, *_: tiling.slots)
     problem, call = with_lengths([20, 640, 64, 1])
-    assert [count for _, count in places_of(problem, config_of(TILED, 2), call, target)[0]] == [1, 6, 1, 1]
-    assert_solves(problem, config_of(TILED, 2), call, target, repeats=1)
+    assert [count for _, count in places_of(problem, config_of(TILED, 2), call, small_card)[0]] == [1, 6, 1, 1]
+    assert_solves(problem, config_of(TILED, 2), call, small_card, repeats=1)
 
 
 @pytest.mark.gpu
@@ -281,13 +254,13 @@ def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_
     ids=str,
 )
 def test_the_first_wave_prefetches_if_it_should_start_at_first_keys(
-    with_lengths, target, batch, fields, prefetching_slots
+    with_lengths, small_card, batch, fields, prefetching_slots
 ):
     config = config_of(SEVERAL_WARPS, 2)
     for lengths in ([1280] * batch, [*[1] * (batch - 1), 1280]):  # the guess is right, then wrong
         problem, call = with_lengths(lengths, **{"head_dim": 128} | fields)
-        assert ATTENTION.plan(problem, config, call, target)[0].arguments["prefetching_slots"] == prefetching_slots
-        assert_solves(problem, config, call, target)
+        assert ATTENTION.plan(problem, config, call, small_card)[0].arguments["prefetching_slots"] == prefetching_slots
+        assert_solves(problem, config, call, small_card)
 
 
 @pytest.mark.parametrize(
@@ -305,11 +278,11 @@ def test_the_first_wave_prefetches_if_it_should_start_at_first_keys(
     ],
     ids=str,
 )
-def test_only_long_batches_are_balanced(target, fields, changes, first_kernel):
+def test_only_long_batches_are_balanced(small_card, fields, changes, first_kernel):
     sizes = {"phase": "decode", "batch": 4, "seqlen": 4096, "heads": 8, "head_dim": 64}
     problem = AttentionProblem.from_fields(sizes | fields)
     call = dataclasses.replace(ATTENTION.make_inputs(problem, "meta", 0), **changes)
-    assert kernel_names(problem, config_of(TILED), call, target)[0] == first_kernel
+    assert kernel_names(problem, config_of(TILED), call, small_card)[0] == first_kernel
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from autotune_kernels.device.balancing import balanced_tiled_attention
 from autotune_kernels.device.combining_pieces import combine_pieces
 from autotune_kernels.device.hopper import hopper_attention
 from autotune_kernels.device.hopper_transposed import hopper_transposed_attention
-from autotune_kernels.device.results import combine_splits
+from autotune_kernels.device.combining_splits import combine_splits
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
 from autotune_kernels.device.transposed import transposed_attention

@@ -12,6 +12,7 @@ from autotune_kernels.attention.tiling import (
     STAGING_BYTES,
     Tiling,
     buffer_bytes,
+    fills_the_card,
     partial_bytes,
     register_limit,
     transposed_buffer_bytes,
@@ -131,10 +132,12 @@ def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whol
     [
         (33, {}, 2, 4),
         (34, {}, 1, 3),
-        (49, {}, 1, 3),
-        (50, {}, 2, 2),
+        (41, {}, 1, 3),
+        (42, {}, 1, 3),
+        (49, {}, 1, 4),
+        (66, {}, 1, 4),
         (67, {}, 2, 4),
-        (36, {"seqlen": 7001}, 2, 2),
+        (36, {"seqlen": 7001}, 1, 3),
         (36, {"page_size": 16}, 2, 4),
     ],
     ids=str,
@@ -170,6 +173,21 @@ def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
     assert (tiling.launched_slots, tiling.stays_whole) == (launched, True)
     assert tiling.programs == 2 * target.multiprocessors
+
+
+@pytest.mark.parametrize(
+    ("seqlen", "kv_heads", "num_splits", "splits"),
+    [(9973, 4, 0, 64), (9973, 2, 0, 128), (9973, 3, 0, 88), (66 * 32 * 5, 4, 0, 66), (9973, 4, 66, 66)],
+)
+def test_a_few_spare_splits_get_no_turn_of_combining(seqlen, kv_heads, num_splits, splits):
+    problem, target = decode_of(1, seqlen=seqlen, heads=4 * kv_heads, kv_heads=kv_heads), KNOWN_TARGETS["sm90"]
+    assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target, num_splits).splits == splits
+
+
+def test_only_programs_with_all_their_registers_are_known_to_fill_the_card():
+    config = ATTENTION.default_configs(decode_of(32, kv_quant="q4_1"), KNOWN_TARGETS["sm90"])[0]
+    filling = [count for count in (4, 6, 8, 12, 16, 32) if fills_the_card(config | {"splits_per_sm": count})]
+    assert filling == [8, 16, 32]
 
 
 def test_waves_of_slots_fit_an_axis_of_the_grid():

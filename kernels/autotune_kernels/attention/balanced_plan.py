@@ -9,8 +9,9 @@ from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.tiling import Tiling, ceil_div, fills_the_card, may_leave_whole
-from autotune_kernels.device.balancing import Shares
 from autotune_kernels.device.combining_pieces import CHANNELS, FEW_PIECES, MANY_ROWS, combine_pieces
+from autotune_kernels.device.pieces import Shares
+from autotune_kernels.device.slots import NO_SLOT
 from autotune_kernels.op import Config, Launch, Scratch
 from autotune_kernels.targets import Target
 
@@ -31,19 +32,22 @@ def launches(
 ) -> list[Launch]:
     """`kernel` is the balanced form of `even`'s."""
     slots, dependent_launch = tiling.slots, even.arguments["SPEC"].dependent_launch
-    piece_rows = problem.q_len * problem.heads
-    all_rows = (problem.batch + slots) * piece_rows
+    jobs, all_rows = problem.kv_heads * tiling.row_tiles, (problem.batch + slots) * problem.q_len * problem.heads
+    may_merge = _may_merge(problem, config)
     shares = Shares(
         Scratch(all_rows * problem.v_head_dim, torch.float32),
         Scratch(all_rows, torch.float32),
         Scratch(2 * problem.batch, torch.int32),
+        Scratch(problem.batch * jobs, torch.int64) if may_merge else None,
     )
     as_a_window = {"left_bounded": True, "right_bounded": True, "may_split": False, "dependent_launch": False}
     spec = dataclasses.replace(even.arguments["SPEC"], balanced=True, **as_a_window)
     left, right = problem.reach
     outputs = operands.outputs(problem, call, None)
-    publishing_slot = _publishing_slot(problem, config, tiling, target)
-    grid = (problem.kv_heads * tiling.row_tiles, max(tiling.launched_slots, publishing_slot + 1))
+    # A second kernel merges sooner than one program does, but costs time even where there is nothing to merge.
+    merges = may_merge and tiling.stays_whole
+    publishing_slot = NO_SLOT.value if merges else _publishing_slot(problem, config, tiling, jobs, target)
+    grid = (jobs, max(tiling.launched_slots, publishing_slot + 1))
     attending = {
         **even.arguments,
         "outputs": outputs,
@@ -60,34 +64,37 @@ def launches(
         "SPEC": spec,
         "DEPENDENT_LAUNCH": dependent_launch,
     }
-    is_large = problem.batch * piece_rows > _MOST_ROWS_ONE_BY_ONE and slots <= FEW_PIECES.value * problem.batch
-    rows_each = MANY_ROWS.value if is_large else 1
-    combining = {
-        "shares": shares,
-        "outputs": outputs,
-        "cu_seqlens_q": call.cu_seqlens_q,
-        "q_len": problem.q_len,
+    attend = Launch(kernel, grid, {name: attending[name] for name in kernel.arg_names}, even.options)
+    return [attend] if merges else [attend, _combine(problem, config, attending, options)]
+
+
+def _may_merge(problem: AttentionProblem, config: Config) -> bool:
+    """Whether the binary has the code for it. Other decodes always divide their sequences."""
+    return may_leave_whole(problem, config)
+
+
+def _combine(problem: AttentionProblem, config: Config, attending: dict[str, Any], options: dict[str, bool]) -> Launch:
+    piece_rows = problem.q_len * problem.heads
+    has_few_pieces = attending["slots"] <= FEW_PIECES.value * problem.batch
+    rows_each = MANY_ROWS.value if problem.batch * piece_rows > _MOST_ROWS_ONE_BY_ONE and has_few_pieces else 1
+    arguments = {
+        **{name: attending[name] for name in ("shares", "outputs", "q_len", "DEPENDENT_LAUNCH")},
+        "cu_seqlens_q": attending["lengths"].cu_seqlens_q,
         "head_count": problem.heads,
         "rows_each": rows_each,
         "admits_early": int(fills_the_card(config)),
         "DIM": problem.v_head_dim,
-        "DEPENDENT_LAUNCH": dependent_launch,
     }
-    combining_grid = (problem.batch * ceil_div(piece_rows, rows_each), ceil_div(problem.v_head_dim, CHANNELS.value))
-    return [
-        Launch(kernel, grid, {name: attending[name] for name in kernel.arg_names}, even.options),
-        Launch(combine_pieces, combining_grid, combining, {**options, "num_warps": 1}),
-    ]
+    grid = (problem.batch * ceil_div(piece_rows, rows_each), ceil_div(problem.v_head_dim, CHANNELS.value))
+    return Launch(combine_pieces, grid, arguments, {**options, "num_warps": 1})
 
 
-def _publishing_slot(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target) -> int:
-    """Publishing takes microseconds, so a slot with a whole sequence would end last. A single wave gets one with none.
+def _publishing_slot(problem: AttentionProblem, config: Config, tiling: Tiling, jobs: int, target: Target) -> int:
+    """Publishing takes microseconds, so a 16-bit decode gives it a slot with no keys, if that crowds no other.
 
-    Otherwise it is the first wave's last slot, which is the shortest where sequences are divided.
+    Otherwise it is the last slot, which is the shortest.
     """
-    jobs = problem.kv_heads * tiling.row_tiles
     busy = tiling.slots * jobs
     room = ceil_div(busy, target.multiprocessors) * target.multiprocessors
     busy_stay_even = busy + jobs <= room or busy <= _DEALT_IN_TURN * room
-    has_own = may_leave_whole(problem, config) and tiling.launched_slots == tiling.slots and busy_stay_even
-    return tiling.slots if has_own else tiling.slots - 1
+    return tiling.slots if may_leave_whole(problem, config) and busy_stay_even else tiling.slots - 1

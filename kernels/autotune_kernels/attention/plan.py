@@ -25,9 +25,9 @@ from autotune_kernels.attention.tiling import (
     split_widths,
     staged_tokens,
 )
-from autotune_kernels.device import results
 from autotune_kernels.device.arguments import AttentionSpec, Cache, CacheSpec, Outputs
 from autotune_kernels.device.balancing import balanced_tiled_attention
+from autotune_kernels.device.combining_splits import FEW_SPLITS, FEW_SPLITS_TILE, MANY_SPLITS_TILE, combine_splits
 from autotune_kernels.device.numerics import INTERPRETED
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
@@ -244,7 +244,7 @@ def _staging_arguments(problem: AttentionProblem, call: AttentionCall, tiling: T
 def _combine(
     problem: AttentionProblem, outputs: Outputs, rows: int, batch_tokens: int, splits: int, options: dict[str, bool]
 ) -> Launch:
-    tile = results.FEW_SPLITS_TILE if splits <= results.FEW_SPLITS.value else results.MANY_SPLITS_TILE
+    tile = FEW_SPLITS_TILE if splits <= FEW_SPLITS.value else MANY_SPLITS_TILE
     rows_each, _, channels_each = tile.value
     arguments = {
         "outputs": outputs,
@@ -256,4 +256,4 @@ def _combine(
         "DEPENDENT_LAUNCH": bool(options),
     }
     grid = (ceil_div(rows, rows_each), ceil_div(problem.v_head_dim, channels_each))
-    return Launch(results.combine_splits, grid, arguments, options)
+    return Launch(combine_splits, grid, arguments, options)

@@ -10,6 +10,7 @@ from autotune_kernels.targets import Target
 
 TILED, HOPPER, TRANSPOSED, HOPPER_TRANSPOSED = "tiled", "hopper", "transposed", "hopper_transposed"
 MAX_SPLITS = 256
+SPLITS_COMBINED_AT_ONCE = 64
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
 STAGING_TILE = 32
@@ -83,8 +84,11 @@ def transposed_buffer_bytes(problem: AttentionProblem, config: Config) -> int:
 
 
 def fills_the_card(config: Config) -> bool:
-    """Whether a decode is known to ask for as many programs as each multiprocessor has room for."""
-    return bool(config["variant"] == TRANSPOSED and config["splits_per_sm"] >= WARPS_TO_FILL)
+    """Whether a decode is known to ask for as many programs as each multiprocessor has room for, at 255 registers.
+
+    Twelve at 168 fill it too, but lose up to 15% on an H100 if the next kernel is let in early.
+    """
+    return bool(config["variant"] == TRANSPOSED and config["splits_per_sm"] % WARPS_TO_FILL == 0)
 
 
 def register_limit(problem: AttentionProblem, config: Config) -> int | None:
@@ -182,7 +186,8 @@ class Tiling:
         if config["splits_per_sm"] and _runs_in_waves(problem, config):
             job_cost = problem.keys_read / fewest_keys
             wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
-        splits = max(min(num_splits or wanted, ceil_div(problem.keys_read, config["block_n"]), MAX_SPLITS), 1)
+        tiles = ceil_div(problem.keys_read, config["block_n"])
+        splits = max(min(num_splits or _without_a_short_last_turn(wanted, tiles), tiles, MAX_SPLITS), 1)
         slots = Slots(0, 0, ALWAYS_DIVIDE, splits == 1)
         if not num_splits and may_balance(problem, config):
             most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
@@ -210,6 +215,13 @@ def may_balance(problem: AttentionProblem, config: Config) -> bool:
 def may_leave_whole(problem: AttentionProblem, config: Config) -> bool:
     """Whether a decode can keep up with memory on fewer programs. One that dequantizes needs them all."""
     return bool(config["variant"] == TRANSPOSED and not problem.is_quantized)
+
+
+def _without_a_short_last_turn(splits: int, tiles: int) -> int:
+    """A turn of combining takes about 1 µs. A few splits are not worth one, unless they shorten the longest."""
+    left_over = splits % SPLITS_COMBINED_AT_ONCE
+    are_spare = 32 * left_over <= splits and ceil_div(tiles, splits - left_over) == ceil_div(tiles, splits)
+    return splits - left_over if are_spare else splits
 
 
 def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:

@@ -8,6 +8,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
     FEWEST_KEYS_TO_BALANCE,
     HOPPER_TRANSPOSED,
+    SPLITS_COMBINED_AT_ONCE,
     TRANSPOSED,
     WARPS_TO_FILL,
     Tiling,
@@ -38,7 +39,6 @@ CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "splits_per_sm": (0, 1, 2, 4),
     },
 }
-_SPLITS_COMBINED_AT_ONCE = 64
 _FEWEST_ONE_WARP_PROGRAMS = WARPS_TO_FILL // 2
 _FEWEST_KEYS_FOR_SMALL_TILES = 256
 """In a small 16-bit batch. Below this the default is `tiled`, whose longer tiles make fewer splits."""
@@ -82,7 +82,7 @@ def defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
 
 def _one_warp_defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     kv_heads = problem.batch * problem.kv_heads
-    needs_many_splits = kv_heads * _SPLITS_COMBINED_AT_ONCE < WARPS_TO_FILL * target.multiprocessors
+    needs_many_splits = kv_heads * SPLITS_COMBINED_AT_ONCE < WARPS_TO_FILL * target.multiprocessors
     if needs_many_splits or _keys_per_multiprocessor(problem, target) < 32 * WARPS_TO_FILL:
         return
     # A large batch that is not balanced needs more programs, for them to end together.
@@ -107,7 +107,6 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
     keys = 64 if channels == 128 else 32
     small_tiles = _config(TRANSPOSED, block_m, keys, 2, 2, False, 2)
     large_tiles = _config(TRANSPOSED, block_m, 2 * keys, 4, 2, False, 2)
-    three_lean = _config(TRANSPOSED, block_m, 2 * keys, 2, 1, False, 3)
     unsplit_programs = problem.batch * problem.kv_heads
     on_fullest = ceil_div(unsplit_programs, target.multiprocessors)
     if not is_balanced:
@@ -121,7 +120,11 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
         yield large_tiles if are_enough and Tiling.of(problem, large_tiles, target).stays_whole else small_tiles
     elif channels == 128 and on_fullest in (3, 4) and not problem.page_size:
         # With two stages, whole sequences on the fuller multiprocessors fall behind. Fewer slots make fewer pieces.
-        yield three_lean if on_fullest == 3 and Tiling.of(problem, three_lean, target).stays_whole else small_tiles
+        four_short = _config(TRANSPOSED, block_m, keys, 2, 1, False, 4)
+        three_long = _config(TRANSPOSED, block_m, 2 * keys, 2, 1, False, 3)
+        are_few = unsplit_programs < 2.5 * target.multiprocessors  # so each needs more loads under way
+        lean = [three_long] if are_few else [four_short, three_long]
+        yield next((config for config in lean if Tiling.of(problem, config, target).stays_whole), small_tiles)
     elif channels == 128 or (block_m == 16 and not problem.page_size):
         yield small_tiles | {"splits_per_sm": 4}  # with more warps, repeating the softmax would be the limit
     else:

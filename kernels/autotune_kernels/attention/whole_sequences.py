@@ -18,6 +18,8 @@ FEWEST_BUSY = 0.6
 """Of the multiprocessors, however slow the memory."""
 _FEWEST_BUSY_IN_ONE_STAGE = 0.75
 """Such a program loads less while it multiplies."""
+_LOADING_IN_ONE_STAGE = 2 / 3
+"""Of its tile, on average."""
 _LOAD_SECONDS = 1.35e-6
 """To keep the memory busy, loads must be under way for all that it can deliver in this time."""
 _ASSUMED_BANDWIDTH = 36.4e9
@@ -95,6 +97,7 @@ def _idle_share(busy_slots: int, programs: Programs) -> float:
     fewest = card * (_FEWEST_BUSY_IN_ONE_STAGE if programs.stages == 1 else FEWEST_BUSY)
     enough = max(fewest, bandwidth * _LOAD_SECONDS / min(bytes_under_way, _MULTIPROCESSOR_BYTES))
     missing = max(enough - busy, 0) / (programs.slots * programs.in_a_slot)
-    fall_behind = busy > card * max(_MULTIPROCESSOR_BYTES // bytes_under_way, 1)
+    mean_under_way = bytes_under_way * (_LOADING_IN_ONE_STAGE if programs.stages == 1 else 1)
+    fall_behind = busy > card * max(_MULTIPROCESSOR_BYTES // int(mean_under_way), 1)
     vacant = -busy % card / card if fall_behind else 0
     return missing + _UNEVEN_ROUND * vacant

@@ -67,6 +67,8 @@ class PieceOutputs(NamedTuple):
     whole: Any
     part: Any
     is_whole: Any
+    admits_next: Any
+    """Whether the next kernel may come in once the keys are read. None if it never does so here."""
     end: Any = None
 
 

@@ -5,10 +5,18 @@ from triton.experimental.gluon import language as gl
 
 from autotune_kernels.attention.whole_sequences import Tradeoff
 from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
-from autotune_kernels.device.balancing import Shares, attend_to_slot
-from autotune_kernels.device.prefetching import prefetch_first_sequence
+from autotune_kernels.device.balancing import attend_to_slot
+from autotune_kernels.device.pieces import Shares
+from autotune_kernels.device.prefetching import is_prefetching_warp, prefetch_first_sequence
 from autotune_kernels.device.slots import LANES, BatchSizes
 from autotune_kernels.device.transposed import transposed_attention
+
+
+@gluon.constexpr_function
+def merging_layout(rows: int, warps: int) -> gl.BlockedLayout:
+    """Each row has its own threads, so that a thread works out one row's weights."""
+    warp_rows = rows // warps
+    return gl.BlockedLayout([1, 4], [warp_rows, 32 // warp_rows], [warps, 1], [1, 0])
 
 
 @gluon.jit(do_not_specialize=[*BatchSizes._fields, "prefetching_slots"])
@@ -48,10 +56,12 @@ def balanced_transposed_attention(
         publishing_slot,
     )  # fmt: skip
     lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    MERGING: gl.constexpr = merging_layout(BLOCK_M, gl.num_warps())
+    rows, channels = gl.arange(0, BLOCK_M, gl.SliceLayout(1, MERGING)), gl.arange(0, V.dim, gl.SliceLayout(0, MERGING))
     if tradeoff is not None:
-        if gl.program_id(1) < prefetching_slots:
+        if (gl.program_id(1) < prefetching_slots) & is_prefetching_warp():
             prefetch_first_sequence(lanes, q, k, v, lengths, sizes, BLOCK_M, K, V, SPEC)
     attend_to_slot(
-        transposed_attention, lanes, q, k, v, outputs, shares, lengths, terms, softmax_scale, tradeoff, sizes,
-        BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
+        transposed_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths, terms, softmax_scale, tradeoff,
+        sizes, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

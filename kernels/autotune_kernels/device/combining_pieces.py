@@ -7,10 +7,9 @@ import triton.language as tl
 
 from autotune_kernels.device.addressing import admit_next_kernel, await_earlier_kernels, divide
 from autotune_kernels.device.arguments import Outputs
-from autotune_kernels.device.balancing import Shares
-from autotune_kernels.device.numerics import LOG2_E, LOWEST
+from autotune_kernels.device.numerics import LOWEST
+from autotune_kernels.device.pieces import Shares, weigh_pieces
 from autotune_kernels.device.results import store_finished
-from autotune_kernels.device.softmax import softmax_step
 
 CHANNELS = tl.constexpr(128)
 """For each program, which is one warp."""
@@ -30,13 +29,6 @@ class Merging(NamedTuple):
     first_token: Any
     head_count: Any
     end_row: Any
-
-
-@triton.jit
-def weigh_pieces(lse: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
-    """A step of a softmax in which a piece stands for a key, and its log-sum-exp for the score."""
-    scores = tl.where(lse == float("inf"), float("-inf"), lse)  # +inf: the row sees no key in this piece
-    return softmax_step(scores, tl.full(row_max.shape, LOG2_E, tl.float32), row_max, row_sum)
 
 
 @triton.jit
@@ -79,12 +71,12 @@ def merge_row(
     for first in tl.range(0, merging.pieces, PIECES, num_stages=1):
         pieces = first + tl.arange(0, PIECES)
         places = rows[:, None] + ((merging.first_piece + pieces) * merging.piece_rows)[None, :]
-        present = (rows < merging.end_row)[:, None] & (pieces < merging.pieces)[None, :]
+        present = (pieces < merging.pieces)[None, :]
         values = tl.load(
             shares.partials + places[:, :, None] * DIM + channels, present[:, :, None] & (channels < DIM), 0.0
         )
         lse = tl.load(shares.lse + places, present, float("inf"))
-        weights, shrink, row_max, row_sum = weigh_pieces(lse, row_max, row_sum)
+        weights, shrink, row_max, row_sum = weigh_pieces(lse, rows, row_max, row_sum)
         total = total * shrink[:, None] + tl.sum(values * weights[:, :, None], 1)
     store_merged(outputs, merging, (total,), row_max, row_sum, rows, DIM, DEPENDENT_LAUNCH)
 
@@ -112,7 +104,7 @@ def merge_many_rows(
             places = (merging.first_piece + first + step) * merging.piece_rows + rows[:, None]
             present = (rows < merging.end_row)[:, None] & (first + step < merging.pieces)
             lse = tl.load(shares.lse + places, present, float("inf"))
-            weights, shrink, row_max, row_sum = weigh_pieces(lse, row_max, row_sum)
+            weights, shrink, row_max, row_sum = weigh_pieces(lse, rows, row_max, row_sum)
             pointers, earlier, strips = shares.partials + places * DIM + channels, strips, ()
             for strip in tl.static_range(STRIPS):
                 values = tl.load(pointers + strip * WIDTH, present & (channels < DIM - strip * WIDTH), 0.0)

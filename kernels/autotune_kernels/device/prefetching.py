@@ -18,13 +18,21 @@ LINE_CHANNELS, LINE_LENGTHS = gl.constexpr(64), gl.constexpr(32)
 
 @gluon.constexpr_function
 def lines_layout(dim: int, warps: int) -> gl.BlockedLayout:
+    """Every warp has all the lines, so that one can ask for them alone."""
     lines = dim // LINE_CHANNELS.value
-    return gl.BlockedLayout([1, 1], [32 // lines, lines], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, 1], [32 // lines, lines], [1, warps], [1, 0])
 
 
 @gluon.jit
 def prefetch(pointers: gl.tensor) -> None:
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def is_prefetching_warp() -> gl.tensor:
+    """The last one. The others go ahead and ask for the lengths, which would otherwise queue behind the keys."""
+    thread = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1)
+    return thread >= 32 * (gl.num_warps() - 1)
 
 
 @gluon.jit
@@ -42,7 +50,7 @@ def prefetch_rows(tensor: Strided, batch: gl.tensor, tokens: gl.tensor, heads: g
 def prefetch_first_keys(
     cache: Cache, batch: gl.tensor, kv_head: gl.tensor, seqlen: gl.tensor, DIM: gl.constexpr
 ) -> None:
-    # No fewer lines than threads, or two would ask for the same one.
+    # At least a line for each thread, since larger programs are fewer.
     ROWS: gl.constexpr = max(KEYS, 32 * gl.num_warps() * LINE_CHANNELS // DIM)
     prefetch_rows(cache.rows, batch, gl.minimum(row_numbers(ROWS, DIM), seqlen - 1), kv_head, DIM)
 
@@ -62,7 +70,7 @@ def prefetch_first_sequence(
 ) -> None:
     """As much of the start of this slot's first sequence as can be found without a load. It has one tile of rows."""
     kv_head, batch = gl.program_id(0), gl.program_id(1) * sizes.laps
-    # First, or the lengths would queue behind the keys. And by one program, since requests for one line take turns.
+    # By one program, since requests for one line take turns.
     if lengths.seqused_k is not None:
         if kv_head + batch == 0:
             prefetch(lengths.seqused_k + gl.minimum(lanes * LINE_LENGTHS, sizes.batch_size - 1))

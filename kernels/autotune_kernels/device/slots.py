@@ -17,6 +17,7 @@ from autotune_kernels.device.arguments import Lengths, Sequence
 LANES = tl.constexpr(32)
 """Sequences that are looked at together. Within one warp, their sums need no barrier."""
 START_TILES = tl.constexpr(whole_sequences.START_TILES)
+NO_SLOT = tl.constexpr(-1)
 EXPOSED_LEAD = tl.constexpr(1 / 3)
 """Of the longest sequence's lead over the mean. It speeds up as the others end, and leave it the memory."""
 
@@ -38,7 +39,7 @@ class BatchSizes(NamedTuple):
     laps: Any
     """The sequences that a slot takes, if it takes them whole."""
     publishing_slot: Any
-    """Its first program tells `combine_pieces` where the pieces are."""
+    """Its first program tells `combine_pieces` where the pieces are. NO_SLOT where they merge themselves."""
 
 
 class Slot(NamedTuple):
@@ -113,6 +114,13 @@ def locate_slot(
 
 
 @triton.jit
+def slots_of(start: tl.tensor, tiles: tl.tensor, slot_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first slot of a sequence whose tiles lie from `start` on, and how many pieces it has."""
+    first_slot = divide(start, slot_tiles)[0]
+    return first_slot, divide(start + tiles - 1, slot_tiles)[0] + 1 - first_slot
+
+
+@triton.jit
 def store_places(
     places: tl.tensor,
     slot_tiles: tl.tensor,
@@ -127,8 +135,7 @@ def store_places(
     for first in tl.range(0, sizes.batch_size, LANES, num_stages=1):
         batches = first + lanes
         spans = spans_of(batches, lengths, sizes, BLOCK_N, SPEC)
-        ends = start + tl.cumsum(spans, 0)
-        first_slots, last_slots = divide(ends - spans, slot_tiles)[0], divide(ends - START_TILES - 1, slot_tiles)[0]
+        first_slots, pieces = slots_of(start + tl.cumsum(spans, 0) - spans, spans - START_TILES, slot_tiles)
         tl.store(places + 2 * batches, batches + first_slots, spans > 0)
-        tl.store(places + 2 * batches + 1, last_slots + 1 - first_slots, spans > 0)
+        tl.store(places + 2 * batches + 1, pieces, spans > 0)
         start += tl.sum(spans, 0)

@@ -1,0 +1,40 @@
+"""Tiles and problems for the tests of balanced decodes."""
+
+import dataclasses
+
+import torch
+
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.launching import run_plan
+
+TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
+TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "warps": 1, "stages": 2}
+SEVERAL_WARPS = TRANSPOSED | {"block_n": 64, "warps": 4}
+CASES = {
+    "one token": {"dtype": "fp16"},
+    "causal tokens, sinks": {"q_len": 5, "sinks": True, "v_head_dim": 256},
+    "packed, pages": {"q_len": 3, "varlen": True, "page_size": 16},
+    "two-sided window, alibi": {"q_len": 16, "causal": False, "window": [130, 2], "bias": "alibi", "heads": 1},
+    "pages, window": {"page_size": 32, "window": [111, 0]},
+    "packed, full": {"q_len": 4, "varlen": True, "causal": False},
+}
+
+
+def config_of(tile, splits_per_sm=3):
+    return tile | {"staged": False, "splits_per_sm": splits_per_sm}
+
+
+def kernel_names(problem, config, call, target):
+    return [launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, call, target)]
+
+
+def run_with_shares(attend, **tensors):
+    """With these in place of its scratch."""
+    shares = attend.arguments["shares"]._replace(**tensors)
+    run_plan([dataclasses.replace(attend, arguments=attend.arguments | {"shares": shares})])
+
+
+def divides_some(attend):
+    lse = torch.full((attend.arguments["shares"].lse.numel,), torch.nan, device=attend.arguments["q"].data.device)
+    run_with_shares(attend, lse=lse)
+    return not lse.isnan().all()
