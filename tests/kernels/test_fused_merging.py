@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 import autotune
+from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention import balanced_plan, tiling
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -29,10 +30,10 @@ GARBAGE = [0, -1, 1, 2**63 - 1, -(2**63), MARK.value - 1, MARK.value + 2**20]
 @pytest.fixture
 def always_merging(monkeypatch):
     """The host expects whole sequences and the device divides them. In `tiled` too, which the interpreter can run."""
-    slots_of = tiling._slots
+    planned = tiling._slots
     monkeypatch.setattr(balanced_plan, "_may_merge", lambda problem, config: True)
     monkeypatch.setattr(
-        tiling, "_slots", lambda *sizes: slots_of(*sizes)._replace(tradeoff=ALWAYS_DIVIDE, stay_whole=True)
+        tiling, "_slots", lambda *sizes: planned(*sizes)._replace(tradeoff=ALWAYS_DIVIDE, stay_whole=True)
     )
 
 
@@ -103,19 +104,22 @@ def test_just_one_piece_is_the_last_whenever_they_look_at_the_counter(device, ga
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:autotune skips")
 def test_graphs_on_two_streams_merge_the_same_bits_at_each_replay():
+    if gpu_of(torch.device("cuda", 0)).target.capability != 90:
+        pytest.skip("only Hopper's default merges its own pieces")
     batch, seqlen = 32, 2048
-    q, (k, v) = randn(batch, 1, 32, 128, device="cuda"), randn(2, batch, seqlen, 8, 128, device="cuda")
+    # Each call has its own queries. Otherwise a merge that came too soon would find the right partials of the last.
+    queries, (k, v) = randn(8, batch, 1, 32, 128, device="cuda"), randn(2, batch, seqlen, 8, 128, device="cuda")
     runs = []
     for longest in (0, batch - 1):
         ends = [seqlen if index == longest else 9 * index for index in range(batch)]
         lengths, graph = int32(ends, "cuda"), torch.cuda.CUDAGraph()
-        first = autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+        firsts = [autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths) for q in queries]
         for index, end in enumerate(ends):
             own = slice(index, index + 1)
-            assert_attention(first[own], q[own], k[own, :end], v[own, :end])
+            assert_attention(firsts[-1][own], queries[-1, own], k[own, :end], v[own, :end])
         with torch.cuda.graph(graph):  # back to back, these share their scratch
-            outs = [autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths) for _ in range(8)]
-        runs.append((torch.cuda.Stream(), graph, lengths, first, outs))
+            outs = [autotune.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths) for q in queries]
+        runs.append((torch.cuda.Stream(), graph, lengths, firsts, outs))
     for _ in range(50):
         torch.cuda.synchronize()
         for stream, graph, _, _, outs in runs:
@@ -124,4 +128,4 @@ def test_graphs_on_two_streams_merge_the_same_bits_at_each_replay():
                     out.fill_(torch.nan)
                 graph.replay()
         torch.cuda.synchronize()
-        assert all(torch.equal(out, first) for *_, first, outs in runs for out in outs)
+        assert all(torch.equal(torch.stack(outs), torch.stack(firsts)) for *_, firsts, outs in runs)

@@ -16,7 +16,7 @@ from autotune_kernels.device.results import store_finished
 from autotune_kernels.device.slots import BatchSizes
 
 MARK = tl.constexpr(0x7FF5_FFA3_7F9B_0000)
-"""No tensor of numbers holds this: as any float type of 16 bits or more, it has a NaN that no arithmetic makes."""
+"""No tensor of floats of 16 bits or more holds this, since it has a NaN that no arithmetic makes."""
 PIECES_AT_ONCE = tl.constexpr(4)
 
 
@@ -29,9 +29,9 @@ def counter_of(shares: Shares, batch: tl.tensor) -> tl.tensor:
 def is_last_to_arrive(counter: tl.tensor, counted_earlier: tl.tensor, pieces: tl.tensor) -> tl.tensor:
     """Publishes this program's stores. `counted_earlier` was in the counter at any time since the kernel's wait."""
     has_begun = (counted_earlier >= MARK) & (counted_earlier < pieces.to(tl.int64) + MARK)
-    # This fails, harmlessly, if another piece has begun the count.
+    # This fails, harmlessly, if another piece has begun the count, which is never 0 before this one has arrived.
     tl.atomic_cas(counter, tl.where(has_begun, 0, counted_earlier), counted_earlier * 0 + MARK, "relaxed")
-    tl.debug_barrier()
+    tl.debug_barrier()  # so that one thread's release covers all the warps' stores
     is_last = tl.atomic_add(counter, 1, sem="acq_rel") - MARK == pieces - 1
     tl.store(counter, 0, is_last)
     return is_last
