@@ -14,7 +14,7 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import Tiling
 from autotune_kernels.attention.whole_sequences import Tradeoff
-from autotune_kernels.device.slots import LANES, BatchSizes, locate_slot
+from autotune_kernels.device.slots import LANES, LENGTHS_IN_A_LANE, BatchSizes, locate_slot
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
@@ -55,7 +55,8 @@ def test_the_longest_default_tile_and_large_pages(with_lengths, small_card, page
 
 
 def test_more_sequences_than_are_looked_at_at_once(with_lengths, small_card):
-    problem, call = with_lengths([*[3] * 127, 40, 17, 70], head_dim=16, heads=1)
+    at_once = LENGTHS_IN_A_LANE.value * LANES.value
+    problem, call = with_lengths([*[3] * (at_once - 1), 40, 17, 70], head_dim=16, heads=1)
     assert_solves(problem, config_of(TILED | {"block_n": 16}, 32), call, small_card, repeats=1)
 
 

@@ -16,6 +16,8 @@ from autotune_kernels.device.arguments import Lengths, Sequence
 
 LANES = tl.constexpr(32)
 """Sequences that are looked at together. Within one warp, their sums need no barrier."""
+LENGTHS_IN_A_LANE = tl.constexpr(8)
+"""Loaded in one turn, since each turn waits for the memory before any key is asked for."""
 START_TILES = tl.constexpr(whole_sequences.START_TILES)
 NO_SLOT = tl.constexpr(-1)
 EXPOSED_LEAD = tl.constexpr(1 / 3)
@@ -85,9 +87,9 @@ def locate_slot(
 ) -> Slot:
     """With no `tradeoff`, slots never take whole sequences on purpose."""
     totals, longests = lanes * 0, lanes * 0
-    for first in tl.range(0, sizes.batch_size, 4 * LANES, num_stages=1):
-        for quarter in tl.static_range(4):  # their loads overlap
-            each = spans_of(first + quarter * LANES + lanes, lengths, sizes, BLOCK_N, SPEC)
+    for first in tl.range(0, sizes.batch_size, LENGTHS_IN_A_LANE * LANES, num_stages=1):
+        for step in tl.static_range(LENGTHS_IN_A_LANE):  # their loads overlap
+            each = spans_of(first + step * LANES + lanes, lengths, sizes, BLOCK_N, SPEC)
             totals, longests = totals + each, tl.maximum(longests, each)
     total, slot = tl.sum(totals, 0), tl.program_id(1)
     stay_whole = False
