@@ -76,7 +76,8 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     transposed, tiled, *_ = ATTENTION.default_configs(problem, target)
     under_way = transposed["splits_per_sm"] * transposed_buffer_bytes(problem, transposed)
-    if batch == 2 and problem.head_dim <= 128 and not problem.page_size:  # divided in small tiles
+    is_divided_in_small_tiles = (batch, problem.head_dim) in ((2, 64), (2, 128), (1000, 64)) and not problem.page_size
+    if is_divided_in_small_tiles:
         assert under_way == 64 * 1024
     else:
         assert 128 * 1024 <= under_way < target.shared_memory
@@ -137,6 +138,9 @@ def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whol
         (49, {}, 1, 4),
         (66, {}, 1, 4),
         (67, {}, 2, 4),
+        (140, {}, 2, 2),
+        (140, {"heads": 128}, 2, 4),
+        (140, {"page_size": 16}, 2, 4),
         (36, {"seqlen": 7001}, 1, 3),
         (36, {"page_size": 16}, 2, 4),
     ],
@@ -173,6 +177,13 @@ def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
     assert (tiling.launched_slots, tiling.stays_whole) == (launched, True)
     assert tiling.programs == 2 * target.multiprocessors
+
+
+@pytest.mark.parametrize(("programs", "launched"), [(2, 33), (4, 140)])
+def test_few_small_programs_divide_a_large_batch_in_one_wave(programs, launched):
+    problem, target = decode_of(140, head_dim=64), KNOWN_TARGETS["sm90"]
+    tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0] | {"splits_per_sm": programs}, target)
+    assert (tiling.launched_slots, tiling.stays_whole) == (launched, launched == problem.batch)
 
 
 @pytest.mark.parametrize(

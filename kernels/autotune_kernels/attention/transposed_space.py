@@ -106,6 +106,7 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
         return
     keys = 64 if channels == 128 else 32
     small_tiles = _config(TRANSPOSED, block_m, keys, 2, 2, False, 2)
+    four_small = small_tiles | {"splits_per_sm": 4}
     large_tiles = _config(TRANSPOSED, block_m, 2 * keys, 4, 2, False, 2)
     unsplit_programs = problem.batch * problem.kv_heads
     on_fullest = ceil_div(unsplit_programs, target.multiprocessors)
@@ -125,8 +126,12 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
         are_few = unsplit_programs < 2.5 * target.multiprocessors  # so each needs more loads under way
         lean = [three_long] if are_few else [four_short, three_long]
         yield next((config for config in lean if Tiling.of(problem, config, target).stays_whole), small_tiles)
+    elif channels == 128 and block_m == 8 and not problem.page_size:
+        # Whole sequences would end in a wave too thin for the memory. Half as many programs divide them.
+        tiling = Tiling.of(problem, four_small, target)
+        yield small_tiles if tiling.launched_slots > tiling.slots else four_small
     elif channels == 128 or (block_m == 16 and not problem.page_size):
-        yield small_tiles | {"splits_per_sm": 4}  # with more warps, repeating the softmax would be the limit
+        yield four_small  # with more warps, repeating the softmax would be the limit
     else:
         yield large_tiles if block_m == 16 else one_stage
 

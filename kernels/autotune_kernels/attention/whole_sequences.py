@@ -77,6 +77,8 @@ def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
         left_over >= _LEAST_SECOND_WAVE * programs.slots and _idle_share(left_over, programs) * span <= dividing_tiles
     )
     takes_waves = fills_second_wave or batch > _MOST_LAPS * programs.slots
+    if takes_waves and _are_few_and_small(programs):
+        return Slots(programs.slots, programs.slots, ALWAYS_DIVIDE, False)
     most_slots = min(programs.slots * _MOST_WHOLE_WAVES, MOST_SLOTS) if takes_waves else programs.slots
     laps = -(-batch // most_slots)
     busy_slots = -(-batch // laps)
@@ -88,6 +90,13 @@ def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
         return Slots(busy_slots, busy_slots, Tradeoff(idle_share, spare_tiles), True)
     idle_share += _EMPTY_SLOTS * (1 - busy_slots / programs.slots)
     return Slots(programs.slots, programs.slots, Tradeoff(idle_share, spare_tiles), False)
+
+
+def _are_few_and_small(programs: Programs) -> bool:
+    """Such programs keep the memory busy only while all of them run, which in a last wave they do not."""
+    bytes_under_way = programs.stages * programs.tile_bytes
+    are_few = programs.slots * programs.in_a_slot <= 2 * programs.target.multiprocessors
+    return are_few and 2 * bytes_under_way <= _MULTIPROCESSOR_BYTES
 
 
 def _idle_share(busy_slots: int, programs: Programs) -> float:
