@@ -141,6 +141,7 @@ def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whol
         (140, {}, 2, 2),
         (140, {"heads": 128}, 2, 4),
         (140, {"page_size": 16}, 2, 4),
+        (140, {"heads": 56, "kv_heads": 56}, 2, 4),
         (36, {"seqlen": 7001}, 1, 3),
         (36, {"page_size": 16}, 2, 4),
     ],

@@ -129,7 +129,8 @@ def _16_bit_defaults(problem: AttentionProblem, target: Target) -> Iterator[Conf
     elif channels == 128 and block_m == 8 and not problem.page_size:
         # Whole sequences would end in a wave too thin for the memory. Half as many programs divide them.
         tiling = Tiling.of(problem, four_small, target)
-        yield small_tiles if tiling.launched_slots > tiling.slots else four_small
+        takes_waves = tiling.launched_slots > tiling.slots
+        yield small_tiles if takes_waves and not Tiling.of(problem, small_tiles, target).stays_whole else four_small
     elif channels == 128 or (block_m == 16 and not problem.page_size):
         yield four_small  # with more warps, repeating the softmax would be the limit
     else:

@@ -34,6 +34,8 @@ _LEAST_SECOND_WAVE = 1 / 3
 """Of the first. A smaller one loses to dividing, even if it has enough loads under way."""
 _MOST_LAPS = 2
 """Of a single wave. Over more, its programs drift far apart; with fewer, a short second wave would idle the memory."""
+_FEW_PROGRAMS = 2
+"""For each multiprocessor."""
 _MOST_WHOLE_WAVES = 16
 """With fewer, slots are long, and so is a last wave of just a few. But even an idle program reads all the lengths."""
 
@@ -95,8 +97,8 @@ def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
 def _are_few_and_small(programs: Programs) -> bool:
     """Such programs keep the memory busy only while all of them run, which in a last wave they do not."""
     bytes_under_way = programs.stages * programs.tile_bytes
-    are_few = programs.slots * programs.in_a_slot <= 2 * programs.target.multiprocessors
-    return are_few and 2 * bytes_under_way <= _MULTIPROCESSOR_BYTES
+    are_few = programs.slots * programs.in_a_slot <= _FEW_PROGRAMS * programs.target.multiprocessors
+    return are_few and _FEW_PROGRAMS * bytes_under_way <= _MULTIPROCESSOR_BYTES
 
 
 def _idle_share(busy_slots: int, programs: Programs) -> float:
