@@ -66,15 +66,16 @@ def test_a_decode_finds_its_default_compiled_at_other_batch_sizes(warmed_batch, 
     ("multiprocessors", "kv_heads", "seqlen"),
     [(132, 8, 512), (132, 8, 1400), (132, 8, 9000), (132, 40, 2048), (114, 8, 1800), (132, 96, 1500)],
 )
-@pytest.mark.parametrize(("head_dim", "group", "bandwidth"), [(128, 1, 0), (64, 4, 3350e9), (128, 16, 2000e9)])
+@pytest.mark.parametrize(
+    ("head_dim", "group", "bandwidth"), [(128, 1, 0), (64, 4, 3350e9), (128, 16, 2000e9), (64, 12, 4814e9)]
+)
 def test_a_decode_is_compiled_for_every_batch(multiprocessors, kv_heads, seqlen, head_dim, group, bandwidth):
     target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors, memory_bandwidth=bandwidth)
     sizes = {"heads": group * kv_heads, "kv_heads": kv_heads, "head_dim": head_dim, "seqlen": seqlen}
     decode = AttentionProblem.from_fields({"phase": "decode", **sizes})
     binary_of = functools.partial(default_binary, target)
-    assert {binary_of(decode.replace(batch=batch)) for batch in range(1, 65)} <= set(
-        map(binary_of, _ladder(decode, target))
-    )
+    calls = (decode.replace(batch=batch, seqlen=keys) for batch in range(1, 200) for keys in (seqlen, seqlen * 3 // 4))
+    assert set(map(binary_of, calls)) <= set(map(binary_of, _ladder(decode, target)))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -108,10 +109,10 @@ def test_a_default_that_takes_over_from_a_winner_at_some_batches_is_compiled(mon
     winner = attention_winner(H100, problem=shape)
     tuned = ATTENTION.problem_from_json(winner.problem)
     default = ATTENTION.default_configs(tuned, gpu.target)[0]
-    lean = default | {"block_n": 64}
+    lean = default | {"splits_per_sm": 4}
     Store(writable=True).add([dataclasses.replace(winner, config=lean)])
     lookup.reload()
-    assert next(lookup.choices(ATTENTION, tuned.replace(batch=22, seqlen=2000), gpu)).config == default
+    assert next(lookup.choices(ATTENTION, tuned.replace(batch=22, seqlen=2000), gpu)).source == "default"
 
     planned = []
     monkeypatch.setattr(ATTENTION, "plan", lambda problem, config, *_: planned.append(config))

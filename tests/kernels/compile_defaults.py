@@ -9,12 +9,12 @@ from autotune_kernels.launching import compile_plan
 from autotune_kernels.targets import target_named
 
 
-def first_that_fits(target, first_token=0, **fields):
+def first_that_fits(target, first_token=0, defaults_of=None, **fields):
     problem = ATTENTION.problem_from_json(fields)
     call = ATTENTION.make_inputs(problem, "meta", 0)
     if first_token:
         call = dataclasses.replace(call, k=call.k[:, first_token:], v=call.v[:, first_token:])
-    for config in ATTENTION.default_configs(problem, target):
+    for config in ATTENTION.default_configs(problem, target_named(defaults_of or target.arch)):
         needs = compile_plan(ATTENTION.plan(problem, config, call, target), target)
         if needs.shared_memory <= target.shared_memory:
             break

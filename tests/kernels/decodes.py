@@ -10,6 +10,7 @@ from autotune_kernels.launching import run_plan
 TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
 TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "warps": 1, "stages": 2}
 SEVERAL_WARPS = TRANSPOSED | {"block_n": 64, "warps": 4}
+SLICED = {"variant": "sliced", "block_m": 16, "block_n": 64, "warps": 2, "stages": 2}
 CASES = {
     "one token": {"dtype": "fp16"},
     "causal tokens, sinks": {"q_len": 5, "sinks": True, "v_head_dim": 256},
@@ -18,6 +19,12 @@ CASES = {
     "pages, window": {"page_size": 32, "window": [111, 0]},
     "packed, full": {"q_len": 4, "varlen": True, "causal": False},
 }
+
+
+def fields_of(case, tile):
+    """With values no wider than the tile can take."""
+    is_too_wide = tile["variant"] == "sliced" and "v_head_dim" in CASES[case]
+    return CASES[case] | {"v_head_dim": 128} if is_too_wide else CASES[case]
 
 
 def config_of(tile, splits_per_sm=3):

@@ -19,10 +19,12 @@ from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
     SEVERAL_WARPS,
+    SLICED,
     TILED,
     TRANSPOSED,
     config_of,
     divides_some,
+    fields_of,
     kernel_names,
     run_with_shares,
 )
@@ -30,10 +32,14 @@ from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.solving import assert_solves
 
 VARIANTS = [pytest.param(TILED, id="tiled"), pytest.param(TRANSPOSED, id="transposed", marks=pytest.mark.gpu)]
+OF_16_BITS = [
+    pytest.param(SEVERAL_WARPS, id="several warps", marks=pytest.mark.gpu),
+    pytest.param(SLICED, id="sliced", marks=pytest.mark.gpu),
+]
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("tile", [*VARIANTS, pytest.param(SEVERAL_WARPS, id="several warps", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tile", VARIANTS + OF_16_BITS)
 @pytest.mark.parametrize("case", CASES)
 def test_against_the_reference(with_lengths, small_card, device, case, tile):
     kv_quant = "q8_0/q4_0" if tile is TRANSPOSED else "none"
@@ -41,7 +47,7 @@ def test_against_the_reference(with_lengths, small_card, device, case, tile):
     if device == "cuda":
         batches += [([9000, 1, 700], 32), ([5000, *range(1, 700, 5)], 32), ([3001] * 33, 1), ([301, 290] * 4, 2)]
     for lengths, splits_per_sm in batches:
-        problem, call = with_lengths(lengths, kv_quant=kv_quant, **CASES[case])
+        problem, call = with_lengths(lengths, kv_quant=kv_quant, **fields_of(case, tile))
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
         call, config = dataclasses.replace(call, lse=lse), config_of(tile, splits_per_sm)
         assert kernel_names(problem, config, call, small_card)[0].startswith("balanced_")

@@ -77,6 +77,20 @@ def test_a_crowded_16_bit_decode_fits(compile_defaults, arch):
     compile_defaults(arch, [{**LONG_DECODE, "batch": 32, "head_dim": head_dim} for head_dim in (64, 128, 256)])
 
 
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+def test_the_sliced_variant_fits(compile_defaults, arch):
+    decode = {**LONG_DECODE, "heads": 128, "defaults_of": "sm90"}
+    results = compile_defaults(
+        arch,
+        [
+            {**decode, "head_dim": 64, "batch": 16, "softcap": True, "bias": "alibi"},
+            {**decode, "head_dim": 128, "batch": 36, "page_size": 16, "dtype": "fp16"},
+            {**decode, "head_dim": 128, "v_head_dim": 64, "seqlen": 700, "sinks": True},
+        ],
+    )
+    assert {(row["variant"], row["spill_bytes"]) for row in results} == {("sliced", 0)}
+
+
 def test_a_view_from_any_token_on_compiles(compile_defaults):
     view = {"first_token": 1, "kv_quant": "q8_0"}
     results = compile_defaults("sm86", [{**LONG_DECODE, **view, "head_dim": head_dim} for head_dim in (64, 128)])

@@ -15,7 +15,17 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.whole_sequences import ALWAYS_DIVIDE
 from autotune_kernels.device.fused_merging import MARK, is_last_to_arrive
 from autotune_kernels.targets import KNOWN_TARGETS
-from tests.kernels.decodes import CASES, SEVERAL_WARPS, TILED, config_of, divides_some, kernel_names, run_with_shares
+from tests.kernels.decodes import (
+    CASES,
+    SEVERAL_WARPS,
+    SLICED,
+    TILED,
+    config_of,
+    divides_some,
+    fields_of,
+    kernel_names,
+    run_with_shares,
+)
 from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.solving import assert_solves
 
@@ -23,6 +33,7 @@ TILES = [
     pytest.param(TILED, id="tiled"),
     pytest.param(SEVERAL_WARPS, id="four warps", marks=pytest.mark.gpu),
     pytest.param(SEVERAL_WARPS | {"block_m": 16, "warps": 2, "stages": 1}, id="two warps", marks=pytest.mark.gpu),
+    pytest.param(SLICED, id="sliced", marks=pytest.mark.gpu),
 ]
 GARBAGE = [0, -1, 1, 2**63 - 1, -(2**63), MARK.value - 1, MARK.value + 2**20]
 
@@ -47,7 +58,7 @@ def test_there_is_no_second_kernel_where_sequences_should_stay_whole(fields, lau
     sizes = {"phase": "decode", "batch": 32, "seqlen": 4096, "heads": 32, "kv_heads": 8, "head_dim": 128}
     problem, target = AttentionProblem.from_fields(sizes | fields), KNOWN_TARGETS["sm90"]
     config, call = ATTENTION.default_configs(problem, target)[0], ATTENTION.make_inputs(problem, "meta", 0)
-    assert kernel_names(problem, config, call, target) == ["balanced_transposed_attention", "combine_pieces"][:launches]
+    assert kernel_names(problem, config, call, target) == ["balanced_streaming_attention", "combine_pieces"][:launches]
 
 
 @pytest.mark.ragged
@@ -58,7 +69,7 @@ def test_against_the_reference(with_lengths, always_merging, small_card, device,
     if device == "cuda":
         batches += [([9000, 1, 700], 32), ([5000, *range(1, 700, 5)], 32), ([3001] * 33, 1)]
     for lengths, splits_per_sm in batches:
-        problem, call = with_lengths(lengths, **CASES[case])
+        problem, call = with_lengths(lengths, **fields_of(case, tile))
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
         call, config = dataclasses.replace(call, lse=lse), config_of(tile, splits_per_sm)
         assert len(ATTENTION.plan(problem, config, call, small_card)) == 1

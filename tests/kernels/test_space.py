@@ -15,7 +15,7 @@ from autotune_kernels.attention.tiling import (
     fills_the_card,
     partial_bytes,
     register_limit,
-    transposed_buffer_bytes,
+    streaming_buffer_bytes,
 )
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.source_hash import hash_sources
@@ -34,6 +34,15 @@ PROBLEMS = [
         {"head_dim": 32, "seqlen": 384, "dtype": "int8", "batch": 128, "min_seqlen": 1},
     )
 ]
+TWO_LARGE_PROGRAMS = {
+    "variant": "transposed",
+    "block_m": 8,
+    "block_n": 128,
+    "warps": 4,
+    "stages": 1,
+    "staged": False,
+    "splits_per_sm": 2,
+}
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
@@ -74,13 +83,9 @@ def test_small_tiles_are_searched_only_with_enough_programs_to_keep_up_with_memo
 @pytest.mark.parametrize("batch", [2, 16, 17, 25, 32, 1000])
 def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
-    transposed, tiled, *_ = ATTENTION.default_configs(problem, target)
-    under_way = transposed["splits_per_sm"] * transposed_buffer_bytes(problem, transposed)
-    is_divided_in_small_tiles = (batch, problem.head_dim) in ((2, 64), (2, 128), (1000, 64)) and not problem.page_size
-    if is_divided_in_small_tiles:
-        assert under_way == 64 * 1024
-    else:
-        assert 128 * 1024 <= under_way < target.shared_memory
+    streaming, tiled, *_ = ATTENTION.default_configs(problem, target)
+    under_way = Tiling.of(problem, streaming, target).programs * streaming_buffer_bytes(problem, streaming)
+    assert 48 * 1024 <= under_way / target.multiprocessors < target.shared_memory
     assert 64 * 1024 <= buffer_bytes(problem, tiled) < target.shared_memory / 2
     assert Tiling.of(problem, tiled, target).programs == 2 * target.multiprocessors
 
@@ -90,11 +95,12 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     [
         (16, {}, 16, True),
         (32, {}, 32, True),
-        (64, {"seqlen": 2000}, 33, True),
+        (64, {"seqlen": 2000}, 64, True),
         (4, {"kv_heads": 32}, 4, True),
         (24, {"seqlen": 2000}, 24, True),
         (24, {}, 33, False),
-        (34, {}, 33, False),
+        (34, {}, 34, True),
+        (70, {}, 33, False),
         (4, {}, 33, False),
         (32, {"kv_quant": "q8_0"}, 132, False),
         (16, {"seqlen": 1000}, 0, True),
@@ -111,7 +117,8 @@ def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(ba
 @pytest.mark.parametrize(
     ("batch", "fields", "whole_on_an_h100", "whole_on_an_h200"),
     [
-        (18, {"head_dim": 64}, True, False),
+        (20, {"seqlen": 30_000}, True, True),
+        (23, {}, True, False),
         (27, {"head_dim": 64}, True, True),
         (10, {}, True, False),
         (10, {"page_size": 16}, False, False),
@@ -128,30 +135,46 @@ def test_slower_memory_is_kept_busy_by_fewer_whole_sequences(batch, fields, whol
         assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).stays_whole == stays_whole
 
 
+@pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize(
-    ("batch", "fields", "stages", "programs"),
+    ("batch", "kib_on_an_h100", "kib_on_an_h200"),
+    [(18, 32, 48), (22, 32, 48), (28, 32, 32), (36, 32, 32), (44, 16, 32), (55, 16, 16), (66, 16, 16)],
+)
+def test_the_more_whole_sequences_the_less_each_loads(batch, kib_on_an_h100, kib_on_an_h200, head_dim):
+    problem = decode_of(batch, head_dim=head_dim, seqlen=5501)
+    for bandwidth, kib in [(3352 * 10**9, kib_on_an_h100), (4814 * 10**9, kib_on_an_h200)]:
+        target = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=bandwidth)
+        config = ATTENTION.default_configs(problem, target)[0]
+        assert streaming_buffer_bytes(problem, config) == kib * 1024
+        assert Tiling.of(problem, config, target).launched_slots == batch
+
+
+@pytest.mark.parametrize(
+    ("batch", "fields", "variant"),
     [
-        (33, {}, 2, 4),
-        (34, {}, 1, 3),
-        (41, {}, 1, 3),
-        (42, {}, 1, 3),
-        (49, {}, 1, 4),
-        (66, {}, 1, 4),
-        (67, {}, 2, 4),
-        (140, {}, 2, 2),
-        (140, {"heads": 128}, 2, 4),
-        (140, {"page_size": 16}, 2, 4),
-        (140, {"heads": 56, "kv_heads": 56}, 2, 4),
-        (36, {"seqlen": 7001}, 1, 3),
-        (36, {"page_size": 16}, 2, 4),
+        (4, {}, "transposed"),
+        (16, {}, "transposed"),
+        (17, {}, "sliced"),
+        (17, {"page_size": 16}, "transposed"),
+        (17, {"seqlen": 700}, "transposed"),
+        (17, {"head_dim": 256}, "transposed"),
+        (4, {"q_len": 3}, "sliced"),
+        (4, {"heads": 128, "page_size": 16}, "sliced"),
+        (17, {"heads": 128, "seqlen": 700}, "sliced"),
+        (17, {"heads": 128, "head_dim": 256}, "tiled"),
+        (17, {"heads": 128, "head_dim": 96}, "tiled"),
     ],
     ids=str,
 )
-def test_narrow_heads_get_a_default_for_how_many_share_a_multiprocessor(batch, fields, stages, programs):
-    problem, target = decode_of(batch, **{"head_dim": 64, "seqlen": 2047} | fields), KNOWN_TARGETS["sm90"]
-    config = ATTENTION.default_configs(problem, target)[0]
-    assert (config["stages"], config["splits_per_sm"]) == (stages, programs)
-    assert config in ATTENTION.space(problem, target)
+def test_keys_are_sliced_for_over_8_rows_or_on_a_crowded_card(batch, fields, variant):
+    assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS["sm90"])[0]["variant"] == variant
+
+
+@pytest.mark.parametrize(("heads", "variants"), [(32, {"transposed", "sliced"}), (128, {"sliced"})])
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+def test_over_8_rows_of_16_bits_are_not_searched_transposed(arch, heads, variants):
+    space = ATTENTION.space(decode_of(32, heads=heads), KNOWN_TARGETS[arch])
+    assert {config["variant"] for config in space} == {"tiled", *variants}
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -159,7 +182,7 @@ def test_narrow_heads_get_a_default_for_how_many_share_a_multiprocessor(batch, f
 def test_a_few_sequences_are_divided_in_small_tiles_over_the_whole_card(batch, seqlen, head_dim):
     problem, target = decode_of(batch, seqlen=seqlen, head_dim=head_dim), KNOWN_TARGETS["sm90"]
     config = ATTENTION.default_configs(problem, target)[0]
-    assert (config["variant"], transposed_buffer_bytes(problem, config)) == ("transposed", 32 * 1024)
+    assert (config["variant"], streaming_buffer_bytes(problem, config)) == ("transposed", 32 * 1024)
     assert Tiling.of(problem, config, target).programs in (256, 264)
 
 
@@ -167,15 +190,14 @@ def test_a_few_sequences_are_divided_in_small_tiles_over_the_whole_card(batch, s
     ("batch", "seqlen", "launched"), [(40, 2000, 33), (48, 2000, 48), (52, 2000, 52), (52, 9973, 33)]
 )
 def test_a_second_wave_is_launched_only_if_it_loses_less_than_dividing(batch, seqlen, launched):
-    problem, target = decode_of(batch, seqlen=seqlen), KNOWN_TARGETS["sm90"]
-    tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
+    tiling = Tiling.of(decode_of(batch, seqlen=seqlen), TWO_LARGE_PROGRAMS, KNOWN_TARGETS["sm90"])
     assert (tiling.slots, tiling.launched_slots, tiling.stays_whole) == (33, launched, launched == batch)
 
 
 @pytest.mark.parametrize(("batch", "launched"), [(66, 66), (67, 67), (528, 528), (529, 265), (2000, 500)])
 def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch, launched):
     problem, target = decode_of(batch), KNOWN_TARGETS["sm90"]
-    tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
+    tiling = Tiling.of(problem, TWO_LARGE_PROGRAMS, target)
     assert (tiling.launched_slots, tiling.stays_whole) == (launched, True)
     assert tiling.programs == 2 * target.multiprocessors
 
@@ -191,7 +213,7 @@ def test_few_small_programs_divide_a_large_batch_in_one_wave(programs, launched)
     ("seqlen", "kv_heads", "num_splits", "splits"),
     [(9973, 4, 0, 64), (9973, 2, 0, 128), (9973, 3, 0, 88), (66 * 32 * 5, 4, 0, 66), (9973, 4, 66, 66)],
 )
-def test_a_few_spare_splits_get_no_turn_of_combining(seqlen, kv_heads, num_splits, splits):
+def test_a_few_spare_splits_are_dropped(seqlen, kv_heads, num_splits, splits):
     problem, target = decode_of(1, seqlen=seqlen, heads=4 * kv_heads, kv_heads=kv_heads), KNOWN_TARGETS["sm90"]
     assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target, num_splits).splits == splits
 
@@ -212,10 +234,10 @@ def test_waves_of_slots_fit_an_axis_of_the_grid():
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_a_16_bit_decode_is_searched_with_several_warps_that_all_run_at_once(arch, head_dim):
     problem, target = decode_of(32, head_dim=head_dim), KNOWN_TARGETS[arch]
-    configs = [config for config in ATTENTION.space(problem, target) if config["variant"] == "transposed"]
+    configs = [config for config in ATTENTION.space(problem, target) if config["variant"] != "tiled"]
     assert {config["warps"] for config in configs} == {2, 4}
     for config in configs:
-        assert config["splits_per_sm"] * transposed_buffer_bytes(problem, config) < target.shared_memory
+        assert config["splits_per_sm"] * streaming_buffer_bytes(problem, config) < target.shared_memory
         assert config["splits_per_sm"] * config["warps"] * 32 * register_limit(problem, config) <= 65536
 
 

@@ -289,11 +289,12 @@ PLAIN_VIEWS = {
 @pytest.mark.ragged
 @pytest.mark.filterwarnings("error:autotune skips")
 @pytest.mark.parametrize("view", PLAIN_VIEWS)
-def test_a_16_bit_cache_may_be_a_view(view):
+@pytest.mark.parametrize("heads", [32, 128], ids=["transposed", "sliced"])
+def test_a_16_bit_cache_may_be_a_view(view, heads):
     problem = AttentionProblem.from_fields({"phase": "decode", "batch": 3, "seqlen": 2001, "head_dim": 128})
     if ATTENTION.default_configs(problem, local_gpu(0).target)[0]["variant"] != TRANSPOSED:
-        pytest.skip("the default is transposed on sm90 alone")
-    q = randn(3, 1, 32, 128, device="cuda")
+        pytest.skip("the default is transposed or sliced on sm90 alone")
+    q = randn(3, 1, heads, 128, device="cuda")
     k, v = (PLAIN_VIEWS[view](randn(3, 2001, 8, 130, device="cuda")) for _ in "kv")
     assert_attention(autotune.flash_attn_func(q, k, v), q, k, v)
 

@@ -228,7 +228,7 @@ def test_a_neighbour_that_divides_sequences_is_passed_over_where_the_default_lea
 
 def test_one_stage_serves_no_batch_whose_programs_each_have_a_multiprocessor():
     shape = {"batch": 32, "seqlen": 8192, "head_dim": 128, "kv_quant": "none"}
-    one_stage = first(H100, **shape).config
+    one_stage = TRANSPOSED | {"block_n": 128, "warps": 4, "splits_per_sm": 2}
     keep(attention_winner(H100, problem=shape, config=one_stage))
     shared, alone = (first(H100, **shape | {"batch": batch}) for batch in (31, 16))
     assert (shared.source, shared.config["stages"]) == ("nearest", 1)
@@ -239,7 +239,7 @@ def test_one_stage_serves_no_batch_whose_programs_each_have_a_multiprocessor():
 @pytest.mark.parametrize("other", [{"batch": 34, "seqlen": 7001}, {"batch": 45, "seqlen": 1001}])
 def test_one_stage_that_won_with_a_multiprocessor_to_itself_serves_no_other_size(other):
     shape = {"batch": 32, "seqlen": 8192, "head_dim": 128, "kv_quant": "none"}
-    alone = {**first(H100, **shape).config, "splits_per_sm": 1}
+    alone = TRANSPOSED | {"block_n": 128, "warps": 4, "splits_per_sm": 1}
     keep(attention_winner(H100, problem=shape, config=alone))
     assert first(H100, **shape).config == alone
     assert first(H100, **shape | other).source == "default"

@@ -8,7 +8,7 @@ import torch
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.attention.tiling import Tiling, ceil_div, fills_the_card, may_leave_whole
+from autotune_kernels.attention.tiling import SLICED, Tiling, ceil_div, fills_the_card, may_leave_whole
 from autotune_kernels.device.combining_pieces import CHANNELS, FEW_PIECES, MANY_ROWS, combine_pieces
 from autotune_kernels.device.pieces import Shares
 from autotune_kernels.device.slots import NO_SLOT
@@ -63,6 +63,7 @@ def launches(
         "batch_size": problem.batch,
         "SPEC": spec,
         "DEPENDENT_LAUNCH": dependent_launch,
+        "SLICED": config["variant"] == SLICED,
     }
     attend = Launch(kernel, grid, {name: attending[name] for name in kernel.arg_names}, even.options)
     return [attend] if merges else [attend, _combine(problem, config, attending, options)]

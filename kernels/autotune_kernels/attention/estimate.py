@@ -6,7 +6,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
     HOPPER,
     HOPPER_TRANSPOSED,
-    TRANSPOSED,
+    STREAMING,
     Tiling,
     ceil_div,
     math_warps,
@@ -72,7 +72,7 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     compute = _compute_cycles(problem, config, target, resources, warps)
     busy = _overlapped(compute, _memory_cycles(problem, config, target, tiling), _SHOWING_UNDER_MEMORY)
     running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
-    tiles_ahead = config["stages"] if config["variant"] == TRANSPOSED else max(config["stages"] - 1, 1)
+    tiles_ahead = config["stages"] if config["variant"] in STREAMING else max(config["stages"] - 1, 1)
     alone = _overlapped(running, _LOAD_LATENCY / tiles_ahead, _SHOWING_UNDER_LATENCY)
 
     # A program's first tile also waits for its instructions, and a second loop has to fill the pipeline again.

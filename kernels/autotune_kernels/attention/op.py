@@ -12,7 +12,15 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
-from autotune_kernels.attention.tiling import HOPPER, HOPPER_TRANSPOSED, TILED, TRANSPOSED, may_balance, register_limit
+from autotune_kernels.attention.tiling import (
+    HOPPER,
+    HOPPER_TRANSPOSED,
+    SLICED,
+    TILED,
+    TRANSPOSED,
+    may_balance,
+    register_limit,
+)
 from autotune_kernels.op import Check, Config, Launch, Op
 from autotune_kernels.source_hash import hash_sources
 from autotune_kernels.targets import Target
@@ -26,7 +34,8 @@ _TRANSPOSED_SOURCES = ("transposed_jobs", "transposed_loading")
 _VARIANT_SOURCES = {
     TILED: ("tiled",),
     HOPPER: ("hopper", "hopper_jobs", "hopper_loading", "hopper_rings"),
-    TRANSPOSED: ("transposed", *_TRANSPOSED_SOURCES),
+    TRANSPOSED: ("transposed", "streaming", *_TRANSPOSED_SOURCES),
+    SLICED: ("sliced", "streaming", *_TRANSPOSED_SOURCES),
     HOPPER_TRANSPOSED: (
         "hopper_transposed",
         "hopper_feeding",

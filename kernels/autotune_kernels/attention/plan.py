@@ -13,8 +13,8 @@ from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.tiling import (
     HOPPER,
     STAGING_TILE,
+    STREAMING,
     TILED,
-    TRANSPOSED,
     Tiling,
     ceil_div,
     math_warpgroups,
@@ -25,9 +25,9 @@ from autotune_kernels.attention.tiling import (
     split_widths,
     staged_tokens,
 )
+from autotune_kernels.device import combining_splits
 from autotune_kernels.device.arguments import AttentionSpec, Cache, CacheSpec, Outputs
 from autotune_kernels.device.balancing import balanced_tiled_attention
-from autotune_kernels.device.combining_splits import FEW_SPLITS, FEW_SPLITS_TILE, MANY_SPLITS_TILE, combine_splits
 from autotune_kernels.device.numerics import INTERPRETED
 from autotune_kernels.device.staging import stage_kv
 from autotune_kernels.device.tiled import tiled_attention
@@ -103,7 +103,7 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
         share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if tiling.slots:
-        kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel(f"balanced_{TRANSPOSED}")
+        kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel("balanced_streaming")
         return balanced_plan.launches(problem, config, call, tiling, launches[0], kernel, options, target)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
@@ -171,7 +171,7 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
         "K": _cache_spec(problem.k_quant, problem.head_dim, 16, False),
         "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),
     }
-    if variant == TRANSPOSED:
+    if variant in STREAMING:
         options = {"num_warps": config["warps"], "maxnreg": register_limit(problem, config)}
         return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, options)
     # TMA needs rows of 16 bytes, as the scales of 256 channels are.
@@ -244,8 +244,7 @@ def _staging_arguments(problem: AttentionProblem, call: AttentionCall, tiling: T
 def _combine(
     problem: AttentionProblem, outputs: Outputs, rows: int, batch_tokens: int, splits: int, options: dict[str, bool]
 ) -> Launch:
-    tile = FEW_SPLITS_TILE if splits <= FEW_SPLITS.value else MANY_SPLITS_TILE
-    rows_each, _, channels_each = tile.value
+    rows_each, channels_each = combining_splits.program_shape(splits)
     arguments = {
         "outputs": outputs,
         "row_count": rows,
@@ -256,4 +255,4 @@ def _combine(
         "DEPENDENT_LAUNCH": bool(options),
     }
     grid = (ceil_div(rows, rows_each), ceil_div(problem.v_head_dim, channels_each))
-    return Launch(combine_splits, grid, arguments, options)
+    return Launch(combining_splits.combine_splits, grid, arguments, {**options, **combining_splits.OPTIONS})

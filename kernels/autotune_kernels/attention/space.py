@@ -15,8 +15,8 @@ from autotune_kernels.attention import transposed_space
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import (
     HOPPER,
+    STREAMING,
     TILED,
-    TRANSPOSED,
     WARPGROUP_ROWS,
     Tiling,
     buffer_bytes,
@@ -194,7 +194,7 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
 
 def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
     """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card."""
-    may_starve = config["variant"] == TILED or (config["variant"] == TRANSPOSED and not problem.is_quantized)
+    may_starve = config["variant"] == TILED or (config["variant"] in STREAMING and not problem.is_quantized)
     if target.capability != 90 or not may_starve or not has_few_rows(problem):
         return True
     return _step_values(problem, config, target) >= _least_step(problem, target)
@@ -208,7 +208,7 @@ def _least_step(problem: AttentionProblem, target: Target) -> float:
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
     """The values of K and V in a tile of every program, for each multiprocessor. In `transposed`, in all its stages."""
-    tiles = Tiling.of(problem, config, target).programs * (config["stages"] if config["variant"] == TRANSPOSED else 1)
+    tiles = Tiling.of(problem, config, target).programs * (config["stages"] if config["variant"] in STREAMING else 1)
     return float(tiles * config["block_n"] * sum(tile_widths(problem)) / target.multiprocessors)
 
 

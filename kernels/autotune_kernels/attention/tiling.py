@@ -9,8 +9,11 @@ from autotune_kernels.op import Config
 from autotune_kernels.targets import Target
 
 TILED, HOPPER, TRANSPOSED, HOPPER_TRANSPOSED = "tiled", "hopper", "transposed", "hopper_transposed"
+SLICED = "sliced"
+STREAMING = (TRANSPOSED, SLICED)
+"""The decode variants in Gluon, which copy tiles alike."""
 MAX_SPLITS = 256
-SPLITS_COMBINED_AT_ONCE = 64
+ROUND_SPLITS = 64
 STAGING_BYTES = 256 * 2**20
 """Dequantized K and V take at most this much scratch, or one head's worth where that is more."""
 STAGING_TILE = 32
@@ -76,8 +79,8 @@ def buffer_bytes(problem: AttentionProblem, config: Config) -> int:
     return int((config["stages"] - 1) * config["block_n"] * key_bits + config["block_m"] * widths[0] * plain_bits) // 8
 
 
-def transposed_buffer_bytes(problem: AttentionProblem, config: Config) -> int:
-    """The shared memory for a `transposed` config's K and V, all of which is being loaded at any time."""
+def streaming_buffer_bytes(problem: AttentionProblem, config: Config) -> int:
+    """The shared memory for a streaming config's K and V, all of which is being loaded at any time."""
     k_format, v_format = KV_FORMATS[problem.k_quant], KV_FORMATS[problem.v_quant]
     row_bytes = k_format.row_bytes(problem.head_dim) + v_format.row_bytes(problem.v_head_dim)
     return int(config["stages"] * config["block_n"] * row_bytes)
@@ -93,7 +96,7 @@ def fills_the_card(config: Config) -> bool:
 
 def register_limit(problem: AttentionProblem, config: Config) -> int | None:
     """So that a config's warps run at once, or in whole waves. Left to itself, ptxas may take 170, or spill."""
-    if config["variant"] == TRANSPOSED:
+    if config["variant"] in STREAMING:
         return 168 if config["splits_per_sm"] * config["warps"] == 12 else 255
     if not may_balance(problem, config):
         return None
@@ -187,7 +190,7 @@ class Tiling:
             job_cost = problem.keys_read / fewest_keys
             wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
         tiles = ceil_div(problem.keys_read, config["block_n"])
-        splits = max(min(num_splits or _without_a_short_last_turn(wanted, tiles), tiles, MAX_SPLITS), 1)
+        splits = max(min(num_splits or _without_spare_splits(wanted, tiles), tiles, MAX_SPLITS), 1)
         slots = Slots(0, 0, ALWAYS_DIVIDE, splits == 1)
         if not num_splits and may_balance(problem, config):
             most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
@@ -208,18 +211,18 @@ def may_balance(problem: AttentionProblem, config: Config) -> bool:
     is_worth_it = (
         problem.batch > 1 and FEWEST_KEYS_TO_BALANCE <= problem.keys_read < _MOST_KEYS_TO_BALANCE / problem.batch
     )
-    can_split = config["variant"] in (TILED, TRANSPOSED) and config["splits_per_sm"] > 0
+    can_split = config["variant"] in (TILED, *STREAMING) and config["splits_per_sm"] > 0
     return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
 
 
 def may_leave_whole(problem: AttentionProblem, config: Config) -> bool:
     """Whether a decode can keep up with memory on fewer programs. One that dequantizes needs them all."""
-    return bool(config["variant"] == TRANSPOSED and not problem.is_quantized)
+    return bool(config["variant"] in STREAMING and not problem.is_quantized)
 
 
-def _without_a_short_last_turn(splits: int, tiles: int) -> int:
-    """A turn of combining takes about 1 µs. A few splits are not worth one, unless they shorten the longest."""
-    left_over = splits % SPLITS_COMBINED_AT_ONCE
+def _without_spare_splits(splits: int, tiles: int) -> int:
+    """A few splits over a round number only slow the combining, unless they shorten the longest."""
+    left_over = splits % ROUND_SPLITS
     are_spare = 32 * left_over <= splits and ceil_div(tiles, splits - left_over) == ceil_div(tiles, splits)
     return splits - left_over if are_spare else splits
 
@@ -248,7 +251,7 @@ def _slots(problem: AttentionProblem, config: Config, row_tiles: int, most_slots
     slots = min(_slots_to_fill(problem, config, jobs, target), most_slots)
     if row_tiles > 1 or not may_leave_whole(problem, config):
         return Slots(slots, slots, ALWAYS_DIVIDE, False)
-    tile_bytes = transposed_buffer_bytes(problem, config) // config["stages"]
+    tile_bytes = streaming_buffer_bytes(problem, config) // config["stages"]
     programs = Programs(slots, jobs, tile_bytes, config["stages"], target)
     return plan_slots(problem.batch, ceil_div(problem.keys_read, config["block_n"]), programs)
 

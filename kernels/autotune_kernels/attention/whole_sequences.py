@@ -28,6 +28,8 @@ _MULTIPROCESSOR_BYTES = 64 * 1024
 """A multiprocessor reads no faster with more loads than this under way."""
 _UNEVEN_ROUND = 0.04
 """Programs that want more loads than their multiprocessor can serve fall behind those on emptier ones."""
+_QUEUEING = 1.35
+"""Times the loads that keep the memory busy. With fewer, none wait long enough for that."""
 _EMPTY_SLOTS = 0.2
 """Programs with nothing to do are placed like the others, which then crowd some multiprocessors."""
 _LEAST_SECOND_WAVE = 1 / 3
@@ -109,6 +111,7 @@ def _idle_share(busy_slots: int, programs: Programs) -> float:
     enough = max(fewest, bandwidth * _LOAD_SECONDS / min(bytes_under_way, _MULTIPROCESSOR_BYTES))
     missing = max(enough - busy, 0) / (programs.slots * programs.in_a_slot)
     mean_under_way = bytes_under_way * (_LOADING_IN_ONE_STAGE if programs.stages == 1 else 1)
-    fall_behind = busy > card * max(_MULTIPROCESSOR_BYTES // int(mean_under_way), 1)
+    served_in_full = card * max(_MULTIPROCESSOR_BYTES // int(mean_under_way), 1)
+    fall_behind = busy > max(served_in_full, _QUEUEING * enough)
     vacant = -busy % card / card if fall_behind else 0
     return missing + _UNEVEN_ROUND * vacant

@@ -17,24 +17,9 @@ from autotune_kernels.device.codes import merge_planes, split_planes
 from autotune_kernels.device.kv_loading import tensor_scale
 from autotune_kernels.device.numerics import LOG2_E, LOWEST, rows_to_fp16
 from autotune_kernels.device.softmax import softmax_step
-from autotune_kernels.device.transposed_jobs import (
-    Job,
-    has_rows,
-    load_queries,
-    locate_job,
-    mask_scores,
-    store_tile,
-)
-from autotune_kernels.device.transposed_loading import (
-    Runs,
-    dequantize,
-    fetch_tile,
-    locate_runs,
-    make_buffers,
-    next_stage,
-    read_tile,
-    tile_at,
-)
+from autotune_kernels.device.streaming import start_streams, take_planes
+from autotune_kernels.device.transposed_jobs import has_rows, locate_job, mask_scores, store_tile
+from autotune_kernels.device.transposed_loading import locate_runs, next_stage
 
 
 @gluon.constexpr_function
@@ -50,36 +35,6 @@ def left_layout(warps: int) -> gl.DotOperandLayout:
 @gluon.constexpr_function
 def right_layout(warps: int) -> gl.DotOperandLayout:
     return gl.DotOperandLayout(1, product_layout(warps), 2)
-
-
-@gluon.jit
-def pin_earlier_loads() -> None:
-    """ptxas moves a load down to its first use, but not past a barrier. All warps must come here."""
-    gl.inline_asm_elementwise("bar.sync 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def take_planes(
-    buffers: gl.tuple,
-    stage: gl.tensor,
-    cache: Cache,
-    job: Job,
-    refill: Runs,
-    LAYOUT: gl.constexpr,
-    CACHE: gl.constexpr,
-    SPEC: gl.constexpr,
-) -> gl.tuple:
-    """Waits for a tile, and refills its buffer as soon as it is in registers. K's and V's copies alternate."""
-    STAGES: gl.constexpr = buffers[0].shape[0]
-    async_copy.wait_group(2 * STAGES - 1)
-    parts = tile_at(buffers, stage)
-    held = read_tile(parts, LAYOUT)
-    fetch_tile(parts, cache, job, refill, False, CACHE, SPEC)
-    if CACHE.planes == 1:
-        planes = (held[0].to(cache.rows.data.dtype.element_ty, bitcast=True),)
-    else:
-        planes = dequantize(held, CACHE)
-    return planes
 
 
 @gluon.jit
@@ -152,23 +107,14 @@ def transposed_attention(
     if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
         if not has_rows(job, SPEC):
             return
-    # Loads return in order. Behind the first tiles, the queries would make the loop start with an empty pipeline.
-    rows = (load_queries(q, job, 0, BLOCK_M, K.dim, SPEC),)
-    pin_earlier_loads()
-    k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
-    # The block table is read a tile before it is needed, which hides the wait for it.
-    runs = locate_runs(lengths, job, 0, BLOCK_N, SPEC)
-    for first_tile in gl.static_range(STAGES):
-        next_runs = locate_runs(lengths, job, first_tile + 1, BLOCK_N, SPEC)
-        fetch_tile(tile_at(k_buffers, first_tile), k, job, runs, first_tile == 0, K, SPEC)
-        fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, first_tile == 0, V, SPEC)
-        runs = next_runs
+    rows, k_buffers, v_buffers, runs = start_streams(q, k, v, lengths, job, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
 
     scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
-    if K.planes > 1 and rows[0].dtype == gl.bfloat16:
-        rows, powers = rows_to_fp16(rows)
+    if K.planes > 1 and rows.dtype == gl.bfloat16:
+        halves, powers = rows_to_fp16((rows,))
+        rows = halves[0]
         scale *= gl.convert_layout(powers, ROWS)
-    queries = [gl.convert_layout(piece.T, RIGHT) for piece in split_planes(rows[0], K.planes)]
+    queries = [gl.convert_layout(piece.T, RIGHT) for piece in split_planes(rows, K.planes)]
 
     row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale)
     total: gl.tuple = ()

@@ -1,4 +1,4 @@
-"""`transposed_attention` on the pieces of a balanced decode. Apart from `balancing`, which must load without Gluon."""
+"""`transposed` or `sliced` on a balanced decode's pieces. Apart from `balancing`, which must load without Gluon."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,6 +8,7 @@ from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerm
 from autotune_kernels.device.balancing import attend_to_slot
 from autotune_kernels.device.pieces import Shares
 from autotune_kernels.device.prefetching import is_prefetching_warp, prefetch_first_sequence
+from autotune_kernels.device.sliced import sliced_attention
 from autotune_kernels.device.slots import LANES, BatchSizes
 from autotune_kernels.device.transposed import transposed_attention
 
@@ -20,7 +21,7 @@ def merging_layout(rows: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit(do_not_specialize=[*BatchSizes._fields, "prefetching_slots"])
-def balanced_transposed_attention(
+def balanced_streaming_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -50,6 +51,7 @@ def balanced_transposed_attention(
     V: gl.constexpr,
     SPEC: gl.constexpr,
     DEPENDENT_LAUNCH: gl.constexpr,
+    SLICED: gl.constexpr,
 ) -> None:
     sizes = BatchSizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
@@ -62,6 +64,6 @@ def balanced_transposed_attention(
         if (gl.program_id(1) < prefetching_slots) & is_prefetching_warp():
             prefetch_first_sequence(lanes, q, k, v, lengths, sizes, BLOCK_M, K, V, SPEC)
     attend_to_slot(
-        transposed_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths, terms, softmax_scale, tradeoff,
-        sizes, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
+        sliced_attention if SLICED else transposed_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths,
+        terms, softmax_scale, tradeoff, sizes, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

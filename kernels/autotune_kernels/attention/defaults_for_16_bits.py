@@ -1,0 +1,78 @@
+"""The default for a decode of a 16-bit cache, where one tile holds a KV head's rows. Only Hopper has been timed.
+
+The memory is kept busy by a certain amount of loads under way. So the fewer programs there are, the more each loads.
+"""
+
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiling import SLICED, TRANSPOSED, Tiling, may_balance
+from autotune_kernels.attention.whole_sequences import FEWEST_BUSY
+from autotune_kernels.op import Config
+from autotune_kernels.targets import Target
+
+_FEWEST_KEYS_FOR_SMALL_TILES = 256
+"""In a small batch. Below this the default is `tiled`, whose longer tiles make fewer splits."""
+
+
+def default_for_16_bits(problem: AttentionProblem, target: Target) -> Config | None:
+    if target.capability != 90 or problem.phase != "decode":
+        return None
+    is_balanced = may_balance(problem, _small_tiles(problem, SLICED))
+    if problem.head_dim + problem.v_head_dim > 256:  # such heads are as fast in plain Triton, unless balanced
+        return _config(TRANSPOSED, 64, 4, 1, 2) if is_balanced else None
+    # `transposed` ends sooner, and `sliced` has the faster loop, by far with over 8 rows.
+    variant = SLICED if problem.q_len * problem.group_size > 8 else TRANSPOSED
+    crowding = problem.batch * problem.kv_heads / target.multiprocessors
+    if not is_balanced:
+        return _for_a_short_cache(problem, variant, crowding)
+    if problem.page_size and variant == TRANSPOSED:
+        return _config(TRANSPOSED, 64, 2, 2, 4) if _is_narrow(problem) else _config(TRANSPOSED, 128, 4, 1, 2)
+    if crowding > 1:
+        return _for_a_crowded_card(problem, crowding, target)
+    # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
+    large_tiles = _large_tiles(problem, variant)
+    stays_whole = crowding >= FEWEST_BUSY and Tiling.of(problem, large_tiles, target).stays_whole
+    return large_tiles if stays_whole else _small_tiles(problem, variant)
+
+
+def _for_a_short_cache(problem: AttentionProblem, variant: str, crowding: float) -> Config | None:
+    """`crowding` is the programs for each multiprocessor, if no sequence is split."""
+    if 0.5 < crowding <= 1:
+        return _large_tiles(problem, variant) | {"splits_per_sm": 1}
+    if crowding > 4 and variant == SLICED and not _is_narrow(problem):  # small ones would end in too thin a wave
+        return _large_tiles(problem, variant)
+    is_worth_it = crowding > 1 or problem.keys_read >= _FEWEST_KEYS_FOR_SMALL_TILES
+    return _small_tiles(problem, variant) if is_worth_it else None
+
+
+def _for_a_crowded_card(problem: AttentionProblem, crowding: float, target: Target) -> Config:
+    """The fewest loads under way that keep sequences whole. With more, those on fuller multiprocessors fall behind."""
+    small_tiles = _small_tiles(problem, SLICED)
+    four_short = small_tiles | {"stages": 1, "splits_per_sm": 4}
+    three_long = small_tiles | {"block_n": 2 * small_tiles["block_n"], "stages": 1, "splits_per_sm": 3}
+    if crowding <= 2:
+        candidates = [small_tiles, small_tiles | {"stages": 3}]
+    elif crowding <= 4:
+        candidates = [three_long] if crowding < 2.5 else [four_short, three_long]
+    else:
+        # A few waves would end in one too thin for the memory, so small tiles divide the batch in one.
+        candidates = [_large_tiles(problem, SLICED)] if crowding > 8 and not _is_narrow(problem) else []
+    return next((config for config in candidates if Tiling.of(problem, config, target).stays_whole), small_tiles)
+
+
+def _is_narrow(problem: AttentionProblem) -> bool:
+    return problem.head_dim + problem.v_head_dim == 128
+
+
+def _small_tiles(problem: AttentionProblem, variant: str) -> Config:
+    return _config(variant, 64 if _is_narrow(problem) else 32, 2, 2, 2)
+
+
+def _large_tiles(problem: AttentionProblem, variant: str) -> Config:
+    if _is_narrow(problem):
+        return _config(variant, 128, 4, 2, 2)
+    return _config(variant, 64, 2 if variant == SLICED else 4, 2, 2)  # a slice pays for its sums with 32 keys
+
+
+def _config(variant: str, block_n: int, warps: int, stages: int, splits_per_sm: int) -> Config:
+    tile = {"block_m": 16 if variant == SLICED else 8, "block_n": block_n, "warps": warps, "stages": stages}
+    return {"variant": variant, **tile, "staged": False, "splits_per_sm": splits_per_sm}

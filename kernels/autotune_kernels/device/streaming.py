@@ -1,0 +1,76 @@
+"""How `transposed` and `sliced` keep the memory busy: a tile's buffer is refilled as soon as it has been read."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from autotune_kernels.device.arguments import Cache, Lengths, Strided
+from autotune_kernels.device.transposed_jobs import Job, load_queries
+from autotune_kernels.device.transposed_loading import (
+    Runs,
+    dequantize,
+    fetch_tile,
+    locate_runs,
+    make_buffers,
+    read_tile,
+    tile_at,
+)
+
+
+@gluon.jit
+def pin_earlier_loads() -> None:
+    """ptxas moves a load down to its first use, but not past a barrier. All warps must come here."""
+    gl.inline_asm_elementwise("bar.sync 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def start_streams(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    lengths: Lengths,
+    job: Job,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """Starts to fill every stage. Returns the queries, K's buffers, V's, and where the first refill lies."""
+    # Loads return in order. Behind the first tiles, the queries would make the loop start with an empty pipeline.
+    rows = load_queries(q, job, 0, BLOCK_M, K.dim, SPEC)
+    pin_earlier_loads()
+    k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
+    # The block table is read a tile before it is needed, which hides the wait for it.
+    runs = locate_runs(lengths, job, 0, BLOCK_N, SPEC)
+    for first_tile in gl.static_range(STAGES):
+        next_runs = locate_runs(lengths, job, first_tile + 1, BLOCK_N, SPEC)
+        fetch_tile(tile_at(k_buffers, first_tile), k, job, runs, first_tile == 0, K, SPEC)
+        fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, first_tile == 0, V, SPEC)
+        runs = next_runs
+    return rows, k_buffers, v_buffers, runs
+
+
+@gluon.jit
+def take_planes(
+    buffers: gl.tuple,
+    stage: gl.tensor,
+    cache: Cache,
+    job: Job,
+    refill: Runs,
+    LAYOUT: gl.constexpr,
+    CACHE: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """Waits for a tile, and refills its buffer as soon as it is in registers. K's and V's copies alternate."""
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    async_copy.wait_group(2 * STAGES - 1)
+    parts = tile_at(buffers, stage)
+    held = read_tile(parts, LAYOUT)
+    fetch_tile(parts, cache, job, refill, False, CACHE, SPEC)
+    if CACHE.planes == 1:
+        planes = (held[0].to(cache.rows.data.dtype.element_ty, bitcast=True),)
+    else:
+        planes = dequantize(held, CACHE)
+    return planes
