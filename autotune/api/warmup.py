@@ -87,8 +87,8 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProblem]:
     """A decode's binary depends on its batch too, and in another way from the length at which it is balanced."""
     # A 16-bit default changes with how many programs the fullest multiprocessor gets.
-    most = {count: max(count * target.multiprocessors // problem.kv_heads, 1) for count in (1, 2, 4, 8)}
-    batches = (1, 2, most[1], most[4], *(batch + 1 for batch in most.values()))
+    most = {count: max(count * target.multiprocessors // problem.kv_heads, 1) for count in (1, 2, 4)}
+    batches = (1, 2, *most.values(), *(batch + 1 for batch in most.values()))
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:

@@ -100,7 +100,7 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
         (24, {"seqlen": 2000}, 24, True),
         (24, {}, 33, False),
         (34, {}, 34, True),
-        (70, {}, 33, False),
+        (70, {"head_dim": 64}, 33, False),
         (4, {}, 33, False),
         (32, {"kv_quant": "q8_0"}, 132, False),
         (16, {"seqlen": 1000}, 0, True),
@@ -152,12 +152,14 @@ def test_the_more_whole_sequences_the_less_each_loads(batch, kib_on_an_h100, kib
 @pytest.mark.parametrize(
     ("batch", "fields", "variant"),
     [
-        (4, {}, "transposed"),
-        (16, {}, "transposed"),
+        (4, {"q_len": 2}, "transposed"),
+        (16, {"heads": 64}, "transposed"),
         (17, {}, "sliced"),
         (17, {"page_size": 16}, "transposed"),
-        (17, {"seqlen": 700}, "transposed"),
-        (17, {"head_dim": 256}, "transposed"),
+        (40, {}, "transposed"),
+        (40, {"heads": 72}, "sliced"),
+        (170, {"seqlen": 2000}, "transposed"),
+        (170, {}, "sliced"),
         (4, {"q_len": 3}, "sliced"),
         (4, {"heads": 128, "page_size": 16}, "sliced"),
         (17, {"heads": 128, "seqlen": 700}, "sliced"),
@@ -166,7 +168,7 @@ def test_the_more_whole_sequences_the_less_each_loads(batch, kib_on_an_h100, kib
     ],
     ids=str,
 )
-def test_keys_are_sliced_for_over_8_rows_or_on_a_crowded_card(batch, fields, variant):
+def test_keys_are_sliced_for_over_8_rows_or_few_small_programs(batch, fields, variant):
     assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS["sm90"])[0]["variant"] == variant
 
 

@@ -11,23 +11,24 @@ from autotune_kernels.targets import Target
 
 _FEWEST_KEYS_FOR_SMALL_TILES = 256
 """In a small batch. Below this the default is `tiled`, whose longer tiles make fewer splits."""
+_MOST_KEYS_IN_WAVES = 4096
 
 
 def default_for_16_bits(problem: AttentionProblem, target: Target) -> Config | None:
     if target.capability != 90 or problem.phase != "decode":
         return None
-    is_balanced = may_balance(problem, _small_tiles(problem, SLICED))
+    # With 8 rows, `transposed` has half the matmuls, and nothing to merge at its end.
+    variant = SLICED if problem.q_len * problem.group_size > 8 else TRANSPOSED
+    is_balanced = may_balance(problem, _small_tiles(problem, variant))
     if problem.head_dim + problem.v_head_dim > 256:  # such heads are as fast in plain Triton, unless balanced
         return _config(TRANSPOSED, 64, 4, 1, 2) if is_balanced else None
-    # `transposed` ends sooner, and `sliced` has the faster loop, by far with over 8 rows.
-    variant = SLICED if problem.q_len * problem.group_size > 8 else TRANSPOSED
     crowding = problem.batch * problem.kv_heads / target.multiprocessors
     if not is_balanced:
         return _for_a_short_cache(problem, variant, crowding)
-    if problem.page_size and variant == TRANSPOSED:
+    if problem.page_size and variant == TRANSPOSED and crowding <= 2:  # more warps hide the block table's reads
         return _config(TRANSPOSED, 64, 2, 2, 4) if _is_narrow(problem) else _config(TRANSPOSED, 128, 4, 1, 2)
     if crowding > 1:
-        return _for_a_crowded_card(problem, crowding, target)
+        return _for_a_crowded_card(problem, variant, crowding, target)
     # Alone on its multiprocessor, a whole sequence needs ample loads. Divided ones end more evenly in small tiles.
     large_tiles = _large_tiles(problem, variant)
     stays_whole = crowding >= FEWEST_BUSY and Tiling.of(problem, large_tiles, target).stays_whole
@@ -44,18 +45,18 @@ def _for_a_short_cache(problem: AttentionProblem, variant: str, crowding: float)
     return _small_tiles(problem, variant) if is_worth_it else None
 
 
-def _for_a_crowded_card(problem: AttentionProblem, crowding: float, target: Target) -> Config:
+def _for_a_crowded_card(problem: AttentionProblem, variant: str, crowding: float, target: Target) -> Config:
     """The fewest loads under way that keep sequences whole. With more, those on fuller multiprocessors fall behind."""
-    small_tiles = _small_tiles(problem, SLICED)
-    four_short = small_tiles | {"stages": 1, "splits_per_sm": 4}
-    three_long = small_tiles | {"block_n": 2 * small_tiles["block_n"], "stages": 1, "splits_per_sm": 3}
+    small_tiles = _small_tiles(problem, SLICED)  # two such programs gain from the shorter loop, however few the rows
+    if crowding > 4:  # whole sequences take waves, and the last is thin, or long
+        divides = _is_narrow(problem) or problem.keys_read > _MOST_KEYS_IN_WAVES
+        return small_tiles if divides else _config(variant, 128, 4, 1, 2)
+    keys = small_tiles["block_n"]
+    four_short, three_long = _config(variant, keys, 2, 1, 4), _config(variant, 2 * keys, 2, 1, 3)
     if crowding <= 2:
         candidates = [small_tiles, small_tiles | {"stages": 3}]
-    elif crowding <= 4:
-        candidates = [three_long] if crowding < 2.5 else [four_short, three_long]
     else:
-        # A few waves would end in one too thin for the memory, so small tiles divide the batch in one.
-        candidates = [_large_tiles(problem, SLICED)] if crowding > 8 and not _is_narrow(problem) else []
+        candidates = [three_long] if crowding < 2.5 else [four_short, three_long]
     return next((config for config in candidates if Tiling.of(problem, config, target).stays_whole), small_tiles)
 
 
