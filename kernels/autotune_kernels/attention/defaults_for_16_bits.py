@@ -12,6 +12,7 @@ from autotune_kernels.targets import Target
 _FEWEST_KEYS_FOR_SMALL_TILES = 256
 """In a small batch. Below this the default is `tiled`, whose longer tiles make fewer splits."""
 _MOST_KEYS_IN_WAVES = 4096
+"""Longer sequences pay for being divided."""
 
 
 def default_for_16_bits(problem: AttentionProblem, target: Target) -> Config | None:

@@ -207,7 +207,7 @@ def _least_step(problem: AttentionProblem, target: Target) -> float:
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
-    """The values of K and V in a tile of every program, for each multiprocessor. In `transposed`, in all its stages."""
+    """The values of K and V in a tile of every program, for each multiprocessor. If streaming, in all its stages."""
     tiles = Tiling.of(problem, config, target).programs * (config["stages"] if config["variant"] in STREAMING else 1)
     return float(tiles * config["block_n"] * sum(tile_widths(problem)) / target.multiprocessors)
 

@@ -1,4 +1,4 @@
-"""What a program of either transposed kernel works on: one tile of a KV head's rows, and its share of the keys."""
+"""What a program of a transposed or sliced kernel works on: a tile of a KV head's rows, and its share of the keys."""
 
 from typing import Any, NamedTuple
 

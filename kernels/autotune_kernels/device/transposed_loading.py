@@ -1,4 +1,4 @@
-"""Tiles of K or V for the transposed kernels: copied to shared memory as they are, dequantized in registers.
+"""Tiles of K or V for the transposed and sliced kernels: copied to shared memory as they are, dequantized in registers.
 
 A tile is a tuple of its format's parts, each [keys, 16-bit words]: the codes or values, then such of the scales,
 minimums and fifth bits as there are.
