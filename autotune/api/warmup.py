@@ -86,9 +86,6 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 
 def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProblem]:
     """A decode's binary depends on its batch too, and in another way from the length at which it is balanced."""
-    # A 16-bit default changes with how many programs the fullest multiprocessor gets.
-    most = {count: max(count * target.multiprocessors // problem.kv_heads, 1) for count in (1, 2, 4)}
-    batches = (1, 2, *most.values(), *(batch + 1 for batch in most.values()))
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:
@@ -96,7 +93,17 @@ def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProb
             yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
         if rung.phase == "decode":
             is_short = rung is not problem and 2 * rung.keys_read < FEWEST_KEYS_TO_BALANCE
-            yield from (rung.replace(batch=batch) for batch in ([1] if is_short else batches))
+            yield from (rung.replace(batch=batch) for batch in ([1] if is_short else _batches(rung, target)))
+
+
+def _batches(decode: AttentionProblem, target: Target) -> list[int]:
+    """Some from small to large, for their neighbours' winners, and one for each binary of the default."""
+    one_each, two_each, four_each = (max(count * target.multiprocessors // decode.kv_heads, 1) for count in (1, 2, 4))
+    by_binary = {}
+    for batch in range(1, four_each + 2):  # beyond, the default stays the same
+        other = decode.replace(batch=batch)
+        by_binary[ATTENTION.compile_key(other, ATTENTION.default_configs(other, target)[0])] = batch
+    return [1, 2, one_each, two_each + 1, four_each, four_each + 1, *by_binary.values()]
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:

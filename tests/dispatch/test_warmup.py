@@ -78,6 +78,23 @@ def test_a_decode_is_compiled_for_every_batch(multiprocessors, kv_heads, seqlen,
     assert set(map(binary_of, calls)) <= set(map(binary_of, _ladder(decode, target)))
 
 
+@pytest.mark.parametrize(
+    ("multiprocessors", "bandwidth", "fields"),
+    [
+        (132, 4814e9, {"head_dim": 128, "v_head_dim": 64}),
+        (132, 4814e9, {"head_dim": 128, "v_head_dim": 64, "page_size": 16}),
+        (78, 4022e9, {"head_dim": 64}),
+    ],
+    ids=str,
+)
+def test_a_default_that_only_a_few_batches_get_is_compiled(multiprocessors, bandwidth, fields):
+    target = dataclasses.replace(KNOWN_TARGETS["sm90"], multiprocessors=multiprocessors, memory_bandwidth=bandwidth)
+    decode = AttentionProblem.from_fields({"phase": "decode", "seqlen": 2048} | fields)
+    binary_of = functools.partial(default_binary, target)
+    calls = (decode.replace(batch=batch) for batch in range(1, 200))
+    assert set(map(binary_of, calls)) <= set(map(binary_of, _ladder(decode, target)))
+
+
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_a_large_batch_warms_the_smallest_and_shortest_too(head_dim):
     decode = AttentionProblem.from_fields({"phase": "decode", "batch": 32, "head_dim": head_dim, "seqlen": 8192})
@@ -109,10 +126,10 @@ def test_a_default_that_takes_over_from_a_winner_at_some_batches_is_compiled(mon
     winner = attention_winner(H100, problem=shape)
     tuned = ATTENTION.problem_from_json(winner.problem)
     default = ATTENTION.default_configs(tuned, gpu.target)[0]
-    lean = default | {"splits_per_sm": 4}
+    lean = default | {"block_n": 32, "stages": 2, "splits_per_sm": 2}
     Store(writable=True).add([dataclasses.replace(winner, config=lean)])
     lookup.reload()
-    assert next(lookup.choices(ATTENTION, tuned.replace(batch=22, seqlen=2000), gpu)).source == "default"
+    assert next(lookup.choices(ATTENTION, tuned.replace(batch=38), gpu)).config == default
 
     planned = []
     monkeypatch.setattr(ATTENTION, "plan", lambda problem, config, *_: planned.append(config))

@@ -172,6 +172,12 @@ def test_keys_are_sliced_for_over_8_rows_or_few_small_programs(batch, fields, va
     assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS["sm90"])[0]["variant"] == variant
 
 
+def test_a_lean_default_that_wins_serves_the_next_length():
+    problem, target = decode_of(24, seqlen=3000), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert ATTENTION.carries_over(config, problem, problem.replace(seqlen=3001), target)
+
+
 @pytest.mark.parametrize(("heads", "variants"), [(32, {"transposed", "sliced"}), (128, {"sliced"})])
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
 def test_over_8_rows_of_16_bits_are_not_searched_transposed(arch, heads, variants):

@@ -22,6 +22,7 @@ from autotune_kernels.attention.tiling import (
     buffer_bytes,
     has_few_rows,
     may_balance,
+    may_leave_whole,
     next_power_of_two,
     padded_width,
     query_stages,
@@ -202,8 +203,11 @@ def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Targ
 
 @functools.lru_cache(maxsize=256)
 def _least_step(problem: AttentionProblem, target: Target) -> float:
-    default = next(config for config in default_configs(problem, target) if config["variant"] == TILED)
-    return 0.75 * min(_step_values(problem, default, target), _AMPLE_STEP)
+    defaults = default_configs(problem, target)
+    tiled = next(config for config in defaults if config["variant"] == TILED)
+    least = 0.75 * min(_step_values(problem, tiled, target), _AMPLE_STEP)
+    # A 16-bit default is sized to this card's bandwidth, and may need less.
+    return min(least, _step_values(problem, defaults[0], target)) if may_leave_whole(problem, defaults[0]) else least
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
