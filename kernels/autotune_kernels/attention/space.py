@@ -195,7 +195,7 @@ def _streaming_configs(problem: AttentionProblem, target: Target) -> Iterator[Co
 
 def keeps_up_with_memory(problem: AttentionProblem, config: Config, target: Target) -> bool:
     """On Hopper, small steps do so only at full clocks: they tie in a sweep, and lose on a busy card."""
-    may_starve = config["variant"] == TILED or (config["variant"] in STREAMING and not problem.is_quantized)
+    may_starve = config["variant"] == TILED or may_leave_whole(problem, config)
     if target.capability != 90 or not may_starve or not has_few_rows(problem):
         return True
     return _step_values(problem, config, target) >= _least_step(problem, target)
