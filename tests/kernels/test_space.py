@@ -85,6 +85,9 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     streaming, tiled, *_ = ATTENTION.default_configs(problem, target)
     under_way = Tiling.of(problem, streaming, target).programs * streaming_buffer_bytes(problem, streaming)
+    has_small_tiles = problem.head_dim <= 128 and (batch == 1000 if problem.page_size else batch != 16)
+    kib = (96 if batch == 17 else 64) if has_small_tiles else 128
+    assert streaming["splits_per_sm"] * streaming_buffer_bytes(problem, streaming) == kib * 1024
     assert 48 * 1024 <= under_way / target.multiprocessors < target.shared_memory
     assert 64 * 1024 <= buffer_bytes(problem, tiled) < target.shared_memory / 2
     assert Tiling.of(problem, tiled, target).programs == 2 * target.multiprocessors
@@ -170,6 +173,32 @@ def test_the_more_whole_sequences_the_less_each_loads(batch, kib_on_an_h100, kib
 )
 def test_keys_are_sliced_for_over_8_rows_or_few_small_programs(batch, fields, variant):
     assert ATTENTION.default_configs(decode_of(batch, **fields), KNOWN_TARGETS["sm90"])[0]["variant"] == variant
+
+
+@pytest.mark.parametrize(
+    ("batch", "fields", "stages", "programs"),
+    [
+        (33, {}, 2, 2),
+        (34, {}, 1, 3),
+        (41, {}, 1, 3),
+        (42, {}, 1, 3),
+        (49, {}, 1, 4),
+        (66, {}, 1, 4),
+        (67, {}, 2, 2),
+        (140, {}, 2, 2),
+        (140, {"heads": 128}, 2, 2),
+        (140, {"page_size": 16}, 2, 2),
+        (140, {"heads": 56, "kv_heads": 56}, 2, 2),
+        (36, {"seqlen": 7001}, 1, 3),
+        (36, {"page_size": 16}, 1, 3),
+    ],
+    ids=str,
+)
+def test_narrow_heads_get_a_default_for_how_many_share_a_multiprocessor(batch, fields, stages, programs):
+    problem, target = decode_of(batch, **{"head_dim": 64, "seqlen": 2047} | fields), KNOWN_TARGETS["sm90"]
+    config = ATTENTION.default_configs(problem, target)[0]
+    assert (config["stages"], config["splits_per_sm"]) == (stages, programs)
+    assert config in ATTENTION.space(problem, target)
 
 
 def test_a_lean_default_that_wins_serves_the_next_length():
