@@ -148,8 +148,8 @@ def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, small_card, t
 
 @triton.jit
 def store_slot_starts(starts, lengths, tradeoff, seqlen, batch_size, slots, laps, SPEC: tl.constexpr):
-    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, slots)
-    batch, first_tile, _tiles, _end_batch = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
+    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, 1, slots)
+    batch, first_tile, _tiles, _end_batch, _ = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
     tl.store(starts + 2 * tl.program_id(1), batch)
     tl.store(starts + 2 * tl.program_id(1) + 1, first_tile)
 

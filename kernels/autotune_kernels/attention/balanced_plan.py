@@ -47,7 +47,8 @@ def launches(
     # A second kernel merges sooner than one program does, but costs time even where there is nothing to merge.
     merges = may_merge and tiling.stays_whole
     publishing_slot = NO_SLOT.value if merges else _publishing_slot(problem, config, tiling, jobs, target)
-    grid = (jobs, max(tiling.launched_slots, publishing_slot + 1))
+    extra_pieces = problem.batch % slots * (tiling.last_pieces - 1)
+    grid = (jobs, max(tiling.launched_slots + extra_pieces, publishing_slot + 1))
     attending = {
         **even.arguments,
         "outputs": outputs,
@@ -55,6 +56,7 @@ def launches(
         "tradeoff": tiling.tradeoff if may_leave_whole(problem, config) else None,
         "slots": slots,
         "laps": ceil_div(problem.batch, tiling.launched_slots),
+        "last_pieces": tiling.last_pieces,
         "publishing_slot": publishing_slot,
         # The first wave, if its programs are likely to start at a sequence's first key.
         "prefetching_slots": slots if tiling.stays_whole and left == UNBOUNDED else 0,

@@ -155,7 +155,9 @@ class Tiling:
     """Those beyond `slots` have work only if the sequences stay whole."""
     tradeoff: Tradeoff
     stays_whole: bool
-    """Whether a sequence that fills the cache is left undivided."""
+    """Whether a sequence that fills the cache is left undivided, unless it is in a thin last wave."""
+    last_pieces: int
+    """The most that each of those is cut into, in slots beyond `launched_slots`. 1 leaves them whole."""
 
     @property
     def shares(self) -> float:

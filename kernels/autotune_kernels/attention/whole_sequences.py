@@ -40,6 +40,10 @@ _FEW_PROGRAMS = 2
 """For each multiprocessor."""
 _MOST_WHOLE_WAVES = 16
 """With fewer, slots are long, and so is a last wave of just a few. But even an idle program reads all the lengths."""
+_FEWEST_WAVES_BEFORE_A_CUT = 2
+"""A second wave needs no cut: it is launched only if it keeps the memory busy as it is."""
+_MOST_LAST_PIECES = 3
+"""More lose as much by starting and merging as they gain."""
 
 
 class Tradeoff(NamedTuple):
@@ -59,7 +63,9 @@ class Slots(NamedTuple):
     """More, where whole sequences take several waves."""
     tradeoff: Tradeoff
     stay_whole: bool
-    """Whether sequences that fill the cache do."""
+    """Whether sequences that fill the cache do, but for those of a thin last wave."""
+    last_pieces: int = 1
+    """The most that each of those is cut into. 1 leaves them whole."""
 
 
 class Programs(NamedTuple):
@@ -88,12 +94,20 @@ def plan_slots(batch: int, tiles: int, programs: Programs) -> Slots:
     busy_slots = -(-batch // laps)
     spare_tiles = dividing_tiles / laps
     if takes_waves:
-        return Slots(programs.slots, busy_slots, Tradeoff(0.0, spare_tiles), True)
+        last_pieces = _last_pieces(batch, programs.slots) if laps == 1 else 1
+        return Slots(programs.slots, busy_slots, Tradeoff(0.0, spare_tiles), True, last_pieces)
     idle_share = _idle_share(busy_slots, programs)
     if idle_share * span <= spare_tiles:
         return Slots(busy_slots, busy_slots, Tradeoff(idle_share, spare_tiles), True)
     idle_share += _EMPTY_SLOTS * (1 - busy_slots / programs.slots)
     return Slots(programs.slots, programs.slots, Tradeoff(idle_share, spare_tiles), False)
+
+
+def _last_pieces(batch: int, slots: int) -> int:
+    """A thin last wave starts unevenly, and its stragglers leave the memory idle. Cut finer, it ends together."""
+    full_waves, left_over = divmod(batch, slots)
+    may_cut = full_waves >= _FEWEST_WAVES_BEFORE_A_CUT and left_over > 0 and batch + slots <= MOST_SLOTS
+    return min(slots // left_over, _MOST_LAST_PIECES) if may_cut else 1
 
 
 def _are_few_and_small(programs: Programs) -> bool:

@@ -42,6 +42,7 @@ def balanced_streaming_attention(
     batch_size: gl.tensor,
     slots: gl.tensor,
     laps: gl.tensor,
+    last_pieces: gl.tensor,
     publishing_slot: gl.tensor,
     prefetching_slots: gl.tensor,
     last_page: gl.tensor,
@@ -56,7 +57,7 @@ def balanced_streaming_attention(
 ) -> None:
     sizes = BatchSizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
-        publishing_slot,
+        last_pieces, publishing_slot,
     )  # fmt: skip
     lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     MERGING: gl.constexpr = merging_layout(BLOCK_M, gl.num_warps())

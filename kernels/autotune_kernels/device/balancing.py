@@ -86,7 +86,7 @@ def attend_to_slot(
     kv_head, row_tile = locate_tile(tl.program_id(0), sizes.row_tiles, 1, sizes.kv_heads)
     first_token, heads = row_tile * BLOCK_M // SPEC.group_size, sizes.kv_heads * SPEC.group_size
     await_earlier_kernels(DEPENDENT_LAUNCH)
-    batch, first_tile, slot_tiles, end_batch = locate_slot(lanes, lengths, sizes, tradeoff, BLOCK_N, SPEC)
+    batch, first_tile, slot_tiles, end_batch, slot_number = locate_slot(lanes, lengths, sizes, tradeoff, BLOCK_N, SPEC)
     if tl.program_id(0) == 0 and tl.program_id(1) == sizes.publishing_slot:
         store_places(shares.places, slot_tiles, lanes, lengths, sizes, BLOCK_N, SPEC)
         publish_stores(DEPENDENT_LAUNCH)
@@ -98,7 +98,7 @@ def attend_to_slot(
         sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
         tiles = seen_tiles(sequence, sizes, BLOCK_N, SPEC)
         left, right = window_of(first_tile, first_tile + slot_tiles, sequence, sizes, BLOCK_N, SPEC)
-        first_row = ((batch + tl.program_id(1)) * sizes.q_len - sequence.q_start).to(tl.int64) * heads
+        first_row = ((batch + slot_number) * sizes.q_len - sequence.q_start).to(tl.int64) * heads
         is_whole = (first_tile <= 0) & (first_tile + slot_tiles >= tiles)
         next_first_tile = first_tile - tiles - START_TILES
         has_piece = (batch + 1 < end_batch) & (next_first_tile + slot_tiles > 0)
@@ -126,7 +126,7 @@ def attend_to_slot(
             )  # fmt: skip
             if MAY_MERGE:
                 if merges & ~is_whole:
-                    first_slot, pieces = slots_of(tl.program_id(1) * slot_tiles - first_tile, tiles, slot_tiles)
+                    first_slot, pieces = slots_of(slot_number * slot_tiles - first_tile, tiles, slot_tiles)
                     if is_last_to_arrive(counter_of(shares, batch), counted_earlier, pieces):
                         merge_tile(
                             shares, outputs, sequence, sizes, batch + first_slot, pieces, kv_head,
@@ -156,6 +156,7 @@ def balanced_tiled_attention(
     batch_size: tl.tensor,
     slots: tl.tensor,
     laps: tl.tensor,
+    last_pieces: tl.tensor,
     publishing_slot: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -167,7 +168,7 @@ def balanced_tiled_attention(
 ) -> None:
     sizes = BatchSizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
-        publishing_slot,
+        last_pieces, publishing_slot,
     )  # fmt: skip
     lanes, rows, channels = tl.arange(0, LANES), tl.arange(0, BLOCK_M), tl.arange(0, V.width)
     attend_to_slot(

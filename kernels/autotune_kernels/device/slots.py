@@ -1,7 +1,7 @@
 """Shares out a decode: the tiles of all its sequences are laid end to end, and cut into slots of equal length.
 
 A slot's part of one sequence is a piece. Where dividing the sequences would gain less than it costs, slots take whole
-ones. The grid's axes are the jobs of one piece, and the slots.
+ones, and only those of a thin last wave are cut. The grid's axes are the jobs of one piece, and the slots.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ LANES = tl.constexpr(32)
 LENGTHS_IN_A_LANE = tl.constexpr(8)
 """Loaded in one turn, since each turn waits for the memory before any key is asked for."""
 START_TILES = tl.constexpr(whole_sequences.START_TILES)
+FEWEST_LAST_TILES = tl.constexpr(4)
+"""In a piece of the last wave. Fewer take less time than merging them would."""
 NO_SLOT = tl.constexpr(-1)
 EXPOSED_LEAD = tl.constexpr(1 / 3)
 """Of the longest sequence's lead over the mean. It speeds up as the others end, and leave it the memory."""
@@ -40,6 +42,8 @@ class BatchSizes(NamedTuple):
     """Among which sequences are divided. The grid may have more, for whole ones."""
     laps: Any
     """The sequences that a slot takes, if it takes them whole."""
+    last_pieces: Any
+    """The most that each sequence of the last wave is cut into, if the others stay whole. 1 leaves it whole too."""
     publishing_slot: Any
     """Its first program tells `combine_pieces` where the pieces are. NO_SLOT where they merge themselves."""
 
@@ -51,6 +55,8 @@ class Slot(NamedTuple):
     first_tile: Any
     tiles: Any
     end_batch: Any
+    number: Any
+    """A piece's number is its batch plus this. In a last wave that is cut it starts anew, to fit the scratch."""
 
 
 @triton.jit
@@ -77,6 +83,23 @@ def spans_of(
 
 
 @triton.jit
+def locate_last_piece(
+    number: tl.tensor,
+    first_batch: tl.tensor,
+    lengths: Lengths,
+    sizes: BatchSizes,
+    BLOCK_N: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> Slot:
+    """In a last wave, which starts with sequence `first_batch`. A short sequence leaves its later slots idle."""
+    later, piece = divide(number, sizes.last_pieces)
+    batch = first_batch + later
+    own_tiles = spans_of(batch, lengths, sizes, BLOCK_N, SPEC) - START_TILES
+    tiles = tl.maximum(tl.cdiv(own_tiles, sizes.last_pieces), FEWEST_LAST_TILES)
+    return Slot(batch, piece * tiles, tiles, batch + (piece * tiles < own_tiles).to(tl.int32), number)
+
+
+@triton.jit
 def locate_slot(
     lanes: tl.tensor,
     lengths: Lengths,
@@ -92,6 +115,7 @@ def locate_slot(
             each = spans_of(first + step * LANES + lanes, lengths, sizes, BLOCK_N, SPEC)
             totals, longests = totals + each, tl.maximum(longests, each)
     total, slot = tl.sum(totals, 0), tl.program_id(1)
+    number = slot
     stay_whole = False
     if tradeoff is not None:
         # All are times the batch, which saves a division.
@@ -102,6 +126,12 @@ def locate_slot(
     if stay_whole:
         batch, first_tile, tiles = slot * sizes.laps, 0, total
         end_batch = tl.minimum(batch + sizes.laps, sizes.batch_size)
+        if sizes.last_pieces > 1:
+            in_full_waves = sizes.batch_size - divide(sizes.batch_size, sizes.slots)[1]
+            if slot >= in_full_waves:
+                batch, first_tile, tiles, end_batch, number = locate_last_piece(
+                    slot - in_full_waves, in_full_waves, lengths, sizes, BLOCK_N, SPEC
+                )
     else:
         tiles, _rest = divide(total - START_TILES + sizes.slots - 1, sizes.slots)
         first_tile, first_batch, end_batch = slot * tiles, 0, sizes.batch_size
@@ -112,7 +142,7 @@ def locate_slot(
             batch += tl.sum(end_before.to(tl.int32), 0)
             first_tile -= tl.sum(tl.where(end_before, spans, 0), 0)
             first_batch += LANES
-    return Slot(batch, first_tile, tiles, end_batch)
+    return Slot(batch, first_tile, tiles, end_batch, number)
 
 
 @triton.jit
@@ -132,7 +162,7 @@ def store_places(
     BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """Each sequence's first piece, and how many it has. A piece's number is its batch plus its slot."""
+    """Each sequence's first piece, and how many it has."""
     start = 0
     for first in tl.range(0, sizes.batch_size, LANES, num_stages=1):
         batches = first + lanes

@@ -1,0 +1,115 @@
+"""Where whole sequences take several waves, those of a thin last one are cut into pieces."""
+
+import dataclasses
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.whole_sequences import Programs, Tradeoff, plan_slots
+from autotune_kernels.device.slots import LANES, BatchSizes, locate_slot
+from autotune_kernels.targets import KNOWN_TARGETS
+from tests.kernels.decodes import (
+    CASES,
+    SEVERAL_WARPS,
+    SLICED,
+    TILED,
+    config_of,
+    divides_some,
+    fields_of,
+    run_with_shares,
+)
+from tests.kernels.solving import assert_solves
+
+HOPPER = KNOWN_TARGETS["sm90"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "pieces"),
+    [(280, 1), (200, 1), (201, 3), (333, 3), (334, 2), (350, 2), (351, 1), (150, 1), (1501, 3), (1601, 1)],
+)
+def test_the_pieces_fill_at_most_one_wave(batch, pieces):
+    slots = plan_slots(batch, 20, Programs(100, 2, 64 * 1024, 1, HOPPER))
+    assert (slots.number, slots.stay_whole, slots.last_pieces) == (100, True, pieces)
+
+
+def test_the_pieces_fit_an_axis_of_the_grid():
+    programs = Programs(4224, 1, 64 * 1024, 1, HOPPER)
+    assert [plan_slots(batch, 20, programs).last_pieces for batch in (65_000 - 4224, 65_000)] == [2, 1]
+
+
+@pytest.mark.gpu
+def test_each_piece_has_a_slot_in_the_one_launch():
+    sizes = {"phase": "decode", "batch": 110, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 128}
+    problem = AttentionProblem.from_fields(sizes)
+    config, call = ATTENTION.default_configs(problem, HOPPER)[0], ATTENTION.make_inputs(problem, "meta", 0)
+    (attend,) = ATTENTION.plan(problem, config, call, HOPPER)
+    assert attend.grid == (8, 3 * 33 + 11 * 3)
+
+
+@triton.jit
+def store_slots(found, lengths, tradeoff, seqlen, batch_size, slots, laps, last_pieces, SPEC: tl.constexpr):
+    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, last_pieces, slots)
+    slot = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
+    for field in tl.static_range(5):
+        tl.store(found + 5 * tl.program_id(1) + field, slot[field])
+
+
+def pieces_of_last_wave(with_lengths, small_card, lengths, spare_tiles):
+    """The (batch, first tile, tiles, number) of each slot with work, after two waves of six."""
+    problem, call = with_lengths(lengths)
+    arguments = ATTENTION.plan(problem, config_of(TILED), call, small_card)[0].arguments
+    found = torch.empty(18, 5, dtype=torch.int32, device=call.q.device)
+    sizes = (problem.seqlen, problem.batch, 6, 1, 3)
+    store_slots[1, 18](found, arguments["lengths"], Tradeoff(0.0, spare_tiles), *sizes, arguments["SPEC"])
+    return [(batch, first, tiles, number) for batch, first, tiles, end, number in found[12:].tolist() if batch < end]
+
+
+@pytest.mark.parametrize(
+    ("last_tiles", "pieces"),
+    [
+        ((20, 13), [(12, 0, 7, 0), (12, 7, 7, 1), (12, 14, 7, 2), (13, 0, 5, 3), (13, 5, 5, 4), (13, 10, 5, 5)]),
+        ((8, 0), [(12, 0, 4, 0), (12, 4, 4, 1), (13, 0, 4, 3)]),
+    ],
+    ids=["long", "too short for three"],
+)
+def test_a_sequence_is_cut_by_its_own_length(with_lengths, small_card, last_tiles, pieces):
+    lengths = [640] * 12 + [32 * tiles for tiles in last_tiles]
+    assert pieces_of_last_wave(with_lengths, small_card, lengths, spare_tiles=100.0) == pieces
+
+
+def test_the_pieces_have_no_work_where_the_first_wave_divides_the_batch(with_lengths, small_card):
+    assert pieces_of_last_wave(with_lengths, small_card, [640, *[32] * 13], spare_tiles=1.0) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize("tile", [SEVERAL_WARPS | {"block_m": 16}, SLICED], ids=["several warps", "sliced"])
+@pytest.mark.parametrize("case", CASES)
+def test_against_the_reference(with_lengths, small_card, case, tile):
+    fields, config = {"v_head_dim": 128} | fields_of(case, tile), config_of(tile, 2)
+    if "window" in fields:  # long enough to be cut
+        fields["window"] = [611, fields["window"][1]]
+    equal = [1000] * 26
+    for lengths in (equal, [1000] * 25 + [999, 450, 1], [130] * 17, [1000, 64, 1] * 6):
+        problem, call = with_lengths(lengths, **fields)
+        if lengths is equal:
+            (attend,) = ATTENTION.plan(problem, config, call, small_card)
+            assert attend.arguments["last_pieces"] == 3
+            assert divides_some(attend)
+        lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device="cuda")
+        assert_solves(problem, config, dataclasses.replace(call, lse=lse), small_card)
+
+
+@pytest.mark.gpu
+@pytest.mark.ragged
+@pytest.mark.parametrize(("batch", "pieces"), [(26, 2 * 3), (28, 4 * 2), (29, 0)])
+def test_only_the_last_wave_writes_partial_results(with_lengths, small_card, batch, pieces):
+    problem, call = with_lengths([1000] * batch, head_dim=128)
+    (attend,) = ATTENTION.plan(problem, config_of(SEVERAL_WARPS, 2), call, small_card)
+    lse = torch.full((attend.arguments["shares"].lse.numel,), torch.nan, device="cuda")
+    run_with_shares(attend, lse=lse)
+    assert (~lse.isnan()).sum() == pieces * problem.heads
