@@ -15,26 +15,26 @@ def with_default(**fields):
 
 
 @pytest.mark.parametrize(
-    ("fields", "kib"),
+    ("fields", "stages", "kib"),
     [
-        ({"batch": 99}, 32),
-        ({"batch": 100}, 64),
-        ({"batch": 100, "seqlen": 255}, 32),
-        ({"batch": 66, "heads": 128}, 32),
-        ({"batch": 67, "heads": 128}, 64),
-        ({"batch": 66, "head_dim": 64}, 32),
-        ({"batch": 67, "head_dim": 64}, 16),
-        ({"batch": 132, "head_dim": 64, "page_size": 16}, 16),
-        ({"batch": 133, "head_dim": 64}, 64),
-        ({"batch": 99, "head_dim": 64, "heads": 128}, 32),
-        ({"batch": 100, "head_dim": 64, "heads": 128}, 64),
+        ({"batch": 99}, 2, 16),
+        ({"batch": 100}, 2, 32),
+        ({"batch": 100, "seqlen": 255}, 2, 16),
+        ({"batch": 66, "heads": 128}, 2, 16),
+        ({"batch": 67, "heads": 128}, 2, 32),
+        ({"batch": 66, "head_dim": 64}, 2, 16),
+        ({"batch": 67, "head_dim": 64}, 1, 16),
+        ({"batch": 132, "head_dim": 64, "page_size": 16}, 1, 16),
+        ({"batch": 133, "head_dim": 64}, 1, 32),
+        ({"batch": 99, "head_dim": 64, "heads": 128}, 2, 16),
+        ({"batch": 100, "head_dim": 64, "heads": 128}, 2, 32),
     ],
     ids=str,
 )
-def test_programs_are_small_while_they_all_run_at_once(fields, kib):
+def test_programs_are_small_while_they_all_run_at_once(fields, stages, kib):
     problem, config = with_default(**fields)
     tiling = Tiling.of(problem, config, HOPPER)
-    assert streaming_buffer_bytes(problem, config) == kib * 1024
+    assert (config["stages"], streaming_buffer_bytes(problem, config)) == (stages, stages * kib * 1024)
     assert (tiling.slots, tiling.splits) == (0, 1)
 
 

@@ -42,12 +42,14 @@ def _without_balancing(problem: AttentionProblem, variant: str, crowding: float)
     """`crowding` is the programs for each multiprocessor, if no sequence is split."""
     if 0.5 < crowding <= 1:
         return _large_tiles(problem, variant) | {"splits_per_sm": 1}
-    if 4 < crowding <= 8 and variant == TRANSPOSED and _is_narrow(problem):  # with one stage, all run at once
+    one_stage_will_do = variant == TRANSPOSED and _is_narrow(problem)
+    if 4 < crowding <= 8 and one_stage_will_do:  # and then all run at once
         return _config(TRANSPOSED, 64, 2, 1, 8)
     # A second wave of small programs would fill the multiprocessors that end first, and leave the others idle.
     small_at_once = 4 if variant == SLICED and not _is_narrow(problem) else 6
     if crowding > small_at_once and problem.keys_read >= _FEWEST_KEYS_FOR_LARGE_TILES:
-        return _large_tiles(problem, variant)
+        # With more loads under way than it takes, some multiprocessors get ahead, and the waves end unevenly.
+        return _large_tiles(problem, variant) | {"stages": 1 if one_stage_will_do else 2}
     is_worth_it = crowding > 1 or problem.keys_read >= _FEWEST_KEYS_FOR_SMALL_TILES
     return _small_tiles(problem, variant) if is_worth_it else None
 
