@@ -3,8 +3,11 @@
 import dataclasses
 
 import torch
+import triton
+import triton.language as tl
 
 from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.device.slots import LANES, BatchSizes, Slot, locate_slot
 from autotune_kernels.launching import run_plan
 
 TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
@@ -41,7 +44,28 @@ def run_with_shares(attend, **tensors):
     run_plan([dataclasses.replace(attend, arguments=attend.arguments | {"shares": shares})])
 
 
-def divides_some(attend):
+def partial_rows_written(attend):
     lse = torch.full((attend.arguments["shares"].lse.numel,), torch.nan, device=attend.arguments["q"].data.device)
     run_with_shares(attend, lse=lse)
-    return not lse.isnan().all()
+    return int((~lse.isnan()).sum())
+
+
+def divides_some(attend):
+    return partial_rows_written(attend) > 0
+
+
+@triton.jit
+def _store_slots(found, lengths, tradeoff, seqlen, batch_size, slots, laps, last_pieces, SPEC: tl.constexpr):
+    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, last_pieces, slots)
+    slot = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
+    for field in tl.static_range(5):
+        tl.store(found + 5 * tl.program_id(1) + field, slot[field])
+
+
+def located_slots(problem, call, target, tradeoff, *, launched, slots, laps=1, last_pieces=1):
+    """What each of `launched` programs finds, in tiles of 32 keys."""
+    arguments = ATTENTION.plan(problem, config_of(TILED), call, target)[0].arguments
+    found = torch.empty(launched, len(Slot._fields), dtype=torch.int32, device=call.q.device)
+    sizes = (problem.seqlen, problem.batch, slots, laps, last_pieces)
+    _store_slots[1, launched](found, arguments["lengths"], tradeoff, *sizes, arguments["SPEC"])
+    return [Slot(*fields) for fields in found.tolist()]

@@ -5,8 +5,6 @@ import itertools
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 import autotune
 from autotune_kernels.attention import balanced_plan
@@ -14,7 +12,7 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiling import Tiling
 from autotune_kernels.attention.whole_sequences import Tradeoff
-from autotune_kernels.device.slots import LANES, LENGTHS_IN_A_LANE, BatchSizes, locate_slot
+from autotune_kernels.device.slots import LANES, LENGTHS_IN_A_LANE
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
@@ -26,6 +24,7 @@ from tests.kernels.decodes import (
     divides_some,
     fields_of,
     kernel_names,
+    located_slots,
     run_with_shares,
 )
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -146,14 +145,6 @@ def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, small_card, t
     assert all(first + count <= after for (first, count), (after, _) in itertools.pairwise([*places, [room, 0]]))
 
 
-@triton.jit
-def store_slot_starts(starts, lengths, tradeoff, seqlen, batch_size, slots, laps, SPEC: tl.constexpr):
-    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, 1, slots)
-    batch, first_tile, _tiles, _end_batch, _ = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
-    tl.store(starts + 2 * tl.program_id(1), batch)
-    tl.store(starts + 2 * tl.program_id(1) + 1, first_tile)
-
-
 @pytest.mark.parametrize(
     ("lengths", "idle_share", "second_slot"),
     [([320] * 3, 0.1, [2, 0]), ([320, 288, 320], 0.0, [2, 0]), ([320] * 3, 0.2, [1, 5]), ([640, 32, 32], 0.0, [0, 13])],
@@ -163,10 +154,8 @@ def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
     with_lengths, small_card, lengths, idle_share, second_slot
 ):
     problem, call = with_lengths(lengths)
-    arguments = ATTENTION.plan(problem, config_of(TILED), call, small_card)[0].arguments
-    starts = torch.empty(2, 2, dtype=torch.int32, device=call.q.device)
-    store_slot_starts[1, 2](starts, arguments["lengths"], Tradeoff(idle_share, 1.5), 640, 3, 2, 2, arguments["SPEC"])
-    assert starts.tolist() == [[0, 0], second_slot]
+    slots = located_slots(problem, call, small_card, Tradeoff(idle_share, 1.5), launched=2, slots=2, laps=2)
+    assert [[slot.batch, slot.first_tile] for slot in slots] == [[0, 0], second_slot]
 
 
 @pytest.mark.parametrize(
@@ -176,10 +165,8 @@ def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
 )
 def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, small_card, lengths, first_batches):
     problem, call = with_lengths(lengths)
-    arguments = ATTENTION.plan(problem, config_of(TILED), call, small_card)[0].arguments
-    starts = torch.empty(4, 2, dtype=torch.int32, device=call.q.device)
-    store_slot_starts[1, 4](starts, arguments["lengths"], Tradeoff(0.0, 1.5), 640, 4, 2, 1, arguments["SPEC"])
-    assert starts[:, 0].tolist() == first_batches
+    slots = located_slots(problem, call, small_card, Tradeoff(0.0, 1.5), launched=4, slots=2)
+    assert [slot.batch for slot in slots] == first_batches
 
 
 @pytest.mark.gpu

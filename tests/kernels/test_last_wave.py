@@ -4,23 +4,20 @@ import dataclasses
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.whole_sequences import Programs, Tradeoff, plan_slots
-from autotune_kernels.device.slots import LANES, BatchSizes, locate_slot
 from autotune_kernels.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
     SEVERAL_WARPS,
     SLICED,
-    TILED,
     config_of,
     divides_some,
     fields_of,
-    run_with_shares,
+    located_slots,
+    partial_rows_written,
 )
 from tests.kernels.solving import assert_solves
 
@@ -50,22 +47,11 @@ def test_each_piece_has_a_slot_in_the_one_launch():
     assert attend.grid == (8, 3 * 33 + 11 * 3)
 
 
-@triton.jit
-def store_slots(found, lengths, tradeoff, seqlen, batch_size, slots, laps, last_pieces, SPEC: tl.constexpr):
-    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, last_pieces, slots)
-    slot = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
-    for field in tl.static_range(5):
-        tl.store(found + 5 * tl.program_id(1) + field, slot[field])
-
-
 def pieces_of_last_wave(with_lengths, small_card, lengths, spare_tiles):
     """The (batch, first tile, tiles, number) of each slot with work, after two waves of six."""
     problem, call = with_lengths(lengths)
-    arguments = ATTENTION.plan(problem, config_of(TILED), call, small_card)[0].arguments
-    found = torch.empty(18, 5, dtype=torch.int32, device=call.q.device)
-    sizes = (problem.seqlen, problem.batch, 6, 1, 3)
-    store_slots[1, 18](found, arguments["lengths"], Tradeoff(0.0, spare_tiles), *sizes, arguments["SPEC"])
-    return [(batch, first, tiles, number) for batch, first, tiles, end, number in found[12:].tolist() if batch < end]
+    slots = located_slots(problem, call, small_card, Tradeoff(0.0, spare_tiles), launched=18, slots=6, last_pieces=3)
+    return [(batch, first, tiles, number) for batch, first, tiles, end, number in slots[12:] if batch < end]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +96,4 @@ def test_against_the_reference(with_lengths, small_card, case, tile):
 def test_only_the_last_wave_writes_partial_results(with_lengths, small_card, batch, pieces):
     problem, call = with_lengths([1000] * batch, head_dim=128)
     (attend,) = ATTENTION.plan(problem, config_of(SEVERAL_WARPS, 2), call, small_card)
-    lse = torch.full((attend.arguments["shares"].lse.numel,), torch.nan, device="cuda")
-    run_with_shares(attend, lse=lse)
-    assert (~lse.isnan()).sum() == pieces * problem.heads
+    assert partial_rows_written(attend) == pieces * problem.heads
