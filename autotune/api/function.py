@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from autotune import recording
 from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
+from autotune.api.derivatives import refuse_derivatives
 from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
 from autotune.dispatch.preparing import HAS_TRITON, Views, has_no_memory
 from autotune_kernels import torch_internals
@@ -51,6 +53,7 @@ class Function:
         So one op appends V, and the next, which is said to write K alone, stores the same bytes in V again.
         """
         self._arguments, self._traced_after = arguments, traced_after
+        self._written: set[str] = {*writes, *(traced_after._written if traced_after else ())}
         types = {field.name: field.type for field in dataclasses.fields(arguments) if field.init}
         self._tensor_names = tuple(name for name in types if types[name] in _TENSOR_TYPES)
         self._setting_names = tuple(name for name in types if types[name] not in _TENSOR_TYPES)
@@ -71,6 +74,8 @@ class Function:
         """Takes the Arguments class's tensors and its other fields, each in order. Returns the results it allocated."""
         if may_trace and is_compiling():
             return self._trace(tensors, settings)
+        if forward_ad._current_level >= 0:  # only then can a tensor have a tangent, which is slow to ask for
+            self._check_tensors(dict(zip(self._tensor_names, tensors, strict=True)))
         # The signature holds all that checking, planning and Triton's specialization depend on.
         parts: list[object] = [self, settings, is_grad_enabled()]
         addresses = []
@@ -87,7 +92,8 @@ class Function:
                     tensor.dtype,
                     tensor.get_device(),
                     tensor.requires_grad,
-                    address & 15,
+                    tensor.is_neg(),
+                    address & 15 if address else None,  # lazy zeros have no address
                 )
             signature: Hashable = tuple(parts)
             warm: _WarmCall | None = warm_calls.entries.get(signature)
@@ -113,6 +119,10 @@ class Function:
         device = self._check_tensors(named)
         if may_trace and any(map(has_no_memory, tensors)):
             return self._trace(tensors, settings)  # through the op, where each such class unwraps itself
+        if any(tensor is not None and torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors):
+            raise UnsupportedError("autotune cannot run inside vmap or another torch.func transform: pass a batch")
+        if lazy := {name: tensor for name, tensor in named.items() if tensor is not None and _is_lazy(tensor)}:
+            return self._run_on_values(named, lazy, settings)
         if any(isinstance(setting, Tensor) for setting in settings):
             signature = None  # a tensor hashes by identity, and its value may change
         if copies := _contiguous_copies(named, self._arguments.INDEX_TENSORS):
@@ -136,6 +146,16 @@ class Function:
             _fill_for_no_keys(work.call)
         return results
 
+    def _run_on_values(self, named: dict[str, Tensor | None], lazy: Results, settings: tuple[Any, ...]) -> Results:
+        """Kernels read and write memory as it is, so they get copies that hold what the lazy tensors stand for."""
+        names = " and ".join(self._arguments.PUBLIC_NAMES.get(field, field) for field in lazy)
+        warn_once(f"autotune copies {names} on every call, as it does any negated view or lazy zeros: pass a clone()")
+        copies = {name: tensor.clone() for name, tensor in lazy.items()}
+        results = self.run(tuple({**named, **copies}.values()), settings, may_trace=False)
+        for name in self._written & lazy.keys():
+            lazy[name].copy_(copies[name])
+        return results
+
     def _check_tensors(self, named: dict[str, Tensor | None]) -> torch.device:
         first_name, device = "", None
         for field, tensor in named.items():
@@ -146,10 +166,7 @@ class Function:
                 raise InvalidInputError(f"{name} must be a tensor, not {type(tensor).__name__}")
             if tensor.is_nested or tensor.layout != torch.strided:
                 raise UnsupportedError(f"{name} is nested or sparse: pack sequences for flash_attn_varlen_func instead")
-            if tensor.requires_grad and is_grad_enabled():
-                raise UnsupportedError(
-                    f"{name} needs gradients, and autotune is for inference only: call it under torch.no_grad()"
-                )
+            refuse_derivatives(name, tensor)
             if device is None:
                 first_name, device = name, tensor.device
             elif tensor.device != device:
@@ -227,6 +244,11 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         call.lse.fill_(math.inf)
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values. A conjugate view is complex, so the checks refuse it anyway."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _contiguous_copies(named: dict[str, Tensor | None], names: Sequence[str]) -> Results:

@@ -81,7 +81,7 @@ class _CacheArguments(FlashArguments):
             raise InvalidInputError(f"rotary_cos has {cos.shape[0]} positions, and the cache up to {self._seqlen()}")
 
     def _capacity(self) -> int:
-        return self.k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+        return _capacity(self.k, self.block_table)
 
     def _seqlen(self) -> int:
         capacity = self._capacity()
@@ -194,7 +194,9 @@ def flash_attn_with_kvcache(
     if max_seqlen is not None:
         max_seqlen = checks.whole("max_seqlen", max_seqlen)
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = _same_for_all(checks.count("cache_seqlens", cache_seqlens), q, k, max_seqlen)
+        length = checks.count("cache_seqlens", cache_seqlens)
+        _check_room(length, k, k_cache, block_table, max_seqlen)
+        cache_seqlens = _same_for_all(length, q)
     shared = (q, k_cache, k_scales, v_cache, v_scales, alibi_slopes, sinks, out, None)
     shared_settings = (k_format, v_format, softmax_scale, causal, left, right, softcap, return_softmax_lse)
     results = (_READING if k is None else _APPENDING).run(
@@ -205,10 +207,29 @@ def flash_attn_with_kvcache(
     return (out, results["lse"]) if return_softmax_lse else out
 
 
-def _same_for_all(length: int, q: Tensor, k: Tensor | None, max_seqlen: int | None) -> Tensor:
-    end = length + (k.shape[1] if isinstance(k, Tensor) and k.ndim == 4 else 0)
+def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
+    return k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+
+
+def _has_rank(tensor: Any, rank: int) -> bool:
+    return isinstance(tensor, Tensor) and tensor.ndim == rank
+
+
+def _check_room(length: int, k: Any, k_cache: Any, block_table: Any, max_seqlen: int | None) -> None:
+    """Runs on every call, since a length is no part of a signature. Later checks name a tensor of the wrong rank."""
+    end = length + (k.shape[1] if _has_rank(k, 4) else 0)
+    if _has_rank(k_cache, 4) and (block_table is None or _has_rank(block_table, 2)):
+        capacity = _capacity(k_cache, block_table)
+        if end > capacity:
+            raise InvalidInputError(
+                f"the cache has room for {capacity} tokens a sequence, "
+                f"but cache_seqlens and the new tokens come to {end}"
+            )
     if max_seqlen is not None and end > max_seqlen:
         raise InvalidInputError(f"max_seqlen is {max_seqlen}, but cache_seqlens and the new tokens come to {end}")
+
+
+def _same_for_all(length: int, q: Tensor) -> Tensor:
     if not isinstance(q, Tensor):
         raise InvalidInputError(f"q must be a tensor, not {type(q).__name__}")
     return torch.full(q.shape[:1], min(length, MAX_SIZE), dtype=torch.int32, device=q.device)

@@ -11,6 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 from autotune.api.append import append_kv
 from autotune.api.arguments import Cache
 from autotune.api.checks import DTYPE_NAMES
+from autotune.api.derivatives import refuse_derivatives
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.kv.formats import UNQUANTIZED
 from autotune_kernels.kv.quantized import QuantizedKV, map_rows, write_rows
@@ -58,6 +59,8 @@ class Step:
             slots = (firsts[:, None] + torch.arange(count, device=firsts.device)).flatten()
             append_kv(self.keys, self.values, self.new_keys.flatten(0, 1), self.new_values.flatten(0, 1), slots)
         else:
+            refuse_derivatives("k", self.new_keys)
+            refuse_derivatives("v", self.new_values)
             index = (slice(None), slice(self.end - count, self.end))
             write_rows(self.keys, index, self.new_keys)
             write_rows(self.values, index, self.new_values)

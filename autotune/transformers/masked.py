@@ -7,13 +7,14 @@ from torch import Tensor
 
 from autotune.api import checks
 from autotune.api.arguments import Cache, Work, split_cache
+from autotune.api.derivatives import refuse_derivatives
 from autotune.api.flash import FlashArguments
 from autotune.api.function import Function
 from autotune.dispatch import call_counts, warn_once
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.reference import attention_reference
-from autotune_kernels.errors import InvalidInputError, UnsupportedError
+from autotune_kernels.errors import InvalidInputError
 
 
 @dataclasses.dataclass
@@ -73,8 +74,9 @@ def _expanded(mask: Tensor, q: Tensor, k: Cache) -> Tensor:
 def _in_fp32(
     q: Tensor, k: Cache, v: Cache, mask: Tensor | None, causal: bool, scale: float, softcap: float, sinks: Tensor | None
 ) -> Tensor:
-    if q.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError("autotune is for inference only: call the model under torch.no_grad()")
+    for name, tensor in {"q": q, "k": k, "v": v, "attention_mask": mask, "sinks": sinks}.items():
+        if isinstance(tensor, Tensor):
+            refuse_derivatives(name, tensor)
     warn_once("autotune runs its slow PyTorch reference on an fp32 model: load the model in bfloat16 or float16")
     call_counts["reference"] += 1
     batch, q_len, heads, head_dim = q.shape

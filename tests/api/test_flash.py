@@ -174,7 +174,9 @@ def test_an_append_without_queries_and_queries_without_an_append(device):
 def test_a_block_table_without_pages_takes_no_append(device, monkeypatch):
     monkeypatch.setattr("autotune.dispatch.preparing.HAS_TRITON", False)
     q, pool = randn(1, 1, 1, 32, device=device), torch.zeros(1, 16, 1, 32, dtype=torch.float16, device=device)
-    out = autotune.flash_attn_with_kvcache(q, pool, pool, q, q, cache_seqlens=0, block_table=int32([[]], device))
+    out = autotune.flash_attn_with_kvcache(
+        q, pool, pool, q, q, cache_seqlens=int32([0], device), block_table=int32([[]], device)
+    )
     assert not out.any()
     assert not pool.any()
 

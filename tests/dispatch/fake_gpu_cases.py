@@ -14,6 +14,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.autograd import forward_ad
 
 import autotune
 from autotune.bench.public import public_call
@@ -186,6 +187,29 @@ def test_a_warm_call_still_refuses_gradients():
         decode(q)
     with pytest.raises(UnsupportedError, match="needs gradients"):
         decode(q)
+
+
+def test_a_warm_call_still_refuses_a_tangent(gpu, monkeypatch):
+    q = half(1, 1, 2, 32)
+    decode(q)
+    monkeypatch.setattr("autotune.api.function.prepare", None)
+    with forward_ad.dual_level(), gpu.watching() as launched:
+        with pytest.raises(UnsupportedError, match="q has a tangent"):
+            decode(forward_ad.make_dual(q, q.clone()))
+        assert not launched
+        decode(q)
+    assert launched[0].parameters[0] == q.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "lazy", [torch._neg_view, lambda q: torch._efficientzerotensor(q.shape, dtype=q.dtype)], ids=["negated", "zeros"]
+)
+def test_a_warm_call_is_not_given_the_memory_of_a_lazy_tensor(gpu, lazy):
+    q = half(1, 1, 2, 32)
+    decode(q)
+    with gpu.watching() as launched, pytest.warns(RuntimeWarning, match="copies q on every call"):
+        decode(lazy(q))
+    assert launched[0].parameters[0] not in (0, q.data_ptr())
 
 
 class Wrapper(torch.Tensor):
