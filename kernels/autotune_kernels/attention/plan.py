@@ -43,6 +43,12 @@ _LAPS_TO_BALANCE = 6
 
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
+    # Triton 3.9 warns where this is left to its default, which is to change.
+    launches = _launches(problem, config, call, target)
+    return [dataclasses.replace(each, options={**each.options, "enable_fp_fusion": True}) for each in launches]
+
+
+def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
     tiling = Tiling.of(problem, config, target, call.num_splits)
     spec = _attention_spec(problem, config, call, tiling, target)
     options = {"launch_pdl": True} if spec.dependent_launch else {}

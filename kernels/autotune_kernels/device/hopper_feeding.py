@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from autotune_kernels.device.addressing import row_offsets
 from autotune_kernels.device.arguments import Cache, CacheSpec, Lengths, Strided
+from autotune_kernels.device.async_copies import tma_load
 from autotune_kernels.device.hopper_handover import STAGES, Handover
 from autotune_kernels.device.hopper_rings import await_tile, await_vacancy, place_in, release_tile
 from autotune_kernels.device.transposed_jobs import Job
@@ -63,7 +64,7 @@ def copy_tile(
 ) -> None:
     for part in gl.static_range(len(parts)):
         first_key = job.begin + tile * parts[part].shape[0]
-        tma.async_copy_global_to_shared(descriptors[part], [first_key, 0], barrier, parts[part])
+        tma_load(descriptors[part], [first_key, 0], barrier, parts[part])
 
 
 @gluon.jit

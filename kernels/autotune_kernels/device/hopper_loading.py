@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from autotune_kernels.device.addressing import row_offsets
 from autotune_kernels.device.arguments import Lengths, Sizes, Strided
+from autotune_kernels.device.async_copies import tma_load
 from autotune_kernels.device.hopper_jobs import first_key_of, first_token_of, head_of, job_count, locate_job, next_job
 from autotune_kernels.device.hopper_rings import GROUP_ROWS, Ring, await_vacancy
 
@@ -50,7 +51,7 @@ def fetch_rows(
     index = await_vacancy(ring, turn)
     full = ring.full.index(index)
     mbarrier.expect(full, descriptor.block_type.nbytes)
-    tma.async_copy_global_to_shared(descriptor, [FAR, slide, FAR - count, 0], full, ring.buffers.index(index))
+    tma_load(descriptor, [FAR, slide, FAR - count, 0], full, ring.buffers.index(index))
 
 
 @gluon.jit

@@ -199,16 +199,19 @@ def tiled_attention(
         tl.full([BLOCK_M], LOWEST, tl.float32),
         tl.zeros([BLOCK_M], tl.float32),
     )
+    # The loops count from 0. Nested in a `while`, one with a computed start has its loads unvectorized from Triton 3.7 on.
     skipped = 0
     if UNMASKED_LOOP:
         pages = pages_of(keys, clear_begin, clear_end, BLOCK_N, SPEC)
-        for first_key in range(clear_begin, clear_end, BLOCK_N):
+        for offset in range(0, clear_end - clear_begin, BLOCK_N):
+            first_key = clear_begin + offset
             next_pages = pages_of(keys, first_key + BLOCK_N, clear_end, BLOCK_N, SPEC)
             state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, None, BLOCK_N, K, V, SPEC)
             pages = next_pages
         skipped = clear_end - clear_begin
     pages = pages_of(keys, tl.where(begin < clear_begin, begin, begin + skipped), end, BLOCK_N, SPEC)
-    for step in range(begin, end - skipped, BLOCK_N):
+    for offset in range(0, end - skipped - begin, BLOCK_N):
+        step = begin + offset
         next_key = tl.where(step + BLOCK_N < clear_begin, step, step + skipped) + BLOCK_N
         next_pages = pages_of(keys, next_key, end, BLOCK_N, SPEC)
         first_key = tl.where(step < clear_begin, step, step + skipped)

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from autotune_kernels.device.addressing import key_rows, locate_pages, locate_tokens, row_offsets
 from autotune_kernels.device.arguments import Cache, CacheSpec, Lengths, Strided
+from autotune_kernels.device.async_copies import cp_async
 from autotune_kernels.device.kv_loading import scaled_plane
 from autotune_kernels.device.transposed_jobs import PAGE_RUN, Job
 from autotune_kernels.kv.formats import UNQUANTIZED
@@ -152,7 +153,7 @@ def fetch_part(
     # The hint is not on that sum: where the distances are all 0 it is folded away, and its hint with it.
     rows = gl.multiple_of(rows[:, None], [ALIGNMENT_BYTES, ALIGNMENT_BYTES])
     words = FIRST_WORD + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
-    async_copy.async_copy_global_to_shared(buffer, rows + words[None, :], present[:, None])
+    cp_async(buffer, rows + words[None, :], present[:, None])
 
 
 @gluon.jit
