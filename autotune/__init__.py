@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from autotune_kernels.errors import AutotuneError as AutotuneError
     from autotune_kernels.errors import InvalidInputError as InvalidInputError
     from autotune_kernels.errors import UnsupportedError as UnsupportedError
-    from autotune_kernels.kv.quantized import QuantizedKV as QuantizedKV
-    from autotune_kernels.kv.quantized import quantize_kv as quantize_kv
+    from autotune_kernels.kv_cache.quantized import QuantizedKV as QuantizedKV
+    from autotune_kernels.kv_cache.quantizing import quantize_kv as quantize_kv
 
 _EXPORTS = {
     "AutotuneError": "autotune_kernels.errors",
     "InvalidInputError": "autotune_kernels.errors",
-    "QuantizedKV": "autotune_kernels.kv.quantized",
+    "QuantizedKV": "autotune_kernels.kv_cache.quantized",
     "UnsupportedError": "autotune_kernels.errors",
     "append_kv": "autotune.api.append",
     "best_config": "autotune.lookup",
@@ -36,7 +36,7 @@ _EXPORTS = {
     "flash_attn_varlen_func": "autotune.api.varlen",
     "flash_attn_with_kvcache": "autotune.api.kvcache",
     "int8_attention": "autotune.api.int8",
-    "quantize_kv": "autotune_kernels.kv.quantized",
+    "quantize_kv": "autotune_kernels.kv_cache.quantizing",
     "record": "autotune.recording",
     "reload": "autotune.dispatch",
     "scaled_dot_product_attention": "autotune.api.sdpa",

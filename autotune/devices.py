@@ -14,7 +14,7 @@ from functools import cache
 
 from autotune_db import Device
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.targets import KNOWN_TARGETS, Target, target_named
+from autotune_kernels.runtime.targets import KNOWN_TARGETS, Target, target_named
 
 OLDEST_CAPABILITY = 80
 

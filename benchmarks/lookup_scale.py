@@ -24,8 +24,8 @@ from autotune import lookup
 from autotune.devices import Gpu
 from autotune.ops import ATTENTION_OP, load_op
 from autotune_db import Store, Winner
-from autotune_kernels.kv.formats import KV_FORMATS
-from autotune_kernels.targets import target_named
+from autotune_kernels.quant.formats import KV_FORMATS
+from autotune_kernels.runtime.targets import target_named
 
 CARD = Gpu.card("A made-up card", target_named("sm90"))
 FIRST_KIND = {"phase": "decode", "head_dim": 128, "k_quant": "none", "v_quant": "none"}

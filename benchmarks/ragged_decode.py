@@ -18,7 +18,7 @@ from autotune.devices import select_gpu
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import Tiling
+from autotune_kernels.attention.schedule.tiling import Tiling
 
 BATCH, CAPACITY, SHORT = 32, 8192, 500
 SHAPE = {"phase": "decode", "dtype": "fp16", "batch": BATCH, "seqlen": CAPACITY, "head_dim": 128}

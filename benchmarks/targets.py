@@ -33,10 +33,10 @@ from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import TILED, Tiling, partial_bytes
+from autotune_kernels.attention.schedule.tiling import TILED, Tiling, partial_bytes
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Json
+from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
 from autotune_sweeps import load_workload
 
 Rows = dict[AttentionProblem, Json]

@@ -8,7 +8,7 @@ from torch import Tensor
 from autotune.api import checks
 from autotune.api.arguments import Arguments, Cache, Work, join_cache, split_cache, values_only
 from autotune.api.function import Function
-from autotune_kernels.kv.append_call import AppendCall
+from autotune_kernels.kv_cache.append_call import AppendCall
 
 
 @dataclass

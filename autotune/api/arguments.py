@@ -9,9 +9,9 @@ from torch import Tensor
 
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.kv.append_call import AppendCall
-from autotune_kernels.kv.formats import UNQUANTIZED
-from autotune_kernels.kv.quantized import QuantizedKV, map_rows
+from autotune_kernels.kv_cache.append_call import AppendCall
+from autotune_kernels.kv_cache.quantized import QuantizedKV, map_rows
+from autotune_kernels.quant.formats import UNQUANTIZED
 
 Cache = Tensor | QuantizedKV
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from autotune.api.arguments import Cache
 from autotune_kernels.attention.problem import MIN_PAGE_SIZE
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.kv.formats import kv_format_named
+from autotune_kernels.quant.formats import kv_format_named
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)

@@ -15,16 +15,16 @@ from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
 from autotune.api.derivatives import refuse_derivatives
 from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
 from autotune.dispatch.preparing import HAS_TRITON, Views, has_no_memory
-from autotune_kernels import torch_internals
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.reference import attention_reference
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.kv.append_reference import append_reference
+from autotune_kernels.kv_cache.append_reference import append_reference
+from autotune_kernels.runtime import torch_internals
 
 if HAS_TRITON:
-    from autotune_kernels.kv.append import plan_append
+    from autotune_kernels.kv_cache.append import plan_append
 
 Tensors = Sequence[Tensor | None]
 Results = dict[str, Tensor]

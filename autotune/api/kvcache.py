@@ -12,7 +12,7 @@ from autotune.api.flash import FlashArguments
 from autotune.api.function import Function
 from autotune_kernels.attention.problem import MAX_SIZE
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv.append_call import AppendCall, Rotary
+from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
 
 
 @dataclass

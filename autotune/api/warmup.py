@@ -13,24 +13,24 @@ from autotune.dispatch import warn_once
 from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of, on_gpu
 from autotune.lookup.tiers import default_choices
 from autotune_kernels.attention.call import AttentionCall
-from autotune_kernels.attention.defaults_for_16_bits import MOST_SHORT_SEQUENCES_TO_DIVIDE
+from autotune_kernels.attention.decode.defaults import MOST_SHORT_SEQUENCES_TO_DIVIDE
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import (
+from autotune_kernels.attention.schedule.tiling import (
     FEWEST_KEYS_FOR_EACH_LENGTH,
     FEWEST_KEYS_TO_BALANCE,
     WARPGROUP_ROWS,
     may_leave_whole,
 )
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv.append_call import AppendCall
-from autotune_kernels.targets import Target
+from autotune_kernels.kv_cache.append_call import AppendCall
+from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import load_workload
 
 if HAS_TRITON:
-    from autotune_kernels.kv.append import plan_append
-    from autotune_kernels.launching import load_plan
+    from autotune_kernels.kv_cache.append import plan_append
+    from autotune_kernels.runtime.launching import load_plan
 
 Source = str | os.PathLike[str]
 

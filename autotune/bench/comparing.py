@@ -13,8 +13,8 @@ from autotune.bench.racing import Result, Track, held_bytes, race, reason_for
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import AutotuneError
-from autotune_kernels.kv.formats import UNQUANTIZED
 from autotune_kernels.op import Json
+from autotune_kernels.quant.formats import UNQUANTIZED
 
 Peers = Mapping[str, Sequence[Binder]]
 

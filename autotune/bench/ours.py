@@ -16,8 +16,8 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import AutotuneError, UnsupportedError
-from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
 from autotune_kernels.op import Config
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 
 
 def dispatched(problem: AttentionProblem, call: AttentionCall) -> Runner:

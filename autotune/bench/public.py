@@ -10,7 +10,7 @@ import autotune
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.errors import UnsupportedError
-from autotune_kernels.kv.quantized import QuantizedKV, map_rows
+from autotune_kernels.kv_cache.quantized import QuantizedKV, map_rows
 
 
 def public_call(problem: AttentionProblem, call: AttentionCall) -> Callable[[], Tensor]:

@@ -16,7 +16,7 @@ from autotune.ops.problems import problems_of
 from autotune.tuning.budget import Budget, parse_duration
 from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import Workload, load_workload
 
 if TYPE_CHECKING:

@@ -12,18 +12,18 @@ from autotune import lookup
 from autotune.devices import Gpu, local_gpu
 from autotune.dispatch.state import failed_compiles, warn_once
 from autotune.ops import AnyOp
-from autotune_kernels import torch_internals
 from autotune_kernels.errors import AutotuneError, NotInterpretedError, UnsupportedError
 from autotune_kernels.op import Config, Launch
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime import torch_internals
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 """False on macOS and Windows, where CPU tensors still get the reference."""
 
 if HAS_TRITON:
-    from autotune_kernels import triton_internals
-    from autotune_kernels.binding import bind_plan
-    from autotune_kernels.launching import DoesNotFitError, run_plan
+    from autotune_kernels.runtime import triton_internals
+    from autotune_kernels.runtime.binding import bind_plan
+    from autotune_kernels.runtime.launching import DoesNotFitError, run_plan
 
 Views = Sequence[tuple[torch.Tensor, torch.Tensor]]
 Run = Callable[[Sequence[int]], None]

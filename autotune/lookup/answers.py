@@ -11,7 +11,7 @@ from autotune.ops import AnyOp
 from autotune_db import Device, Winner
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.op import Config, Json
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 Filters = Mapping[str, Sequence[Json]]
 """A problem matches if, for each name, it has all the fields of one of the alternatives."""

@@ -14,7 +14,7 @@ from autotune.ops.undrawn import Undrawn
 from autotune_db import canonical
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.op import Check, Config, Json, Launch, Resources
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 Arguments: TypeAlias = dict[str, Any]
 Problem: TypeAlias = tuple[Any, ...]

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime.jit import ConstexprFunction
 
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.source_hash import hash_sources
+from autotune_kernels.runtime.source_hash import hash_sources
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from autotune_kernels.kv.formats import KV_FORMATS
+from autotune_kernels.quant.formats import KV_FORMATS
 
 Series: TypeAlias = tuple[str, tuple[tuple[int, float], ...]]
 """A KV format, and its latency at each seqlen."""

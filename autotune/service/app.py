@@ -23,7 +23,7 @@ from autotune_db import Merged, Store, StoreError, jsonl
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import AutotuneError, InvalidInputError
 from autotune_kernels.op import Json
-from autotune_kernels.targets import target_named
+from autotune_kernels.runtime.targets import target_named
 
 _EXPORT_BODY = {"content": {RESULTS_MEDIA_TYPE: {"schema": {"type": "string"}}}}
 _bearer = HTTPBearer(auto_error=False, description="The server's AUTOTUNE_TOKEN.")

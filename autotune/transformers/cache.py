@@ -6,7 +6,7 @@ from transformers import Cache, PreTrainedConfig
 
 from autotune.transformers.layer import Lengths, QuantizedLayer
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.kv.formats import kv_format_named
+from autotune_kernels.quant.formats import kv_format_named
 
 _WINDOW_FIELDS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 

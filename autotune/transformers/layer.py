@@ -13,8 +13,8 @@ from autotune.api.arguments import Cache
 from autotune.api.checks import DTYPE_NAMES
 from autotune.api.derivatives import refuse_derivatives
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.kv.formats import UNQUANTIZED
-from autotune_kernels.kv.quantized import QuantizedKV, map_rows, write_rows
+from autotune_kernels.kv_cache.quantized import QuantizedKV, map_rows, write_rows
+from autotune_kernels.quant.formats import UNQUANTIZED
 
 _LEAST_SPARE_TOKENS = 32
 _SPARE_FRACTION = 64

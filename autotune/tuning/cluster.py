@@ -19,7 +19,7 @@ from autotune.tuning.rig import Rig, local_rigs
 from autotune_db import Device, Toolchain
 from autotune_kernels.errors import AutotuneError, InvalidInputError, UnsupportedError
 from autotune_kernels.op import Config
-from autotune_kernels.targets import Target, target_named
+from autotune_kernels.runtime.targets import Target, target_named
 
 try:
     import ray

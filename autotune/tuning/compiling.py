@@ -5,10 +5,10 @@ import os
 from collections.abc import Hashable
 
 from autotune.ops import load_op
-from autotune_kernels import triton_internals
-from autotune_kernels.launching import compile_plan
 from autotune_kernels.op import Config, Resources
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime import triton_internals
+from autotune_kernels.runtime.launching import compile_plan
+from autotune_kernels.runtime.targets import Target
 
 NICENESS = 5  # the worker that feeds the GPU must not wait for a core
 

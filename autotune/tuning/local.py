@@ -16,7 +16,7 @@ from autotune.tuning.health import Watch
 from autotune.tuning.processes import Worker, WorkerError
 from autotune.tuning.spawning import Forks, Interpreters
 from autotune_kernels.op import Config
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 COMPILE_TIMEOUT_S = 120.0
 RUN_TIMEOUT_S = 60.0

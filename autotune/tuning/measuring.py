@@ -13,11 +13,11 @@ import torch
 from autotune.ops import load_op
 from autotune.tuning.backend import Outcome, Status
 from autotune.tuning.timing import Call, Clock, CudaClock, rotation_size, time_briefly, time_together
-from autotune_kernels import triton_internals
-from autotune_kernels.binding import bind_alike
-from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
 from autotune_kernels.op import Check, Config, Launch
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime import triton_internals
+from autotune_kernels.runtime.binding import bind_alike
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.runtime.targets import Target
 
 GIB = 2**30
 ROTATION_BYTES = 3 * GIB

@@ -24,7 +24,7 @@ from autotune.tuning.sweep import Sweep
 from autotune.tuning.timing import Timing
 from autotune_db import Device, Measurement, Store, canonical
 from autotune_kernels.op import Config, Resources
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 
 @dataclass(frozen=True)

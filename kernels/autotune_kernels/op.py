@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 if TYPE_CHECKING:
     import torch

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from autotune_kernels.attention.problem import CHOICES, FIELD_NAMES, FLAGS, MAX_SIZE, UNBOUNDED
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv.formats import kv_format_named
 from autotune_kernels.op import Json
+from autotune_kernels.quant.formats import kv_format_named
 
 Axes: TypeAlias = dict[str, tuple[Json, ...]]
 """Each axis's values. A value is the fields that it sets: `16/8` of `heads` is `{"heads": 16, "kv_heads": 8}`."""

@@ -4,7 +4,7 @@ import pytest
 
 from autotune.cli import main
 from autotune.devices import Gpu
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 
 @pytest.fixture

@@ -24,14 +24,14 @@ from autotune.dispatch.preparing import first_that_launches
 from autotune.ops import ATTENTION_OP
 from autotune.tuning.measuring import CudaBench
 from autotune_db import Store
-from autotune_kernels import triton_internals
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.binding import bind_alike, bind_plan
 from autotune_kernels.errors import UnsupportedError
-from autotune_kernels.launching import DoesNotFitError, compile_plan, load_plan, run_plan
 from autotune_kernels.op import Launch
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime import triton_internals
+from autotune_kernels.runtime.binding import bind_alike, bind_plan
+from autotune_kernels.runtime.launching import DoesNotFitError, compile_plan, load_plan, run_plan
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.dispatch.fake_gpu import FakeGpu
 from tests.store.factories import attention_winner
 from tests.tuning.toy_kernels import axpy

@@ -13,7 +13,7 @@ from autotune_db import Store
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.space import binary_key
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.store.factories import H100, attention_winner
 
 

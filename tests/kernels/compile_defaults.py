@@ -5,8 +5,8 @@ import json
 import sys
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.launching import compile_plan
-from autotune_kernels.targets import target_named
+from autotune_kernels.runtime.launching import compile_plan
+from autotune_kernels.runtime.targets import target_named
 
 
 def first_that_fits(target, first_token=0, defaults_of=None, **fields):

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import inputs, tiling
+from autotune_kernels.attention import inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.schedule import tiling
 
 
 @pytest.fixture(autouse=True)

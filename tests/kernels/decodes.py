@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.device.slots import LANES, BatchSizes, Slot, locate_slot
-from autotune_kernels.launching import run_plan
+from autotune_kernels.attention.schedule.workers import LANES, BatchSizes, Slot, locate_slot
+from autotune_kernels.runtime.launching import run_plan
 
 TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
 TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "warps": 1, "stages": 2}

@@ -6,8 +6,8 @@ import torch
 
 import autotune
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.kv.quantized import map_rows
-from autotune_kernels.launching import run_plan
+from autotune_kernels.kv_cache.quantized import map_rows
+from autotune_kernels.runtime.launching import run_plan
 from tests.kernels.oracle import assert_attention, int32, randn
 
 STARTS, ENDS = [0, 5, 47, 901, 14], [1000, 1024, 432, 990, 78]

@@ -3,7 +3,7 @@
 import torch
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.launching import run_plan
+from autotune_kernels.runtime.launching import run_plan
 
 
 def assert_solves(problem, config, call, target, repeats=3):

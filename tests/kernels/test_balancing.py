@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import autotune
-from autotune_kernels.attention import balanced_plan
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import Tiling
-from autotune_kernels.attention.whole_sequences import Tradeoff
-from autotune_kernels.device.slots import LANES, LENGTHS_IN_A_LANE
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.attention.schedule import stream_k_plan
+from autotune_kernels.attention.schedule.tiling import Tiling
+from autotune_kernels.attention.schedule.whole_sequences import Tradeoff
+from autotune_kernels.attention.schedule.workers import LANES, LENGTHS_IN_A_LANE
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
     SEVERAL_WARPS,
@@ -73,7 +73,7 @@ def test_more_sequences_than_are_looked_at_at_once(with_lengths, small_card):
     ("lengths", "pieces"), [([5, 1100, 300, 70], [1, 10, 3, 1]), ([5, 700, 500, 170], [1, 7, 5, 2])], ids=str
 )
 def test_a_large_batch_merges_many_rows_at_once(with_lengths, small_card, monkeypatch, fields, lengths, pieces):
-    monkeypatch.setattr(balanced_plan, "_MOST_ROWS_ONE_BY_ONE", 1)
+    monkeypatch.setattr(stream_k_plan, "_MOST_ROWS_ONE_BY_ONE", 1)
     problem, call = with_lengths(lengths, **{"head_dim": 16, "heads": 3, "q_len": 3} | fields)
     lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=call.q.device)
     call, config = dataclasses.replace(call, lse=lse), config_of(TILED, 4)
@@ -223,11 +223,11 @@ def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, f
     config = ATTENTION.default_configs(problem, h100)[0]
     tiling = Tiling.of(problem, config, h100)
     assert not tiling.stays_whole
-    assert balanced_plan._publishing_slot(problem, config, tiling, problem.kv_heads, h100) == tiling.slots - 1 + has_own
+    assert stream_k_plan._publishing_slot(problem, config, tiling, problem.kv_heads, h100) == tiling.slots - 1 + has_own
 
 
 def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_lengths, small_card, monkeypatch):
-    monkeypatch.setattr(balanced_plan, "_publishing_slot", lambda problem, config, tiling, *_: tiling.slots)
+    monkeypatch.setattr(stream_k_plan, "_publishing_slot", lambda problem, config, tiling, *_: tiling.slots)
     problem, call = with_lengths([20, 640, 64, 1])
     assert [count for _, count in places_of(problem, config_of(TILED, 2), call, small_card)[0]] == [1, 6, 1, 1]
     assert_solves(problem, config_of(TILED, 2), call, small_card, repeats=1)

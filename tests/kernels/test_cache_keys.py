@@ -1,17 +1,17 @@
 SCRIPT = """
 import sys
-from autotune_kernels.device.append import append_kernel
-from autotune_kernels.device.balanced_streaming import balanced_streaming_attention
-from autotune_kernels.device.balancing import balanced_tiled_attention
-from autotune_kernels.device.combining_pieces import combine_pieces
-from autotune_kernels.device.hopper import hopper_attention
-from autotune_kernels.device.hopper_transposed import hopper_transposed_attention
-from autotune_kernels.device.combining_splits import combine_splits
-from autotune_kernels.device.sliced import sliced_attention
-from autotune_kernels.device.staging import stage_kv
-from autotune_kernels.device.tiled import tiled_attention
-from autotune_kernels.device.transposed import transposed_attention
-from autotune_kernels.triton_internals import settle_hash
+from autotune_kernels.kv_cache.append_kernel import append_kernel
+from autotune_kernels.attention.decode.stream_k import balanced_streaming_attention
+from autotune_kernels.attention.schedule.stream_k import balanced_tiled_attention
+from autotune_kernels.attention.common.combine_partials import combine_pieces
+from autotune_kernels.attention.sm90.prefill import hopper_attention
+from autotune_kernels.attention.sm90.swap_ab.kernel import hopper_transposed_attention
+from autotune_kernels.attention.common.combine_splits import combine_splits
+from autotune_kernels.attention.decode.warp_split import sliced_attention
+from autotune_kernels.attention.common.staging import stage_kv
+from autotune_kernels.attention.portable.kernel import tiled_attention
+from autotune_kernels.attention.decode.swap_ab import transposed_attention
+from autotune_kernels.runtime.triton_internals import settle_hash
 
 kernels = [append_kernel, hopper_attention, combine_splits, stage_kv, tiled_attention]
 kernels += [transposed_attention, sliced_attention, hopper_transposed_attention]

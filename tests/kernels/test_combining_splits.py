@@ -8,7 +8,7 @@ import torch
 from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.launching import run_plan
+from autotune_kernels.runtime.launching import run_plan
 from tests.kernels.decodes import TILED, config_of
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune_kernels.kv.formats import KV_FORMATS
+from autotune_kernels.quant.formats import KV_FORMATS
 
 SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm89": 101_376, "sm90": 232_448, "sm120": 101_376}
 HOPELESS_SPILL_BYTES = 512

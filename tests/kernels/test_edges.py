@@ -9,8 +9,8 @@ import autotune
 from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, assert_within_tolerance, int32, randn
 
 GRID_LIMITS = (2**31 - 1, 65_535, 65_535)

@@ -9,12 +9,13 @@ import triton.language as tl
 
 import autotune
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import balanced_plan, tiling
+from autotune_kernels.attention.common.fixup import MARK, is_last_to_arrive
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.whole_sequences import ALWAYS_DIVIDE
-from autotune_kernels.device.fused_merging import MARK, is_last_to_arrive
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.attention.schedule import stream_k_plan
+from autotune_kernels.attention.schedule import tiling
+from autotune_kernels.attention.schedule.whole_sequences import ALWAYS_DIVIDE
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
     SEVERAL_WARPS,
@@ -42,7 +43,7 @@ GARBAGE = [0, -1, 1, 2**63 - 1, -(2**63), MARK.value - 1, MARK.value + 2**20]
 def always_merging(monkeypatch):
     """The host expects whole sequences and the device divides them. In `tiled` too, which the interpreter can run."""
     planned = tiling._slots
-    monkeypatch.setattr(balanced_plan, "_may_merge", lambda problem, config: True)
+    monkeypatch.setattr(stream_k_plan, "_may_merge", lambda problem, config: True)
     monkeypatch.setattr(
         tiling, "_slots", lambda *sizes: planned(*sizes)._replace(tradeoff=ALWAYS_DIVIDE, stay_whole=True)
     )

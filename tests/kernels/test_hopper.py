@@ -12,10 +12,10 @@ from autotune_db import Store
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.plan import _sections
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.schedule.tiling import Tiling
 from autotune_kernels.attention.space import HOPPER
-from autotune_kernels.attention.tiling import Tiling
-from autotune_kernels.launching import DoesNotFitError, load_plan
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.solving import assert_solves
 from tests.store.factories import attention_winner

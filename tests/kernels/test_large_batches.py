@@ -3,8 +3,8 @@
 import pytest
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.tiling import Tiling, register_limit, streaming_buffer_bytes
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.attention.schedule.tiling import Tiling, register_limit, streaming_buffer_bytes
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 HOPPER = KNOWN_TARGETS["sm90"]
 

@@ -7,8 +7,8 @@ import torch
 
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.whole_sequences import Programs, Tradeoff, plan_slots
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.attention.schedule.whole_sequences import Programs, Tradeoff, plan_slots
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
     SEVERAL_WARPS,

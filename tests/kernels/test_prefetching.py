@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
+from autotune_kernels.attention.common.addressing import admit_next_kernel
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.device.addressing import admit_next_kernel
-from autotune_kernels.launching import run_plan
+from autotune_kernels.runtime.launching import run_plan
 from tests.kernels.decodes import SEVERAL_WARPS, config_of
 from tests.kernels.solving import assert_solves
 

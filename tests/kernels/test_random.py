@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.kv.formats import KV_FORMATS
-from autotune_kernels.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.quant.formats import KV_FORMATS
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 
 SHARDS = 16
 EXAMPLES_PER_SHARD = 4

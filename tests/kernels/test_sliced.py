@@ -8,8 +8,8 @@ import torch
 from autotune.devices import local_gpu
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.launching import run_plan
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.launching import run_plan
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.decodes import SLICED, config_of
 from tests.kernels.padded_pages import assert_reads_only_keys_seen
 from tests.kernels.solving import assert_solves

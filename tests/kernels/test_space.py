@@ -7,7 +7,7 @@ import math
 import pytest
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.tiling import (
+from autotune_kernels.attention.schedule.tiling import (
     PARTIALS_BYTES,
     STAGING_BYTES,
     Tiling,
@@ -18,8 +18,8 @@ from autotune_kernels.attention.tiling import (
     streaming_buffer_bytes,
 )
 from autotune_kernels.attention.work import pairs_seen
-from autotune_kernels.source_hash import hash_sources
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.source_hash import hash_sources
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 PROBLEMS = [
     ATTENTION.problem_from_json(fields)

@@ -7,10 +7,10 @@ import torch
 
 from autotune.devices import local_gpu
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import tiling
+from autotune_kernels.attention.common.staging import stage_kv
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.device.staging import stage_kv
+from autotune_kernels.attention.schedule import tiling
 from tests.kernels.solving import assert_solves
 
 

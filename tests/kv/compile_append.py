@@ -4,11 +4,11 @@ import sys
 
 import torch
 
-from autotune_kernels.kv.append import plan_append
-from autotune_kernels.kv.append_call import AppendCall, Rotary
-from autotune_kernels.kv.quantized import QuantizedKV
-from autotune_kernels.launching import compile_plan
-from autotune_kernels.targets import target_named
+from autotune_kernels.kv_cache.append import plan_append
+from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
+from autotune_kernels.kv_cache.quantized import QuantizedKV
+from autotune_kernels.runtime.launching import compile_plan
+from autotune_kernels.runtime.targets import target_named
 
 
 def values(*shape):

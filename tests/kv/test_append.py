@@ -3,11 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotune_kernels.kv.append import plan_append
-from autotune_kernels.kv.append_call import AppendCall, Rotary
-from autotune_kernels.kv.append_reference import append_reference
-from autotune_kernels.kv.quantized import QuantizedKV, quantize_kv
-from autotune_kernels.launching import run_plan
+from autotune_kernels.kv_cache.append import plan_append
+from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
+from autotune_kernels.kv_cache.append_reference import append_reference
+from autotune_kernels.kv_cache.quantized import QuantizedKV
+from autotune_kernels.kv_cache.quantizing import quantize_kv
+from autotune_kernels.runtime.launching import run_plan
 
 HEADS = 3
 

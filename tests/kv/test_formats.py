@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv import quantized
-from autotune_kernels.kv.append import plan_append
-from autotune_kernels.kv.append_call import AppendCall
-from autotune_kernels.kv.formats import IQ4_NL_VALUES, KV_FORMATS
-from autotune_kernels.kv.quantized import QuantizedKV, quantize_kv
-from autotune_kernels.launching import run_plan
+from autotune_kernels.kv_cache import quantized
+from autotune_kernels.kv_cache.append import plan_append
+from autotune_kernels.kv_cache.append_call import AppendCall
+from autotune_kernels.kv_cache.quantized import QuantizedKV
+from autotune_kernels.kv_cache.quantizing import quantize_kv
+from autotune_kernels.quant.formats import IQ4_NL_VALUES, KV_FORMATS
+from autotune_kernels.runtime.launching import run_plan
 
 GGUF_QUANTIZES = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
 BLOCK_FORMATS = [*GGUF_QUANTIZES, "iq4_nl"]

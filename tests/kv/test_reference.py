@@ -12,7 +12,7 @@ from autotune_kernels.attention.check import checker
 from autotune_kernels.attention.inputs import key_counts, make_inputs
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.reference import attention_reference
-from autotune_kernels.kv.quantized import QuantizedKV
+from autotune_kernels.kv_cache.quantized import QuantizedKV
 
 PROBLEMS = [
     {},

@@ -11,7 +11,7 @@ from autotune import devices
 from autotune.devices import local_gpu, local_gpus, select_gpu, select_gpus
 from autotune_db import Store
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 from tests.store.factories import DECODE, DECODE_FLAGS, H100, H100_SLICE, RTX_3060, SM86, attention_winner
 
 

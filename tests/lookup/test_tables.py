@@ -10,7 +10,7 @@ from autotune.ops import ATTENTION_OP, load_op
 from autotune.tables import MEASURED_PRESETS, PRESETS, shipped_arches, shipped_winners
 from autotune.tables.__main__ import COMPILE_ONLY, MEASURED
 from autotune.tables.__main__ import main as rebuild
-from autotune_kernels.attention.tiling import Tiling
+from autotune_kernels.attention.schedule.tiling import Tiling
 from autotune_sweeps import load_workload
 
 ONE_PROBLEM = {"phase": "decode", "head_dim": 32, "seqlen": 256, "batch": 1, "heads": "8/8", "kv_quant": "none"}

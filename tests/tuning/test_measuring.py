@@ -14,7 +14,7 @@ PROBLEM = Problem(6400)
 
 @pytest.fixture(autouse=True)
 def launch_on_the_cpu(monkeypatch):
-    monkeypatch.setattr("autotune_kernels.triton_internals.is_interpreting", lambda: True)
+    monkeypatch.setattr("autotune_kernels.runtime.triton_internals.is_interpreting", lambda: True)
 
 
 class InProcess(Simulated):

@@ -16,8 +16,8 @@ from autotune.ops.problems import problems_of
 from autotune.tuning.measuring import Bench
 from autotune.tuning.timing import HostClock
 from autotune_db import Winner
-from autotune_kernels.launching import run_plan
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.launching import run_plan
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 OP = load_op("toy_kernels:axpy")
 PROBLEM = OP.problem_from_json({"x": "float32", "n": 128})

@@ -10,7 +10,7 @@ import toy_op
 from autotune.devices import Gpu
 from autotune.tuning.backend import Outcome
 from autotune.tuning.timing import Timing
-from autotune_kernels.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 CARD = Gpu.card("Toy card", KNOWN_TARGETS["sm86"], index=0)
 

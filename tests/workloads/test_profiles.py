@@ -229,7 +229,7 @@ def test_the_bound_allows_for_rows_that_a_table_leaves_out(save, capsys):
 
 PRINT_OUR_KERNELS = """
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.targets import target_named
+from autotune_kernels.runtime.targets import target_named
 
 target = target_named("sm90")
 for batch, q_len in ((1, 1), (8, 1), (8, 512)):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from autotune_kernels.kv.quantized import QuantizedKV
+    from autotune_kernels.kv_cache.quantized import QuantizedKV
 
 
 @dataclass(frozen=True, kw_only=True)

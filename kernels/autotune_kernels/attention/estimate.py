@@ -3,7 +3,7 @@
 import math
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import (
+from autotune_kernels.attention.schedule.tiling import (
     HOPPER,
     HOPPER_TRANSPOSED,
     STREAMING,
@@ -14,9 +14,9 @@ from autotune_kernels.attention.tiling import (
     tile_widths,
 )
 from autotune_kernels.attention.work import pairs_seen
-from autotune_kernels.kv.formats import KV_FORMATS
 from autotune_kernels.op import Config, Resources
-from autotune_kernels.targets import Target
+from autotune_kernels.quant.formats import KV_FORMATS
+from autotune_kernels.runtime.targets import Target
 
 # What one multiprocessor does in a cycle.
 _MATMUL_FLOPS = {80: 2048, 90: 4096, 100: 4096}

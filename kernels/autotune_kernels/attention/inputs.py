@@ -15,8 +15,8 @@ from torch import Tensor
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.reference import INT8_MAX
-from autotune_kernels.kv.formats import UNQUANTIZED
-from autotune_kernels.kv.quantized import QuantizedKV, write_rows
+from autotune_kernels.kv_cache.quantized import QuantizedKV, write_rows
+from autotune_kernels.quant.formats import UNQUANTIZED
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
 _INTERLEAVE = 32

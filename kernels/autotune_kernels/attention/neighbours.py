@@ -1,10 +1,10 @@
 """Whether one problem's winner suits another size. Close sizes can still need quite different tiles."""
 
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.schedule.tiling import Tiling, matmul_rows, may_balance, may_leave_whole
 from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
-from autotune_kernels.attention.tiling import Tiling, matmul_rows, may_balance, may_leave_whole
 from autotune_kernels.op import Config
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 _TOO_WASTEFUL = 1.5
 _TOO_PADDED = 1.05

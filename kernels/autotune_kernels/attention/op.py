@@ -12,7 +12,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
-from autotune_kernels.attention.tiling import (
+from autotune_kernels.attention.schedule.tiling import (
     HOPPER,
     HOPPER_TRANSPOSED,
     SLICED,
@@ -22,31 +22,27 @@ from autotune_kernels.attention.tiling import (
     register_limit,
 )
 from autotune_kernels.op import Check, Config, Launch, Op
-from autotune_kernels.source_hash import hash_sources
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.source_hash import hash_sources
+from autotune_kernels.runtime.targets import Target
 
 if TYPE_CHECKING:
     import torch
 
-# Balancing, like the plan, only deals out the work, and is in no hash.
-_SHARED_SOURCES = ("addressing", "codes", "kv_loading", "masking", "numerics", "results", "softmax", "staging")
-_TRANSPOSED_SOURCES = ("transposed_jobs", "transposed_loading")
+# Scheduling, like the plan, only deals out the work, and is in no hash.
+_SHARED_SOURCES = (
+    *(f"common/{name}" for name in ("addressing", "epilogue", "kv_loading", "masking", "softmax", "staging")),
+    "../quant/dequantize",
+    "../runtime/numerics",
+)
+_COPYING_SOURCES = ("decode/work_tile", "decode/kv_copy")
+_DECODE_SOURCES = ("decode/pipeline", "decode/page_lookahead", *_COPYING_SOURCES)
+_SM90_SWAP_AB_SOURCES = ("kernel", "producer", "handover", "keys", "queries", "pv_consumer", "qk_consumer")
 _VARIANT_SOURCES = {
-    TILED: ("tiled",),
-    HOPPER: ("hopper", "hopper_jobs", "hopper_loading", "hopper_rings"),
-    TRANSPOSED: ("transposed", "streaming", "page_lookahead", *_TRANSPOSED_SOURCES),
-    SLICED: ("sliced", "streaming", "page_lookahead", *_TRANSPOSED_SOURCES),
-    HOPPER_TRANSPOSED: (
-        "hopper_transposed",
-        "hopper_feeding",
-        "hopper_handover",
-        "hopper_keys",
-        "hopper_queries",
-        "hopper_summing",
-        "hopper_weighing",
-        "hopper_rings",
-        *_TRANSPOSED_SOURCES,
-    ),
+    TILED: ("portable/kernel",),
+    HOPPER: ("sm90/prefill", "schedule/persistent", "sm90/tma_producer", "sm90/rings"),
+    TRANSPOSED: ("decode/swap_ab", *_DECODE_SOURCES),
+    SLICED: ("decode/warp_split", *_DECODE_SOURCES),
+    HOPPER_TRANSPOSED: (*(f"sm90/swap_ab/{name}" for name in _SM90_SWAP_AB_SOURCES), "sm90/rings", *_COPYING_SOURCES),
 }
 
 
@@ -119,7 +115,7 @@ def _is_balanced_alike(problem: AttentionProblem, other_seqlen: int) -> bool:
 
 @functools.cache
 def _variant_hash(variant: str) -> str:
-    folder = resources.files("autotune_kernels") / "device"
+    folder = resources.files("autotune_kernels") / "attention"
     names = (*_SHARED_SOURCES, *_VARIANT_SOURCES.get(variant, ()))
     return hash_sources((folder / f"{name}.py").read_text(encoding="utf-8") for name in names)
 

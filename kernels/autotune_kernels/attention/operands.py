@@ -7,9 +7,9 @@ import torch
 import triton.language as tl
 
 from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.device.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
-from autotune_kernels.kv.quantized import QuantizedKV
+from autotune_kernels.kv_cache.quantized import QuantizedKV
 from autotune_kernels.op import Scratch
 
 _VECTOR_BYTES = 16

@@ -7,14 +7,23 @@ from typing import Any
 
 import torch
 
-from autotune_kernels.attention import balanced_plan, operands
+from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.common import combine_splits
+from autotune_kernels.attention.common.arguments import AttentionSpec, Cache, CacheSpec, Outputs
+from autotune_kernels.attention.common.staging import stage_kv
+from autotune_kernels.attention.portable.kernel import tiled_attention
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.attention.tiling import (
+from autotune_kernels.attention.schedule import stream_k_plan
+from autotune_kernels.attention.schedule.stream_k import balanced_tiled_attention
+from autotune_kernels.attention.schedule.tiling import (
     HOPPER,
+    HOPPER_TRANSPOSED,
+    SLICED,
     STAGING_TILE,
     STREAMING,
     TILED,
+    TRANSPOSED,
     Tiling,
     ceil_div,
     math_warpgroups,
@@ -25,21 +34,23 @@ from autotune_kernels.attention.tiling import (
     split_widths,
     staged_tokens,
 )
-from autotune_kernels.device import combining_splits
-from autotune_kernels.device.arguments import AttentionSpec, Cache, CacheSpec, Outputs
-from autotune_kernels.device.balancing import balanced_tiled_attention
-from autotune_kernels.device.numerics import INTERPRETED
-from autotune_kernels.device.staging import stage_kv
-from autotune_kernels.device.tiled import tiled_attention
 from autotune_kernels.errors import NotInterpretedError, UnsupportedError
-from autotune_kernels.kv.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.op import Config, Launch, Scratch
-from autotune_kernels.targets import Target
+from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
+from autotune_kernels.runtime.numerics import INTERPRETED
+from autotune_kernels.runtime.targets import Target
 
 _L2_BYTES_PER_MULTIPROCESSOR = 64 * 1024
 """What K and V may fill. An RTX 3060 has 82 KiB, and an H100 388."""
 _LAPS_TO_BALANCE = 6
 """Where jobs differ widely, persistent programs end together only if each takes this many from a sorted run."""
+_GLUON_KERNELS = {
+    HOPPER: ("sm90.prefill", "hopper_attention"),
+    HOPPER_TRANSPOSED: ("sm90.swap_ab.kernel", "hopper_transposed_attention"),
+    TRANSPOSED: ("decode.swap_ab", "transposed_attention"),
+    SLICED: ("decode.warp_split", "sliced_attention"),
+    "stream_k": ("decode.stream_k", "balanced_streaming_attention"),
+}
 
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
@@ -109,8 +120,8 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
         share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if tiling.slots:
-        kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel("balanced_streaming")
-        return balanced_plan.launches(problem, config, call, tiling, launches[0], kernel, options, target)
+        kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel("stream_k")
+        return stream_k_plan.launches(problem, config, call, tiling, launches[0], kernel, options, target)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
         launches.append(_combine(problem, outputs, rows, batch_tokens, tiling.splits, options))
@@ -130,13 +141,14 @@ def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any])
 
 def _gluon_kernel(variant: str) -> Any:
     # Gluon is experimental. If a later Triton changes it, only these variants are lost.
+    path, name = _GLUON_KERNELS[variant]
     try:
-        module = importlib.import_module(f"autotune_kernels.device.{variant}")
+        module = importlib.import_module(f"autotune_kernels.attention.{path}")
     except (ImportError, AttributeError) as error:
         raise UnsupportedError(f"the {variant} variant does not load under this Triton: {error}") from error
     if INTERPRETED:
         raise NotInterpretedError(f"the {variant} variant does not run in Triton's interpreter")
-    return getattr(module, f"{variant}_attention")
+    return getattr(module, name)
 
 
 def _warpgroup_options(problem: AttentionProblem, config: Config) -> dict[str, int]:
@@ -189,7 +201,7 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
 
 
 def _reset_claims(claimed: Scratch, options: dict[str, bool]) -> Launch:
-    from autotune_kernels.device.hopper_jobs import reset_claims
+    from autotune_kernels.attention.schedule.persistent import reset_claims
 
     arguments = {"claimed": claimed, "DEPENDENT_LAUNCH": bool(options)}
     return Launch(reset_claims, (claimed.numel,), arguments, {**options, "num_warps": 1})
@@ -250,7 +262,7 @@ def _staging_arguments(problem: AttentionProblem, call: AttentionCall, tiling: T
 def _combine(
     problem: AttentionProblem, outputs: Outputs, rows: int, batch_tokens: int, splits: int, options: dict[str, bool]
 ) -> Launch:
-    rows_each, channels_each = combining_splits.program_shape(splits)
+    rows_each, channels_each = combine_splits.program_shape(splits)
     arguments = {
         "outputs": outputs,
         "row_count": rows,
@@ -261,4 +273,4 @@ def _combine(
         "DEPENDENT_LAUNCH": bool(options),
     }
     grid = (ceil_div(rows, rows_each), ceil_div(problem.v_head_dim, channels_each))
-    return Launch(combining_splits.combine_splits, grid, arguments, {**options, **combining_splits.OPTIONS})
+    return Launch(combine_splits.combine_splits, grid, arguments, {**options, **combine_splits.OPTIONS})

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv.formats import UNQUANTIZED, kv_format_named
 from autotune_kernels.op import Json
+from autotune_kernels.quant.formats import UNQUANTIZED, kv_format_named
 
 MAX_DECODE_Q_LEN = 16
 MAX_HEAD_DIM = 576

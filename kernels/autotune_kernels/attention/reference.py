@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.kv.quantized import QuantizedKV
+from autotune_kernels.kv_cache.quantized import QuantizedKV
 
 _Index = tuple[Tensor | slice, ...]
 

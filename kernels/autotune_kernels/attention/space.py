@@ -11,9 +11,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from autotune_kernels.attention import transposed_space
+from autotune_kernels.attention.decode import space as decode_space
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiling import (
+from autotune_kernels.attention.schedule.tiling import (
     HOPPER,
     STREAMING,
     TILED,
@@ -30,7 +30,7 @@ from autotune_kernels.attention.tiling import (
     tile_widths,
 )
 from autotune_kernels.op import Config
-from autotune_kernels.targets import Target
+from autotune_kernels.runtime.targets import Target
 
 _BOOL = (False, True)
 _SPLITS_PER_SM = (0, 1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -56,7 +56,7 @@ _CHOICES: dict[str, dict[str, Sequence[Any]]] = {
         "splits_per_sm": (0, 1),
         "packs_heads": _BOOL,
     },
-    **transposed_space.CHOICES,
+    **decode_space.CHOICES,
 }
 _INT8_CHOICES: dict[str, Sequence[Any]] = {**_CHOICES[TILED], "integer_values": _BOOL}
 
@@ -70,8 +70,8 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
         return False
     if config["staged"] and not (_needs_gathering(problem) and problem.phase == "prefill"):
         return False
-    if variant in transposed_space.CHOICES:
-        return transposed_space.is_legal(problem, config, target)
+    if variant in decode_space.CHOICES:
+        return decode_space.is_legal(problem, config, target)
     if variant == HOPPER:
         if config["claims_jobs"] and not config["persistent"]:
             return False
@@ -89,7 +89,7 @@ def space(problem: AttentionProblem, target: Target) -> list[Config]:
     if problem.dtype == "int8":
         tiled = ({**config, "integer_values": choice} for config in tiled for choice in _BOOL)
     distinct: dict[tuple[Any, ...], Config] = {}
-    others = itertools.chain(tiled, _hopper_configs(problem, target), transposed_space.configs(problem, target))
+    others = itertools.chain(tiled, _hopper_configs(problem, target), decode_space.configs(problem, target))
     fast_enough = (config for config in others if keeps_up_with_memory(problem, config, target))
     for config in itertools.chain(default_configs(problem, target)[:1], fast_enough):
         if is_legal(problem, config, target):
@@ -129,7 +129,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
         hopper = _hopper(*tile, 2, width <= 128, *schedule, _can_pack_heads(problem, tile[0]))
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
-    transposed = [config for config in transposed_space.defaults(problem, target) if is_legal(problem, config, target)]
+    transposed = [config for config in decode_space.defaults(problem, target) if is_legal(problem, config, target)]
     return transposed[:1] + configs
 
 

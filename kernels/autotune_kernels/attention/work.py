@@ -1,7 +1,7 @@
 """The least work that solves a problem, from which TFLOP/s and GB/s are reported."""
 
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.kv.formats import KV_FORMATS
+from autotune_kernels.quant.formats import KV_FORMATS
 
 
 def _triangle(rows: int, last: int) -> int:

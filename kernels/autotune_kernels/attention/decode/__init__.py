@@ -1,0 +1,1 @@
+"""The Gluon kernels for a few query rows, for every architecture."""

@@ -1,0 +1,85 @@
+"""How `transposed` and `sliced` keep the memory busy: a tile's buffer is refilled as soon as it has been read."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
+from autotune_kernels.attention.common.arguments import Cache, Lengths, Sizes, Strided
+from autotune_kernels.attention.decode.kv_copy import (
+    Runs,
+    dequantize,
+    fetch_tile,
+    make_buffers,
+    read_tile,
+    tile_at,
+)
+from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
+from autotune_kernels.attention.decode.work_tile import Job, load_queries, locate_job
+
+
+@gluon.jit
+def await_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr) -> Job:
+    """Only the kernel that combines splits is let in this early."""
+    await_earlier_kernels(SPEC.dependent_launch)
+    if SPEC.may_split and gl.num_programs(1) > 1:
+        admit_next_kernel(SPEC.dependent_launch)
+    job: Job = locate_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    return job
+
+
+@gluon.jit
+def pin_earlier_loads() -> None:
+    """ptxas moves a load down to its first use, but not past a barrier. All warps must come here."""
+    gl.inline_asm_elementwise("bar.sync 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def start_streams(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    lengths: Lengths,
+    job: Job,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """Starts to fill every stage. Returns the queries, K's buffers, V's, and the block table's entries."""
+    # Loads return in order. Behind the first tiles, the queries would make the loop start with an empty pipeline.
+    rows = load_queries(q, job, 0, BLOCK_M, K.dim, SPEC)
+    pin_earlier_loads()
+    k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
+    entries = read_entries(lengths, job, 0, BLOCK_N, SPEC)
+    for first_tile in gl.static_range(STAGES):
+        runs, entries = take_runs(entries, lengths, job, first_tile, BLOCK_N, SPEC)
+        fetch_tile(tile_at(k_buffers, first_tile), k, job, runs, first_tile == 0, K, SPEC)
+        fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, first_tile == 0, V, SPEC)
+    return rows, k_buffers, v_buffers, entries
+
+
+@gluon.jit
+def take_planes(
+    buffers: gl.tuple,
+    stage: gl.tensor,
+    cache: Cache,
+    job: Job,
+    refill: Runs,
+    LAYOUT: gl.constexpr,
+    CACHE: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """Waits for a tile, and refills its buffer as soon as it is in registers. K's and V's copies alternate."""
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    async_copy.wait_group(2 * STAGES - 1)
+    parts = tile_at(buffers, stage)
+    held = read_tile(parts, LAYOUT)
+    fetch_tile(parts, cache, job, refill, False, CACHE, SPEC)
+    if CACHE.planes == 1:
+        planes = (held[0].to(cache.rows.data.dtype.element_ty, bitcast=True),)
+    else:
+        planes = dequantize(held, CACHE)
+    return planes

@@ -1,0 +1,137 @@
+"""Decode in Gluon, for every architecture.
+
+It computes K·Qᵀ and Vᵀ·Pᵀ. Tensor cores pad their left operand to 16 rows but their right one to only 8 columns, so a
+few queries on the right take half the matmuls, scores and sums, and leave registers for longer tiles.
+
+Several warps divide K's keys and V's channels. In between each takes all the scores, and repeats the others' softmax:
+that is one exchange, where a shared softmax would take three.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from autotune_kernels.attention.common.addressing import admit_next_kernel
+from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
+from autotune_kernels.attention.common.kv_loading import tensor_scale
+from autotune_kernels.attention.common.softmax import softmax_step
+from autotune_kernels.attention.decode.kv_copy import next_stage
+from autotune_kernels.attention.decode.page_lookahead import take_runs
+from autotune_kernels.attention.decode.pipeline import await_job, start_streams, take_planes
+from autotune_kernels.attention.decode.work_tile import has_rows, mask_scores, store_tile
+from autotune_kernels.quant.dequantize import merge_planes, split_planes
+from autotune_kernels.runtime.numerics import LOG2_E, LOWEST, rows_to_fp16
+
+
+@gluon.constexpr_function
+def product_layout(warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
+
+
+@gluon.constexpr_function
+def left_layout(warps: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, product_layout(warps), 2)
+
+
+@gluon.constexpr_function
+def right_layout(warps: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(1, product_layout(warps), 2)
+
+
+@gluon.jit
+def score(keys: gl.tuple, queries: gl.tuple) -> gl.tensor:
+    """[rows, keys], from the planes of each."""
+    product = gl.zeros([keys[0].shape[0], queries[0].shape[1]], gl.float32, product_layout(gl.num_warps()))
+    for plane in gl.static_range(len(keys)):
+        product = mma_v2(keys[plane], queries[plane], product)
+    return product.T
+
+
+@gluon.jit
+def add_values(total: gl.tuple, shrink: gl.tensor, weights: gl.tensor, values: gl.tuple) -> gl.tuple:
+    """`total` has a [channels, rows] tile for each plane."""
+    WARPS: gl.constexpr = gl.num_warps()
+    weights = gl.convert_layout(weights.to(values[0].dtype).T, right_layout(WARPS))
+    shrink = gl.convert_layout(shrink, gl.SliceLayout(0, product_layout(WARPS)))[None, :]
+    new_total: gl.tuple = ()
+    for plane in gl.static_range(len(values)):
+        channels = gl.convert_layout(values[plane].T, left_layout(WARPS), True)
+        new_total += (mma_v2(channels, weights, total[plane] * shrink),)
+    return new_total
+
+
+@gluon.jit(do_not_specialize=Sizes._fields)
+def transposed_attention(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: gl.tensor,
+    q_len: gl.tensor,
+    seqlen: gl.tensor,
+    appended: gl.tensor,
+    window_left: gl.tensor,
+    window_right: gl.tensor,
+    table_stride: gl.tensor,
+    kv_heads: gl.tensor,
+    first_head: gl.tensor,
+    sections: gl.tensor,
+    row_tiles: gl.tensor,
+    section_heads: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """Takes its arguments as `tiled_attention` does."""
+    PRODUCT: gl.constexpr = product_layout(gl.num_warps())
+    LEFT: gl.constexpr = left_layout(gl.num_warps())
+    RIGHT: gl.constexpr = right_layout(gl.num_warps())
+    V_PLANES: gl.constexpr = V.planes
+    V_WORDS: gl.constexpr = V.dim // V.planes
+    V_LAYOUT: gl.constexpr = gl.zeros([V_WORDS, BLOCK_N], gl.int16, LEFT).T.type.layout
+    ALL_SCORES: gl.constexpr = PRODUCT if gl.num_warps() == 1 else RIGHT
+    SOFTMAX: gl.constexpr = gl.zeros([BLOCK_N, BLOCK_M], gl.float16, ALL_SCORES).T.type.layout
+    ROWS: gl.constexpr = gl.SliceLayout(1, SOFTMAX)
+    sizes = Sizes(
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
+        section_heads,
+    )  # fmt: skip
+    job = await_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
+        if not has_rows(job, SPEC):
+            return
+    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, job, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
+
+    scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
+    if K.planes > 1 and rows.dtype == gl.bfloat16:
+        halves, powers = rows_to_fp16((rows,))
+        rows = halves[0]
+        scale *= gl.convert_layout(powers, ROWS)
+    queries = [gl.convert_layout(piece.T, RIGHT) for piece in split_planes(rows, K.planes)]
+
+    row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale)
+    total: gl.tuple = ()
+    for _ in gl.static_range(V_PLANES):
+        total += (gl.zeros([V_WORDS, BLOCK_M], gl.float32, PRODUCT),)
+    stage = 0
+    for tile in range(job.tiles):
+        runs, entries = take_runs(entries, lengths, job, tile + STAGES, BLOCK_N, SPEC)
+        scores, scale_left = score(take_planes(k_buffers, stage, k, job, runs, LEFT, K, SPEC), queries), scale
+        if terms.scale_first:
+            scores *= gl.convert_layout(scale, gl.SliceLayout(1, scores.type.layout))[:, None]
+            scale_left = gl.full_like(scale, 1.0)
+        scores = gl.convert_layout(mask_scores(scores, terms, job, tile, SPEC), SOFTMAX)
+        weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
+        values = take_planes(v_buffers, stage, v, job, runs, V_LAYOUT, V, SPEC)
+        total = add_values(total, shrink, weights, values)
+        stage = next_stage(k_buffers, stage)
+
+    async_copy.wait_group(0)
+    admit_next_kernel(SPEC.dependent_launch)
+    merged = merge_planes([plane.T for plane in total]) * tensor_scale(v, V)
+    store_tile(outputs, merged, row_max, row_sum, job, 0, 0, V.dim, SPEC)

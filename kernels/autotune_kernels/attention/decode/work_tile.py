@@ -1,0 +1,122 @@
+"""What a program of a transposed or sliced kernel works on: a tile of a KV head's rows, and its share of the keys."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from autotune_kernels.attention.common.addressing import (
+    divide,
+    locate_rows,
+    locate_sequence,
+    locate_tile,
+    row_offsets,
+    tile_pointers,
+)
+from autotune_kernels.attention.common.arguments import Lengths, Outputs, ScoreTerms, Sizes, Strided
+from autotune_kernels.attention.common.epilogue import store_results
+from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
+from autotune_kernels.attention.problem import MIN_PAGE_SIZE
+
+PAGE_RUN = gl.constexpr(MIN_PAGE_SIZE)
+"""The smallest page. So a run of this many tokens, from a multiple of it on, lies in one page."""
+
+
+class Job(NamedTuple):
+    """The keys [begin, end), in `tiles` tiles. Every row sees the whole of the tiles [clear_begin, clear_end).
+
+    In a paged cache `begin` is where a run starts, which may be before the `first_seen` key of any row.
+    """
+
+    sequence: Any
+    sizes: Any
+    kv_head: Any
+    first_row: Any
+    first_seen: Any
+    begin: Any
+    end: Any
+    tiles: Any
+    clear_begin: Any
+    clear_end: Any
+
+
+@gluon.jit
+def locate_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr) -> Job:
+    slot, row_tile = locate_tile(gl.program_id(0), sizes.row_tiles, sizes.sections, sizes.section_heads)
+    batch, kv_head = divide(sizes.first_head + slot, sizes.kv_heads)
+    sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
+    first_row = row_tile * BLOCK_M
+    first_token = first_row // SPEC.group_size
+    last_token = gl.minimum((first_row + BLOCK_M - 1) // SPEC.group_size, sequence.q_len - 1)
+    left, right = sizes.window_left, sizes.window_right
+    begin, end, clear_begin, clear_end = key_tiles(sequence, first_token, last_token, left, right, BLOCK_N, SPEC)
+    clear_begin, clear_end = (clear_begin - begin) // BLOCK_N, (clear_end - begin) // BLOCK_N
+    first_seen = visible_keys(sequence, first_token, left, right, SPEC)[0]
+    if SPEC.page_size > 0 and SPEC.left_bounded:
+        # All splits move back alike, and the last one keeps its end.
+        lead = gl.where(begin < end, (sequence.k_start + begin) % PAGE_RUN, 0)
+        is_last = end == visible_keys(sequence, last_token, left, right, SPEC)[1]
+        begin, end = begin - lead, gl.where(is_last, end, end - lead)
+        clear_begin += (lead > 0).to(gl.int32)  # a tile now reaches into the one before it
+    tiles = gl.cdiv(gl.maximum(end - begin, 0), BLOCK_N)
+    clear_end = gl.minimum(clear_end, tiles)
+    return Job(sequence, sizes, kv_head, first_row, first_seen, begin, end, tiles, clear_begin, clear_end)
+
+
+@gluon.jit
+def has_rows(job: Job, SPEC: gl.constexpr) -> gl.tensor:
+    return job.first_row // SPEC.group_size < job.sequence.q_len
+
+
+@gluon.jit
+def rows_of(
+    job: Job, first: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr, SPEC: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The tokens and heads of the job's rows from `first` on, for a [rows, columns] tile in LAYOUT."""
+    numbers = job.first_row + first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    tokens, heads = locate_rows(numbers, job.kv_head, SPEC)
+    return tokens, heads
+
+
+@gluon.jit
+def load_queries(
+    q: Strided, job: Job, first: gl.tensor, ROWS: gl.constexpr, DIM: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
+    sequence = job.sequence
+    tokens, heads = rows_of(job, first, ROWS, LAYOUT, SPEC)
+    rows = row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
+    pointers = tile_pointers(q, rows, gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT)))
+    return gl.load(pointers, (tokens < sequence.q_len)[:, None], 0)
+
+
+@gluon.jit
+def mask_scores(scores: gl.tensor, terms: ScoreTerms, job: Job, tile: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Applies the score terms and the mask to [rows, keys] scores. Where there are terms, they come scaled."""
+    LAYOUT: gl.constexpr = scores.type.layout
+    BLOCK_N: gl.constexpr = scores.shape[1]
+    tokens, heads = rows_of(job, 0, scores.shape[0], LAYOUT, SPEC)
+    first_key, columns = job.begin + tile * BLOCK_N, gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
+    scores = apply_score_terms(scores, terms, job.sequence, tokens, heads, first_key + columns)
+    row_begin, row_end = visible_keys(job.sequence, tokens, job.sizes.window_left, job.sizes.window_right, SPEC)
+    return hide_unseen(scores, columns, row_begin - first_key, row_end - first_key, SPEC)
+
+
+@gluon.jit
+def store_tile(
+    outputs: Outputs,
+    total: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    job: Job,
+    FIRST_ROW: gl.constexpr,
+    FIRST_CHANNEL: gl.constexpr,
+    DIM: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    LAYOUT: gl.constexpr = total.type.layout
+    tokens, heads = rows_of(job, FIRST_ROW, total.shape[0], LAYOUT, SPEC)
+    channels = FIRST_CHANNEL + gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT))
+    row_max, row_sum = gl.convert_layout(row_max, tokens.type.layout), gl.convert_layout(row_sum, tokens.type.layout)
+    q_len, kv_heads = job.sizes.q_len, job.sizes.kv_heads
+    store_results(outputs, total, row_max, row_sum, job.sequence, tokens, heads, channels, q_len, kv_heads, DIM, SPEC)

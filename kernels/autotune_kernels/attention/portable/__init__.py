@@ -1,0 +1,1 @@
+"""The kernel in plain Triton, for every architecture."""

@@ -1,0 +1,1 @@
+"""Which program takes which work tile."""

@@ -1,0 +1,1 @@
+"""The warp-specialized Gluon kernels for Hopper."""

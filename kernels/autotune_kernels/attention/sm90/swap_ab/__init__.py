@@ -1,0 +1,1 @@
+"""A chunk of queries against a quantized cache, with K and V as the left operands."""

@@ -1,1 +1,0 @@
-"""Triton code. Importing any module here imports Triton."""

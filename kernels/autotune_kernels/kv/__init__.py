@@ -1,1 +1,0 @@
-"""Quantized KV caches."""

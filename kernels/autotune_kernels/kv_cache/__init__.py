@@ -1,0 +1,1 @@
+"""QuantizedKV, and appending to a cache."""
