@@ -19,7 +19,7 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import (
     FEWEST_KEYS_FOR_EACH_LENGTH,
-    FEWEST_KEYS_TO_BALANCE,
+    FEWEST_KEYS_FOR_STREAM_K,
     WARPGROUP_ROWS,
     may_leave_whole,
 )
@@ -98,7 +98,7 @@ def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProb
             # Just past a whole tile, a winner that keeps its heads apart gives way to one that packs them.
             yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
         if rung.phase == "decode":
-            is_short = rung is not problem and 2 * rung.keys_read < FEWEST_KEYS_TO_BALANCE
+            is_short = rung is not problem and 2 * rung.keys_read < FEWEST_KEYS_FOR_STREAM_K
             yield from (rung.replace(batch=batch) for batch in ([1] if is_short else _batches(rung, target)))
 
 
@@ -108,7 +108,7 @@ def _batches(decode: AttentionProblem, target: Target) -> list[int]:
         max(count * target.multiprocessors // decode.kv_heads, 1) for count in (1, 2, 4, 8)
     )
     by_binary = {}
-    too_many_to_balance = int(FEWEST_KEYS_TO_BALANCE / FEWEST_KEYS_FOR_EACH_LENGTH) + 1
+    too_many_to_balance = int(FEWEST_KEYS_FOR_STREAM_K / FEWEST_KEYS_FOR_EACH_LENGTH) + 1
     # Any other batch has the default of one of these, at some length.
     for batch in (too_many_to_balance, MOST_SHORT_SEQUENCES_TO_DIVIDE + 1, *range(1, eight_each + 2)):
         other = decode.replace(batch=batch)
@@ -119,9 +119,9 @@ def _batches(decode: AttentionProblem, target: Target) -> list[int]:
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     """A shorter call may get another config, or need no step to combine splits."""
     yield problem
-    if problem.phase == "decode" and problem.keys_read > FEWEST_KEYS_TO_BALANCE:
+    if problem.phase == "decode" and problem.keys_read > FEWEST_KEYS_FOR_STREAM_K:
         # A long cache's winner may not serve the shortest that is balanced.
-        yield problem.replace(seqlen=FEWEST_KEYS_TO_BALANCE, min_seqlen=None)
+        yield problem.replace(seqlen=FEWEST_KEYS_FOR_STREAM_K, min_seqlen=None)
     for seqlen in _and_powers_of_two_below(problem.seqlen):
         q_len = min(problem.q_len, seqlen)
         # A prompt's last chunk may be short, wherever the prompt ends.

@@ -126,7 +126,7 @@ def test_the_measuring_worker_starts_and_launches(gpu, monkeypatch):
     bench.load_binaries(plan)
     with gpu.watching() as launched:
         bench.calls_for([plan])[0]()
-    assert [launch.name for launch in launched] == ["tiled_attention", "combine_splits"]
+    assert [launch.name for launch in launched] == ["portable_attention", "combine_splits"]
 
 
 def test_one_tensor_as_k_and_v_does_not_bind_them_together(gpu):
@@ -301,7 +301,7 @@ def test_calls_that_overlap_share_no_scratch(gpu):
         {value for value in launch.parameters if value >= 2**32} - {tensor.data_ptr() for tensor in (q, k, out)}
         for launch in launched[:2]
     )
-    assert [launch.name for launch in launched[:2]] == ["tiled_attention"] * 2
+    assert [launch.name for launch in launched[:2]] == ["portable_attention"] * 2
     assert outer
     assert outer.isdisjoint(inner)
 

@@ -29,7 +29,7 @@ def fresh_memory_is_nan(monkeypatch):
 
 @pytest.fixture
 def short_caches_are_balanced(monkeypatch):
-    monkeypatch.setattr(tiling, "FEWEST_KEYS_TO_BALANCE", 1)
+    monkeypatch.setattr(tiling, "FEWEST_KEYS_FOR_STREAM_K", 1)
     monkeypatch.setattr(tiling, "FEWEST_KEYS_FOR_EACH_LENGTH", 0)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.schedule.workers import LANES, BatchSizes, Slot, locate_slot
+from autotune_kernels.attention.schedule.workers import LANES, BatchSizes, Worker, locate_worker
 from autotune_kernels.runtime.launching import run_plan
 
 TILED = {"variant": "tiled", "block_m": 16, "block_n": 32, "warps": 4, "stages": 2, "unmasked_loop": False}
@@ -55,17 +55,17 @@ def divides_some(attend):
 
 
 @triton.jit
-def _store_slots(found, lengths, tradeoff, seqlen, batch_size, slots, laps, last_pieces, SPEC: tl.constexpr):
-    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, slots, laps, last_pieces, slots)
-    slot = locate_slot(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
+def _store_workers(found, lengths, tradeoff, seqlen, batch_size, workers, laps, last_pieces, SPEC: tl.constexpr):
+    sizes = BatchSizes(1, seqlen, 0, seqlen, 0, 0, 1, 1, batch_size, workers, laps, last_pieces, workers)
+    worker = locate_worker(tl.arange(0, LANES), lengths, sizes, tradeoff, 32, SPEC)
     for field in tl.static_range(5):
-        tl.store(found + 5 * tl.program_id(1) + field, slot[field])
+        tl.store(found + 5 * tl.program_id(1) + field, worker[field])
 
 
-def located_slots(problem, call, target, tradeoff, *, launched, slots, laps=1, last_pieces=1):
+def located_workers(problem, call, target, tradeoff, *, launched, workers, laps=1, last_pieces=1):
     """What each of `launched` programs finds, in tiles of 32 keys."""
     arguments = ATTENTION.plan(problem, config_of(TILED), call, target)[0].arguments
-    found = torch.empty(launched, len(Slot._fields), dtype=torch.int32, device=call.q.device)
-    sizes = (problem.seqlen, problem.batch, slots, laps, last_pieces)
-    _store_slots[1, launched](found, arguments["lengths"], tradeoff, *sizes, arguments["SPEC"])
-    return [Slot(*fields) for fields in found.tolist()]
+    found = torch.empty(launched, len(Worker._fields), dtype=torch.int32, device=call.q.device)
+    sizes = (problem.seqlen, problem.batch, workers, laps, last_pieces)
+    _store_workers[1, launched](found, arguments["lengths"], tradeoff, *sizes, arguments["SPEC"])
+    return [Worker(*fields) for fields in found.tolist()]

@@ -1,21 +1,21 @@
 SCRIPT = """
 import sys
 from autotune_kernels.kv_cache.append_kernel import append_kernel
-from autotune_kernels.attention.decode.stream_k import balanced_streaming_attention
-from autotune_kernels.attention.schedule.stream_k import balanced_tiled_attention
-from autotune_kernels.attention.common.combine_partials import combine_pieces
-from autotune_kernels.attention.sm90.prefill import hopper_attention
-from autotune_kernels.attention.sm90.swap_ab.kernel import hopper_transposed_attention
+from autotune_kernels.attention.decode.stream_k import stream_k_decode_attention
+from autotune_kernels.attention.schedule.stream_k import stream_k_portable_attention
+from autotune_kernels.attention.common.combine_partials import combine_partials
+from autotune_kernels.attention.sm90.prefill import sm90_attention
+from autotune_kernels.attention.sm90.swap_ab.kernel import sm90_swap_ab_attention
 from autotune_kernels.attention.common.combine_splits import combine_splits
-from autotune_kernels.attention.decode.warp_split import sliced_attention
+from autotune_kernels.attention.decode.warp_split import warp_split_attention
 from autotune_kernels.attention.common.staging import stage_kv
-from autotune_kernels.attention.portable.kernel import tiled_attention
-from autotune_kernels.attention.decode.swap_ab import transposed_attention
+from autotune_kernels.attention.portable.kernel import portable_attention
+from autotune_kernels.attention.decode.swap_ab import swap_ab_attention
 from autotune_kernels.runtime.triton_internals import settle_hash
 
-kernels = [append_kernel, hopper_attention, combine_splits, stage_kv, tiled_attention]
-kernels += [transposed_attention, sliced_attention, hopper_transposed_attention]
-kernels += [balanced_tiled_attention, balanced_streaming_attention, combine_pieces]
+kernels = [append_kernel, sm90_attention, combine_splits, stage_kv, portable_attention]
+kernels += [swap_ab_attention, warp_split_attention, sm90_swap_ab_attention]
+kernels += [stream_k_portable_attention, stream_k_decode_attention, combine_partials]
 for kernel in kernels[:: int(sys.argv[1])]:
     settle_hash(kernel)
     kernel.cache_key

@@ -35,7 +35,7 @@ def test_programs_are_small_while_they_all_run_at_once(fields, stages, kib):
     problem, config = with_default(**fields)
     tiling = Tiling.of(problem, config, HOPPER)
     assert (config["stages"], streaming_buffer_bytes(problem, config)) == (stages, stages * kib * 1024)
-    assert (tiling.slots, tiling.splits) == (0, 1)
+    assert (tiling.workers, tiling.splits) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_programs_are_small_while_they_all_run_at_once(fields, stages, kib):
 def test_16_bits_are_balanced_only_if_that_pays_for_reading_the_lengths(head_dim, fields, is_balanced):
     problem, config = with_default(seqlen=2500, heads=8, kv_heads=1, head_dim=head_dim, **fields)
     assert config["variant"] != "tiled"
-    assert (Tiling.of(problem, config, HOPPER).slots > 0) == is_balanced
+    assert (Tiling.of(problem, config, HOPPER).workers > 0) == is_balanced
 
 
 def test_eight_programs_keep_their_registers_where_they_are_balanced():

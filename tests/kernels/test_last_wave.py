@@ -7,7 +7,7 @@ import torch
 
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.whole_sequences import Programs, Tradeoff, plan_slots
+from autotune_kernels.attention.schedule.whole_sequences import Programs, Tradeoff, plan_workers
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
     CASES,
@@ -16,7 +16,7 @@ from tests.kernels.decodes import (
     config_of,
     divides_some,
     fields_of,
-    located_slots,
+    located_workers,
     partial_rows_written,
 )
 from tests.kernels.solving import assert_solves
@@ -29,17 +29,17 @@ HOPPER = KNOWN_TARGETS["sm90"]
     [(280, 1), (200, 1), (201, 3), (333, 3), (334, 2), (350, 2), (351, 1), (150, 1), (1501, 3), (1601, 1)],
 )
 def test_the_pieces_fill_at_most_one_wave(batch, pieces):
-    slots = plan_slots(batch, 20, Programs(100, 2, 64 * 1024, 1, HOPPER))
-    assert (slots.number, slots.stay_whole, slots.last_pieces) == (100, True, pieces)
+    workers = plan_workers(batch, 20, Programs(100, 2, 64 * 1024, 1, HOPPER))
+    assert (workers.number, workers.stay_whole, workers.last_pieces) == (100, True, pieces)
 
 
 def test_the_pieces_fit_an_axis_of_the_grid():
     programs = Programs(4224, 1, 64 * 1024, 1, HOPPER)
-    assert [plan_slots(batch, 20, programs).last_pieces for batch in (65_000 - 4224, 65_000)] == [2, 1]
+    assert [plan_workers(batch, 20, programs).last_pieces for batch in (65_000 - 4224, 65_000)] == [2, 1]
 
 
 @pytest.mark.gpu
-def test_each_piece_has_a_slot_in_the_one_launch():
+def test_each_piece_has_a_worker_in_the_one_launch():
     sizes = {"phase": "decode", "batch": 110, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 128}
     problem = AttentionProblem.from_fields(sizes)
     config, call = ATTENTION.default_configs(problem, HOPPER)[0], ATTENTION.make_inputs(problem, "meta", 0)
@@ -48,10 +48,12 @@ def test_each_piece_has_a_slot_in_the_one_launch():
 
 
 def pieces_of_last_wave(with_lengths, small_card, lengths, spare_tiles):
-    """The (batch, first tile, tiles, number) of each slot with work, after two waves of six."""
+    """The (batch, first tile, tiles, number) of each worker with work, after two waves of six."""
     problem, call = with_lengths(lengths)
-    slots = located_slots(problem, call, small_card, Tradeoff(0.0, spare_tiles), launched=18, slots=6, last_pieces=3)
-    return [(batch, first, tiles, number) for batch, first, tiles, end, number in slots[12:] if batch < end]
+    workers = located_workers(
+        problem, call, small_card, Tradeoff(0.0, spare_tiles), launched=18, workers=6, last_pieces=3
+    )
+    return [(batch, first, tiles, number) for batch, first, tiles, end, number in workers[12:] if batch < end]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests.kernels.solving import assert_solves
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize(
-    ("batch", "fields", "prefetching_slots"),
+    ("batch", "fields", "prefetching_workers"),
     [
         (8, {}, 8),
         (23, {"head_dim": 64, "v_head_dim": 256, "q_len": 3}, 8),
@@ -31,12 +31,14 @@ from tests.kernels.solving import assert_solves
     ids=str,
 )
 def test_the_first_wave_prefetches_if_it_should_start_at_first_keys(
-    with_lengths, small_card, batch, fields, prefetching_slots
+    with_lengths, small_card, batch, fields, prefetching_workers
 ):
     config = config_of(SEVERAL_WARPS, 2)
     for lengths in ([1280] * batch, [*[1] * (batch - 1), 1280]):  # the guess is right, then wrong
         problem, call = with_lengths(lengths, **{"head_dim": 128} | fields)
-        assert ATTENTION.plan(problem, config, call, small_card)[0].arguments["prefetching_slots"] == prefetching_slots
+        assert (
+            ATTENTION.plan(problem, config, call, small_card)[0].arguments["prefetching_workers"] == prefetching_workers
+        )
         assert_solves(problem, config, call, small_card)
 
 
@@ -58,7 +60,7 @@ def test_the_block_table_may_be_written_by_the_kernel_before(with_lengths, small
     check, table = ATTENTION.checker(problem, call), torch.empty_like(call.block_table)
     late_call = dataclasses.replace(call, block_table=table)
     launches = ATTENTION.plan(problem, config_of(SEVERAL_WARPS, 2), late_call, small_card)
-    assert launches[0].arguments["prefetching_slots"] == 8
+    assert launches[0].arguments["prefetching_workers"] == 8
 
     def write_and_attend():
         call.out.fill_(torch.nan)

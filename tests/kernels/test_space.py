@@ -97,7 +97,7 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
 
 
 @pytest.mark.parametrize(
-    ("batch", "fields", "slots", "stays_whole"),
+    ("batch", "fields", "workers", "stays_whole"),
     [
         (16, {}, 16, True),
         (32, {}, 32, True),
@@ -114,10 +114,10 @@ def test_a_long_decode_keeps_ample_loads_under_way(batch, fields):
     ],
     ids=str,
 )
-def test_sequences_that_keep_the_memory_busy_get_no_more_slots_than_they_fill(batch, fields, slots, stays_whole):
+def test_sequences_that_keep_the_memory_busy_get_no_more_workers_than_they_fill(batch, fields, workers, stays_whole):
     problem, target = decode_of(batch, **fields), KNOWN_TARGETS["sm90"]
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target)
-    assert (tiling.slots, tiling.stays_whole) == (slots, stays_whole)
+    assert (tiling.workers, tiling.stays_whole) == (workers, stays_whole)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_the_more_whole_sequences_the_less_each_loads(batch, kib_on_an_h100, kib
         target = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=bandwidth)
         config = ATTENTION.default_configs(problem, target)[0]
         assert streaming_buffer_bytes(problem, config) == kib * 1024
-        assert Tiling.of(problem, config, target).launched_slots == batch
+        assert Tiling.of(problem, config, target).launched_workers == batch
 
 
 @pytest.mark.parametrize(
@@ -231,14 +231,14 @@ def test_a_few_sequences_are_divided_in_small_tiles_over_the_whole_card(batch, s
 )
 def test_a_second_wave_is_launched_only_if_it_loses_less_than_dividing(batch, seqlen, launched):
     tiling = Tiling.of(decode_of(batch, seqlen=seqlen), TWO_LARGE_PROGRAMS, KNOWN_TARGETS["sm90"])
-    assert (tiling.slots, tiling.launched_slots, tiling.stays_whole) == (33, launched, launched == batch)
+    assert (tiling.workers, tiling.launched_workers, tiling.stays_whole) == (33, launched, launched == batch)
 
 
 @pytest.mark.parametrize(("batch", "launched"), [(66, 66), (67, 67), (528, 528), (529, 265), (2000, 500)])
 def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch, launched):
     problem, target = decode_of(batch), KNOWN_TARGETS["sm90"]
     tiling = Tiling.of(problem, TWO_LARGE_PROGRAMS, target)
-    assert (tiling.launched_slots, tiling.stays_whole) == (launched, True)
+    assert (tiling.launched_workers, tiling.stays_whole) == (launched, True)
     assert tiling.programs == 2 * target.multiprocessors
 
 
@@ -246,7 +246,7 @@ def test_a_large_batch_stays_whole_in_up_to_16_waves_and_is_divided_in_one(batch
 def test_few_small_programs_divide_a_large_batch_in_one_wave(programs, launched):
     problem, target = decode_of(140, head_dim=64), KNOWN_TARGETS["sm90"]
     tiling = Tiling.of(problem, ATTENTION.default_configs(problem, target)[0] | {"splits_per_sm": programs}, target)
-    assert (tiling.launched_slots, tiling.stays_whole) == (launched, launched == problem.batch)
+    assert (tiling.launched_workers, tiling.stays_whole) == (launched, launched == problem.batch)
 
 
 @pytest.mark.parametrize(
@@ -264,10 +264,10 @@ def test_only_programs_with_all_their_registers_are_known_to_fill_the_card():
     assert filling == [8, 16, 32]
 
 
-def test_waves_of_slots_fit_an_axis_of_the_grid():
+def test_waves_of_workers_fit_an_axis_of_the_grid():
     problem, target = decode_of(65_536, heads=1, kv_heads=1, seqlen=200_000), KNOWN_TARGETS["sm90"]
     config = ATTENTION.default_configs(problem, target)[0] | {"splits_per_sm": 32}
-    assert Tiling.of(problem, config, target).launched_slots == 32_768
+    assert Tiling.of(problem, config, target).launched_workers == 32_768
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
@@ -291,15 +291,15 @@ def test_a_balanced_decode_fills_its_waves(kv_heads, multiprocessors):
     assert waves / math.ceil(waves) >= 0.9
 
 
-def test_a_large_batch_of_many_rows_has_a_slot_for_each_sequence():
+def test_a_large_batch_of_many_rows_has_a_worker_for_each_sequence():
     problem, target = decode_of(200, q_len=16), KNOWN_TARGETS["sm90"]
-    assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).slots >= 200
+    assert Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).workers >= 200
 
 
-def test_the_slots_fit_on_a_grid_axis():
+def test_the_workers_fit_on_a_grid_axis():
     problem = decode_of(70_000, q_len=11, heads=3, kv_heads=1, head_dim=8, seqlen=1500)
     target = KNOWN_TARGETS["sm90"]
-    assert 0 < Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).slots < 2**16
+    assert 0 < Tiling.of(problem, ATTENTION.default_configs(problem, target)[0], target).workers < 2**16
 
 
 def test_a_tile_of_many_rows_keeps_its_registers():

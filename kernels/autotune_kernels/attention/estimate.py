@@ -1,4 +1,4 @@
-"""Ranks configs that cannot be timed, by a rough model of one multiprocessor fed with the compiler's figures."""
+"""Ranks configs that cannot be timed, by a rough model of one SM fed with the compiler's figures."""
 
 import math
 
@@ -18,7 +18,7 @@ from autotune_kernels.op import Config, Resources
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.targets import Target
 
-# What one multiprocessor does in a cycle.
+# What one SM does in a cycle.
 _MATMUL_FLOPS = {80: 2048, 90: 4096, 100: 4096}
 _CONSUMER_MATMUL_FLOPS = 512
 _DRAM_BYTES = {80: 10, 90: 19, 100: 24}
@@ -62,7 +62,7 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     tiling = Tiling.of(problem, config, target)
     block_m, block_n = matmul_rows(config), config["block_n"]
     warps = math_warps(problem, config)
-    programs = round(tiling.kv_heads * tiling.jobs_per_kv_head * tiling.shares)
+    programs = round(tiling.kv_heads * tiling.work_per_kv_head * tiling.shares)
     resident = min(_resident_programs(warps, resources, target), ceil_div(programs, target.multiprocessors))
 
     tokens = min(ceil_div(block_m, tiling.packed_heads), problem.q_len)
@@ -78,7 +78,7 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     # A program's first tile also waits for its instructions, and a second loop has to fill the pipeline again.
     start_up = _START_UP + _FIRST_TILE * running + _SECOND_LOOP * config.get("unmasked_loop", False)
     waves = programs / (resident * target.multiprocessors)
-    # A last, partial wave leaves multiprocessors idle.
+    # A last, partial wave leaves SMs idle.
     waves = waves + _LAST_WAVE * min(-waves % 1, waves - 1) if waves > 1 else 1
     cycles = waves * (start_up + tiles * _overlapped(resident * busy, alone, _SHOWING_UNDER_OTHERS))
     cycles = max(cycles, start_up + most_tiles * _overlapped(busy, alone, _SHOWING_UNDER_OTHERS))
@@ -114,17 +114,17 @@ def _overlapped(first: float, second: float, showing: float) -> float:
 
 
 def _memory_cycles(problem: AttentionProblem, config: Config, target: Target, tiling: Tiling) -> float:
-    """To load one tile of keys. Of the jobs that read it, all but one find it in L2."""
+    """To load one tile of keys. Of the work tiles that read it, all but one find it in L2."""
     k_width, v_width = tile_widths(problem)
     row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
     loaded: int = config["block_n"] * (2 * (k_width + v_width) if config["staged"] else row_bytes)
-    return max(loaded / _L2_BYTES, loaded / tiling.jobs_per_kv_head / _dram_bytes(target))
+    return max(loaded / _L2_BYTES, loaded / tiling.work_per_kv_head / _dram_bytes(target))
 
 
 def _compute_cycles(
     problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int
 ) -> float:
-    """What one tile of keys costs a multiprocessor that is kept busy."""
+    """What one tile of keys costs an SM that is kept busy."""
     block_m, block_n = matmul_rows(config), config["block_n"]
     k_width, v_width = tile_widths(problem)
     values = block_n * (k_width + v_width)

@@ -1,7 +1,7 @@
 """Whether one problem's winner suits another size. Close sizes can still need quite different tiles."""
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import Tiling, matmul_rows, may_balance, may_leave_whole
+from autotune_kernels.attention.schedule.tiling import Tiling, matmul_rows, may_leave_whole, uses_stream_k
 from autotune_kernels.attention.space import default_configs, keeps_up_with_memory
 from autotune_kernels.op import Config
 from autotune_kernels.runtime.targets import Target
@@ -25,19 +25,19 @@ def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProb
 def _pads_in_vain(config: Config, problem: AttentionProblem, target: Target) -> bool:
     """Heads that are kept apart tie with packed ones at whole tiles, so such a win says nothing of other lengths."""
     own, packed = (Tiling.of(problem, each, target) for each in (config, {**config, "packs_heads": True}))
-    return own.jobs_per_kv_head > _TOO_PADDED * packed.jobs_per_kv_head
+    return own.work_per_kv_head > _TOO_PADDED * packed.work_per_kv_head
 
 
 def _restarts_too_often(config: Config, tuned: AttentionProblem, problem: AttentionProblem) -> bool:
-    """A balanced program drains its loads at each sequence, and with no second one its multiprocessor then idles."""
-    is_alone = config["splits_per_sm"] == 1 and may_balance(tuned, config) and may_balance(problem, config)
+    """A stream-K program drains its loads at each sequence, and with no second one its SM then idles."""
+    is_alone = config["splits_per_sm"] == 1 and uses_stream_k(tuned, config) and uses_stream_k(problem, config)
     return is_alone and 2 * problem.keys_read < tuned.keys_read
 
 
 def _waits_too_long(config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
     """One stage with no second program keeps up in a long batch only if that happens to fill the card evenly."""
     if _waits_alone(tuned, config, target):
-        return may_balance(tuned, config)
+        return uses_stream_k(tuned, config)
     return _waits_alone(problem, config, target)
 
 
@@ -62,7 +62,7 @@ def _waste_over_default(config: Config, problem: AttentionProblem, target: Targe
 
 
 def _waste(config: Config, problem: AttentionProblem, target: Target) -> tuple[float, ...]:
-    """Reads of each key, copies of it, rows multiplied with it, and multiprocessors for each one that has work."""
+    """Reads of each key, copies of it, rows multiplied with it, and SMs for each one that has work."""
     tiling = Tiling.of(problem, config, target)
-    rows = tiling.jobs_per_kv_head * matmul_rows(config)
-    return tiling.jobs_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / tiling.programs, 1)
+    rows = tiling.work_per_kv_head * matmul_rows(config)
+    return tiling.work_per_kv_head, 1 + config["staged"], rows, max(target.multiprocessors / tiling.programs, 1)

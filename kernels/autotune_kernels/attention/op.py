@@ -18,8 +18,8 @@ from autotune_kernels.attention.schedule.tiling import (
     SLICED,
     TILED,
     TRANSPOSED,
-    may_balance,
     register_limit,
+    uses_stream_k,
 )
 from autotune_kernels.op import Check, Config, Launch, Op
 from autotune_kernels.runtime.source_hash import hash_sources
@@ -70,7 +70,7 @@ class _Attention:
         # Test inputs come with lengths on the device unless they are a plain prompt.
         has_lengths = problem.phase == "decode" or problem.q_len < problem.seqlen or problem.min_seqlen is not None
         layout = (problem.group_size, problem.page_size, has_lengths and not problem.varlen)
-        schedule = (may_balance(problem, config), register_limit(problem, config))
+        schedule = (uses_stream_k(problem, config), register_limit(problem, config))
         return (*sorted(problem.kind().items()), *layout, *schedule, *space.binary_key(config))
 
     def source_hash(self, config: Config) -> str:
@@ -110,7 +110,7 @@ class _Attention:
 def _is_balanced_alike(problem: AttentionProblem, other_seqlen: int) -> bool:
     other = problem.replace(seqlen=other_seqlen, min_seqlen=None)
     configs = ({"variant": variant, "splits_per_sm": 1} for variant in (TILED, TRANSPOSED))
-    return all(may_balance(problem, config) == may_balance(other, config) for config in configs)
+    return all(uses_stream_k(problem, config) == uses_stream_k(other, config) for config in configs)
 
 
 @functools.cache

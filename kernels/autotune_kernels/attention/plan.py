@@ -12,10 +12,10 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.common import combine_splits
 from autotune_kernels.attention.common.arguments import AttentionSpec, Cache, CacheSpec, Outputs
 from autotune_kernels.attention.common.staging import stage_kv
-from autotune_kernels.attention.portable.kernel import tiled_attention
+from autotune_kernels.attention.portable.kernel import portable_attention
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.schedule import stream_k_plan
-from autotune_kernels.attention.schedule.stream_k import balanced_tiled_attention
+from autotune_kernels.attention.schedule.stream_k import stream_k_portable_attention
 from autotune_kernels.attention.schedule.tiling import (
     HOPPER,
     HOPPER_TRANSPOSED,
@@ -40,16 +40,16 @@ from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
 from autotune_kernels.runtime.numerics import INTERPRETED
 from autotune_kernels.runtime.targets import Target
 
-_L2_BYTES_PER_MULTIPROCESSOR = 64 * 1024
+_L2_BYTES_PER_SM = 64 * 1024
 """What K and V may fill. An RTX 3060 has 82 KiB, and an H100 388."""
 _LAPS_TO_BALANCE = 6
-"""Where jobs differ widely, persistent programs end together only if each takes this many from a sorted run."""
+"""Where work tiles differ widely, persistent programs end together only if each takes this many from a sorted run."""
 _GLUON_KERNELS = {
-    HOPPER: ("sm90.prefill", "hopper_attention"),
-    HOPPER_TRANSPOSED: ("sm90.swap_ab.kernel", "hopper_transposed_attention"),
-    TRANSPOSED: ("decode.swap_ab", "transposed_attention"),
-    SLICED: ("decode.warp_split", "sliced_attention"),
-    "stream_k": ("decode.stream_k", "balanced_streaming_attention"),
+    HOPPER: ("sm90.prefill", "sm90_attention"),
+    HOPPER_TRANSPOSED: ("sm90.swap_ab.kernel", "sm90_swap_ab_attention"),
+    TRANSPOSED: ("decode.swap_ab", "swap_ab_attention"),
+    SLICED: ("decode.warp_split", "warp_split_attention"),
+    "stream_k": ("decode.stream_k", "stream_k_decode_attention"),
 }
 
 
@@ -108,7 +108,7 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
             launches.append(Launch(stage_kv, (kv_heads * staging["tiles"],), {**staging, "first_head": first}, options))
         if claimed:
             launches.append(_reset_claims(claimed, options))
-        programs = kv_heads * tiling.jobs_per_kv_head
+        programs = kv_heads * tiling.work_per_kv_head
         if config.get("persistent"):
             programs = min(programs, max(target.multiprocessors // tiling.splits, 1))
         sections = _sections(problem, config, tiling, target, kv_heads)
@@ -119,8 +119,8 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
         }
         share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
-    if tiling.slots:
-        kernel = balanced_tiled_attention if config["variant"] == TILED else _gluon_kernel("stream_k")
+    if tiling.workers:
+        kernel = stream_k_portable_attention if config["variant"] == TILED else _gluon_kernel("stream_k")
         return stream_k_plan.launches(problem, config, call, tiling, launches[0], kernel, options, target)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
@@ -136,7 +136,7 @@ def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any])
         "V": _cache_spec(v_quant, problem.v_head_dim, narrowest_tile(problem, v_quant), False),
     }
     options = {"num_warps": config["warps"], "num_stages": config["stages"], "maxnreg": register_limit(problem, config)}
-    return Launch(tiled_attention, (), {**arguments, **constants}, options)
+    return Launch(portable_attention, (), {**arguments, **constants}, options)
 
 
 def _gluon_kernel(variant: str) -> Any:
@@ -222,7 +222,7 @@ def _attention_spec(
         integer_values=config.get("integer_values", False),
         # Not `splits > 1`: a config keeps one binary at every length.
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
-        balanced=False,
+        stream_k=False,
         claims_jobs=config.get("claims_jobs", False),
         dependent_launch=target.capability >= 90 and not INTERPRETED,
     )
@@ -241,9 +241,9 @@ def _sections(problem: AttentionProblem, config: Config, tiling: Tiling, target:
     if tiling.row_tiles == 1:
         return 1  # nothing is read twice, so the order is free
     head_bytes = 2 * problem.keys_read * (problem.head_dim + problem.v_head_dim)
-    least_heads = max(_L2_BYTES_PER_MULTIPROCESSOR * target.multiprocessors // head_bytes, 1)
+    least_heads = max(_L2_BYTES_PER_SM * target.multiprocessors // head_bytes, 1)
     if config.get("persistent") and problem.causal and problem.keys_read < 2 * problem.q_len:
-        least_heads = max(least_heads, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.jobs_per_kv_head))
+        least_heads = max(least_heads, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.work_per_kv_head))
     return next(count for count in range(max(kv_heads // least_heads, 1), 0, -1) if kv_heads % count == 0)
 
 

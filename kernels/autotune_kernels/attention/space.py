@@ -2,8 +2,8 @@
 
 Every config has `variant`, `block_m` rows and `block_n` keys a tile, `stages` of prefetch, `staged` (K and V are first
 dequantized or gathered into scratch), and `splits_per_sm`: the keys are split until there are that many programs for
-each multiprocessor, so that one config suits other batches and cards. `Tiling` may split further, to fill a last wave.
-0 is a binary that never splits. A balanced decode runs that many programs at once, and has registers to match.
+each SM, so that one config suits other batches and cards. `Tiling` may split further, to fill a last wave.
+0 is a binary that never splits. A stream-K decode runs that many programs at once, and has registers to match.
 """
 
 import functools
@@ -21,13 +21,13 @@ from autotune_kernels.attention.schedule.tiling import (
     Tiling,
     buffer_bytes,
     has_few_rows,
-    may_balance,
     may_leave_whole,
     next_power_of_two,
     padded_width,
     query_stages,
     register_limit,
     tile_widths,
+    uses_stream_k,
 )
 from autotune_kernels.op import Config
 from autotune_kernels.runtime.targets import Target
@@ -120,12 +120,12 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
     configs = [config for config in configs[:-1] if _may_fit(problem, config, target)] + configs[-1:]
 
     width = max(tile_widths(problem))
-    # The Hopper variant starts slowly, so it needs long jobs, and enough of them.
+    # The Hopper variant starts slowly, so it needs long work tiles, and enough of them.
     if width >= 64 and problem.keys_read >= (1024 if width <= 256 else 256) and problem.q_len >= 128:
         tile = (128, 128) if width <= 128 else (128, 64) if width <= 256 else (64, 32)
-        # A whole prompt has jobs enough, and a binary that may split is a little slower.
+        # A whole prompt has work tiles enough, and a binary that may split is a little slower.
         splits_per_sm = int(problem.q_len < problem.seqlen)
-        schedule = (True, _has_uneven_jobs(problem), _needs_gathering(problem), splits_per_sm)
+        schedule = (True, _has_uneven_work(problem), _needs_gathering(problem), splits_per_sm)
         hopper = _hopper(*tile, 2, width <= 128, *schedule, _can_pack_heads(problem, tile[0]))
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
@@ -142,9 +142,9 @@ def _first_tiled(problem: AttentionProblem, target: Target) -> Config:
         is_crowded = problem.batch * problem.kv_heads > target.multiprocessors
         splits_per_sm = (8 if is_crowded else 3) if problem.is_quantized else 2
         config = _tiled(block_m, 64 if width <= 128 else 32, 4, 3, False, False, splits_per_sm)
-        # A balanced 16-bit batch has two programs, however large, and with narrow tiles Hopper's memory would idle.
+        # A stream-K 16-bit batch has two programs, however large, and with narrow tiles Hopper's memory would idle.
         is_narrow = width <= 64 and not problem.is_quantized and target.capability == 90
-        return {**config, "block_n": 128} if is_narrow and may_balance(problem, config) else config
+        return {**config, "block_n": 128} if is_narrow and uses_stream_k(problem, config) else config
     staged = problem.is_quantized and problem.phase == "prefill" and rows > 256
     if width <= 128:
         return _tiled(64, 64, 4, 3, False, staged, 2 if problem.phase == "decode" else 1)
@@ -157,7 +157,7 @@ def _needs_gathering(problem: AttentionProblem) -> bool:
     return problem.is_quantized or problem.page_size is not None
 
 
-def _has_uneven_jobs(problem: AttentionProblem) -> bool:
+def _has_uneven_work(problem: AttentionProblem) -> bool:
     """Whether lengths may differ, which no order fixed on the host can balance."""
     return problem.batch > 1 and (problem.varlen or problem.min_seqlen is not None or problem.q_len < problem.seqlen)
 
@@ -211,7 +211,7 @@ def _least_step(problem: AttentionProblem, target: Target) -> float:
 
 
 def _step_values(problem: AttentionProblem, config: Config, target: Target) -> float:
-    """The values of K and V in a tile of every program, for each multiprocessor. If streaming, in all its stages."""
+    """The values of K and V in a tile of every program, for each SM. If streaming, in all its stages."""
     tiles = Tiling.of(problem, config, target).programs * (config["stages"] if config["variant"] in STREAMING else 1)
     return float(tiles * config["block_n"] * sum(tile_widths(problem)) / target.multiprocessors)
 
@@ -240,7 +240,7 @@ def _hopper_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
         block_m, block_n, stages, holds_queries, _, claims_jobs, *_, packs_heads = values
         if packs_heads and not _can_pack_heads(problem, block_m):
             continue
-        if (claims_jobs and not _has_uneven_jobs(problem)) or (block_n == 32 and max(k_width, v_width) <= 256):
+        if (claims_jobs and not _has_uneven_work(problem)) or (block_n == 32 and max(k_width, v_width) <= 256):
             continue
         tile_registers = min(v_width, 256) // 2 + block_n * 3 // 4 + holds_queries * min(k_width, 128) // 4
         buffers = 2 * (query_stages(problem) * block_m * k_width + stages * block_n * (k_width + v_width))

@@ -32,7 +32,7 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tenso
 def starts_at_last_rows(section: tl.tensor, sections: tl.tensor) -> tl.tensor:
     """Under a causal mask the last rows take longest.
 
-    They go first in the final section, and before it the order alternates, so neighbouring jobs are alike.
+    They go first in the final section, and before it the order alternates, so neighbouring work tiles are alike.
     """
     return (sections - section) & 1 == 1
 
@@ -41,7 +41,7 @@ def starts_at_last_rows(section: tl.tensor, sections: tl.tensor) -> tl.tensor:
 def locate_tile(
     index: tl.tensor, row_tiles: tl.tensor, sections: tl.tensor, section_heads: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The head and row tile of the index-th job. Heads go a section at a time, so that their K and V stay in L2."""
+    """The head and row tile of a work tile. Heads go a section at a time, so that their K and V stay in L2."""
     section, within = divide(index, row_tiles * section_heads)
     rank, head = divide(within, section_heads)
     return section * section_heads + head, tl.where(starts_at_last_rows(section, sections), row_tiles - 1 - rank, rank)

@@ -62,7 +62,7 @@ class Outputs(NamedTuple):
 
 
 class PieceOutputs(NamedTuple):
-    """Where a piece of a balanced decode goes: to the call's outputs if it is a whole sequence. Made on the device."""
+    """Where a piece of a stream-K decode goes: to the call's outputs if it is a whole sequence. Made on the device."""
 
     whole: Any
     part: Any
@@ -128,8 +128,8 @@ class AttentionSpec:
     integer_values: bool
     """Whether int8 values meet int8 weights. Otherwise both are made bf16, and only Q·K is in integers."""
     may_split: bool
-    balanced: bool
+    stream_k: bool
     """Whether the kernel is called for one piece after another, by `balancing`."""
     claims_jobs: bool
-    """Whether persistent programs claim their jobs from a counter. Otherwise the order is fixed."""
+    """Whether persistent programs claim their work tiles from a counter. Otherwise the order is fixed."""
     dependent_launch: bool

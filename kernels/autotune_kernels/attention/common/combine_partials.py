@@ -1,4 +1,4 @@
-"""Merges the pieces of a balanced decode, of which each sequence has its own number."""
+"""Merges the pieces of a stream-K decode, of which each sequence has its own number."""
 
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ def store_merged(
 ) -> None:
     """`strips` are the program's channels, in one or more [rows, channels] tiles."""
     WIDTH: tl.constexpr = strips[0].shape[1]
-    # Not sooner: the next kernel's programs would crowd whichever multiprocessors had room.
+    # Not sooner: the next kernel's programs would crowd whichever SMs had room.
     admit_next_kernel(DEPENDENT_LAUNCH)
     tokens, heads = divide(rows, merging.head_count)
     tokens, wanted = tokens + merging.first_token, rows < merging.end_row
@@ -113,7 +113,7 @@ def merge_many_rows(
 
 
 @triton.jit(do_not_specialize=["q_len", "head_count", "rows_each", "admits_early"])
-def combine_pieces(
+def combine_partials(
     shares: Shares,
     outputs: Outputs,
     cu_seqlens_q: tl.tensor,

@@ -101,11 +101,11 @@ def store_results(
 ) -> None:
     """Stores the rows that the sequence has: finished, or as this split's share. `q_len` is the call's.
 
-    `outputs` are `Outputs`, or in a balanced decode `PieceOutputs`.
+    `outputs` are `Outputs`, or in a stream-K decode `PieceOutputs`.
     """
     wanted = tokens < sequence.q_len
     batch, tokens = sequence.q_batch, tokens + sequence.q_start
-    if SPEC.balanced:
+    if SPEC.stream_k:
         if outputs.admits_next is not None:
             if outputs.admits_next:
                 admit_next_kernel(True)

@@ -1,4 +1,4 @@
-"""Lets the last of a sequence's pieces to end merge them all, so that a balanced decode is one launch.
+"""Lets the last of a sequence's pieces to end merge them all, so that a stream-K decode is one launch.
 
 Pieces count themselves in scratch that nothing has zeroed, since zeroing would be a launch too, and counters that
 outlive a call would be shared by streams and CUDA graphs. So a count starts at MARK, any value out of its range means
@@ -38,7 +38,7 @@ def is_last_to_arrive(counter: tl.tensor, counted_earlier: tl.tensor, pieces: tl
 
 
 @triton.jit
-def merge_tile(
+def fix_up_tile(
     shares: Shares,
     outputs: Outputs,
     sequence: Sequence,
@@ -51,7 +51,7 @@ def merge_tile(
     DIM: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    """`rows` are those of one job, as `locate_rows` numbers them."""
+    """`rows` are those of one work tile, as `locate_rows` numbers them."""
     tokens, heads = locate_rows(rows, kv_head, SPEC)
     wanted, head_count = tokens < sequence.q_len, sizes.kv_heads * SPEC.group_size
     row_max, row_sum = filled_like(rows, LOWEST), filled_like(rows, 0.0)

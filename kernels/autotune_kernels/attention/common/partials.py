@@ -15,9 +15,9 @@ class Shares(NamedTuple):
     lse: Any
     """fp32 [pieces, q_len, heads]."""
     places: Any
-    """int32 [batch, 2], for `combine_pieces`: a sequence's first piece, and how many it has."""
+    """int32 [batch, 2], for `combine_partials`: a sequence's first piece, and how many it has."""
     arrivals: Any
-    """int64 [batch, jobs], for `fused_merging`. None in a kernel that cannot merge."""
+    """int64 [batch, work tiles], for `fixup`. None in a kernel that cannot merge."""
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from autotune_kernels.attention.common.addressing import key_rows, locate_pages, locate_tokens, row_offsets
 from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Lengths, Strided
 from autotune_kernels.attention.common.kv_loading import scaled_plane
-from autotune_kernels.attention.decode.work_tile import PAGE_RUN, Job
+from autotune_kernels.attention.decode.work_tile import PAGE_RUN, WorkTile
 from autotune_kernels.quant.formats import UNQUANTIZED
 from autotune_kernels.runtime.async_copies import cp_async
 
@@ -110,11 +110,11 @@ def run_steps(KEYS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def locate_runs(lengths: Lengths, job: Job, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Runs:
-    first_key, steps = job.begin + tile * KEYS, run_steps(KEYS)
-    present = steps < job.end - first_key
-    pages = locate_pages(lengths.block_table, job.sizes.table_stride, job.sequence, first_key, steps, present, SPEC)
-    return Runs(first_key, pages, locate_tokens(lengths.block_table, job.sequence, first_key, steps, SPEC))
+def locate_runs(lengths: Lengths, work: WorkTile, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Runs:
+    first_key, steps = work.begin + tile * KEYS, run_steps(KEYS)
+    present = steps < work.end - first_key
+    pages = locate_pages(lengths.block_table, work.sizes.table_stride, work.sequence, first_key, steps, present, SPEC)
+    return Runs(first_key, pages, locate_tokens(lengths.block_table, work.sequence, first_key, steps, SPEC))
 
 
 @gluon.jit
@@ -128,7 +128,7 @@ def for_each_key(of_runs: gl.tensor, steps: gl.tensor) -> gl.tensor:
 def fetch_part(
     buffer: gl.shared_memory_descriptor,
     tensor: Strided,
-    job: Job,
+    work: WorkTile,
     runs: Runs,
     FIRST_WORD: gl.constexpr,
     MAY_LEAD: gl.constexpr,
@@ -141,13 +141,13 @@ def fetch_part(
     steps = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     # A thread's keys are a constant distance apart. Kept apart from its first key, that needs no registers.
     first_steps, distances = steps & ~DISTANCE_BITS, steps & DISTANCE_BITS
-    present = distances < job.end - runs.first_key - first_steps
+    present = distances < work.end - runs.first_key - first_steps
     batch, token = runs.batch, runs.token
     if SPEC.page_size > 0:
         batch, token = for_each_key(batch, steps), for_each_key(token & -PAGE_RUN, steps) + (first_steps & PAGE_RUN - 1)
         if MAY_LEAD and SPEC.left_bounded:
-            present &= distances >= job.first_seen - runs.first_key - first_steps
-    rows = key_rows(tensor, tensor.data.to(gl.pointer_type(gl.int16)), batch, token, job.kv_head, first_steps)
+            present &= distances >= work.first_seen - runs.first_key - first_steps
+    rows = key_rows(tensor, tensor.data.to(gl.pointer_type(gl.int16)), batch, token, work.kv_head, first_steps)
     rows += row_offsets(tensor, 0, distances, 0)
     # A view may start at any token, and of an address Triton by itself notices only whether 16 divides it.
     # The hint is not on that sum: where the distances are all 0 it is folded away, and its hint with it.
@@ -158,18 +158,24 @@ def fetch_part(
 
 @gluon.jit
 def fetch_tile(
-    parts: gl.tuple, cache: Cache, job: Job, runs: Runs, MAY_LEAD: gl.constexpr, CACHE: gl.constexpr, SPEC: gl.constexpr
+    parts: gl.tuple,
+    cache: Cache,
+    work: WorkTile,
+    runs: Runs,
+    MAY_LEAD: gl.constexpr,
+    CACHE: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
-    """Starts to copy one of the job's tiles, as one group of copies.
+    """Starts to copy one of the work tile's tiles, as one group of copies.
 
-    Keys past the job's end become zeros, and with MAY_LEAD, which its first tile needs, those before `first_seen`.
+    Keys past its end become zeros, and with MAY_LEAD, which its first tile needs, those before `first_seen`.
     """
     PARTS: gl.constexpr = parts_of(CACHE)
     for part in gl.static_range(len(PARTS)):
         if PARTS[part] == SCALES:
-            fetch_part(parts[part], cache.block_scales, job, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
+            fetch_part(parts[part], cache.block_scales, work, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
         else:
-            fetch_part(parts[part], cache.rows, job, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
+            fetch_part(parts[part], cache.rows, work, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
     async_copy.commit_group()
 
 

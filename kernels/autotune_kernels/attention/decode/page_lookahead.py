@@ -10,29 +10,31 @@ from triton.experimental.gluon import language as gl
 from autotune_kernels.attention.common.addressing import locate_pages, locate_tokens
 from autotune_kernels.attention.common.arguments import Lengths
 from autotune_kernels.attention.decode.kv_copy import Runs, run_steps, runs_layout
-from autotune_kernels.attention.decode.work_tile import Job
+from autotune_kernels.attention.decode.work_tile import WorkTile
 
 
 @gluon.jit
-def read_entries(lengths: Lengths, job: Job, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+def read_entries(
+    lengths: Lengths, work: WorkTile, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tensor:
     """[runs, tiles], from `tile` on. With no block table, the sequence's batch."""
     LAYOUT: gl.constexpr = runs_layout(KEYS, gl.num_warps()).parent
     tiles = gl.arange(0, LAYOUT.threads_per_warp[1], gl.SliceLayout(0, LAYOUT))
-    first_key, steps = job.begin + tile * KEYS, run_steps(KEYS)[:, None] + KEYS * tiles[None, :]
-    present = steps < job.end - first_key
-    return locate_pages(lengths.block_table, job.sizes.table_stride, job.sequence, first_key, steps, present, SPEC)
+    first_key, steps = work.begin + tile * KEYS, run_steps(KEYS)[:, None] + KEYS * tiles[None, :]
+    present = steps < work.end - first_key
+    return locate_pages(lengths.block_table, work.sizes.table_stride, work.sequence, first_key, steps, present, SPEC)
 
 
 @gluon.jit
 def take_runs(
-    entries: gl.tensor, lengths: Lengths, job: Job, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr
+    entries: gl.tensor, lengths: Lengths, work: WorkTile, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[Runs, gl.tensor]:
     """Where `tile` lies, and the entries for the next. Tiles are taken in turn, from 0."""
-    first_key, steps, pages = job.begin + tile * KEYS, run_steps(KEYS), entries
+    first_key, steps, pages = work.begin + tile * KEYS, run_steps(KEYS), entries
     if lengths.block_table is not None:
         LAST: gl.constexpr = entries.shape[1] - 1
         column = gl.full([entries.shape[0], 1], tile & LAST, gl.int32, entries.type.layout)
         pages = gl.convert_layout(gl.gather(entries, column, 1).reshape(steps.shape), steps.type.layout, True)
         if tile & LAST == LAST:
-            entries = read_entries(lengths, job, tile + 1, KEYS, SPEC)
-    return Runs(first_key, pages, locate_tokens(lengths.block_table, job.sequence, first_key, steps, SPEC)), entries
+            entries = read_entries(lengths, work, tile + 1, KEYS, SPEC)
+    return Runs(first_key, pages, locate_tokens(lengths.block_table, work.sequence, first_key, steps, SPEC)), entries

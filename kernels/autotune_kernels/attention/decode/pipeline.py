@@ -15,17 +15,19 @@ from autotune_kernels.attention.decode.kv_copy import (
     tile_at,
 )
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
-from autotune_kernels.attention.decode.work_tile import Job, load_queries, locate_job
+from autotune_kernels.attention.decode.work_tile import WorkTile, load_queries, locate_work
 
 
 @gluon.jit
-def await_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr) -> Job:
+def await_work(
+    lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
+) -> WorkTile:
     """Only the kernel that combines splits is let in this early."""
     await_earlier_kernels(SPEC.dependent_launch)
     if SPEC.may_split and gl.num_programs(1) > 1:
         admit_next_kernel(SPEC.dependent_launch)
-    job: Job = locate_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    return job
+    work: WorkTile = locate_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    return work
 
 
 @gluon.jit
@@ -40,7 +42,7 @@ def start_streams(
     k: Cache,
     v: Cache,
     lengths: Lengths,
-    job: Job,
+    work: WorkTile,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
@@ -50,14 +52,14 @@ def start_streams(
 ) -> gl.tuple:
     """Starts to fill every stage. Returns the queries, K's buffers, V's, and the block table's entries."""
     # Loads return in order. Behind the first tiles, the queries would make the loop start with an empty pipeline.
-    rows = load_queries(q, job, 0, BLOCK_M, K.dim, SPEC)
+    rows = load_queries(q, work, 0, BLOCK_M, K.dim, SPEC)
     pin_earlier_loads()
     k_buffers, v_buffers = make_buffers(STAGES, BLOCK_N, K), make_buffers(STAGES, BLOCK_N, V)
-    entries = read_entries(lengths, job, 0, BLOCK_N, SPEC)
+    entries = read_entries(lengths, work, 0, BLOCK_N, SPEC)
     for first_tile in gl.static_range(STAGES):
-        runs, entries = take_runs(entries, lengths, job, first_tile, BLOCK_N, SPEC)
-        fetch_tile(tile_at(k_buffers, first_tile), k, job, runs, first_tile == 0, K, SPEC)
-        fetch_tile(tile_at(v_buffers, first_tile), v, job, runs, first_tile == 0, V, SPEC)
+        runs, entries = take_runs(entries, lengths, work, first_tile, BLOCK_N, SPEC)
+        fetch_tile(tile_at(k_buffers, first_tile), k, work, runs, first_tile == 0, K, SPEC)
+        fetch_tile(tile_at(v_buffers, first_tile), v, work, runs, first_tile == 0, V, SPEC)
     return rows, k_buffers, v_buffers, entries
 
 
@@ -66,7 +68,7 @@ def take_planes(
     buffers: gl.tuple,
     stage: gl.tensor,
     cache: Cache,
-    job: Job,
+    work: WorkTile,
     refill: Runs,
     LAYOUT: gl.constexpr,
     CACHE: gl.constexpr,
@@ -77,7 +79,7 @@ def take_planes(
     async_copy.wait_group(2 * STAGES - 1)
     parts = tile_at(buffers, stage)
     held = read_tile(parts, LAYOUT)
-    fetch_tile(parts, cache, job, refill, False, CACHE, SPEC)
+    fetch_tile(parts, cache, work, refill, False, CACHE, SPEC)
     if CACHE.planes == 1:
         planes = (held[0].to(cache.rows.data.dtype.element_ty, bitcast=True),)
     else:

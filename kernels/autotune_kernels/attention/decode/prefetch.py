@@ -1,4 +1,4 @@
-"""Keeps the memory busy while a balanced 16-bit decode waits for its lengths, by guessing that sequences stay whole.
+"""Keeps the memory busy while a stream-K 16-bit decode waits for its lengths, by guessing that sequences stay whole.
 
 A prefetch goes only as far as the L2 cache, which is coherent, so it need not wait for earlier kernels. Nor need the
 one real load here, of the block table, which only steers prefetches.
@@ -67,7 +67,7 @@ def locate_first_keys(
 
 @gluon.jit
 def prefetch_block_table(lanes: gl.tensor, block_table: gl.tensor, sizes: BatchSizes, SPEC: gl.constexpr) -> None:
-    """One row for each slot. Where sequences are divided after all, another slot will want it."""
+    """One row for each worker. Where sequences are divided after all, another worker will want it."""
     batch = gl.program_id(1) * sizes.laps
     if (gl.program_id(0) == 0) & (batch < sizes.batch_size):
         entries = gl.minimum(lanes * LINE_INTEGERS, (sizes.seqlen - 1) // SPEC.page_size)
@@ -88,7 +88,7 @@ def prefetch_first_sequence(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """The start of this slot's first sequence, as far as it can be guessed. It has one tile of rows."""
+    """The start of this worker's first sequence, as far as it can be guessed. It has one tile of rows."""
     kv_head, batch = gl.program_id(0), gl.minimum(gl.program_id(1) * sizes.laps, sizes.batch_size - 1)
     # By one program, since requests for one line take turns.
     if lengths.seqused_k is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from autotune_kernels.attention.decode.defaults import default_for_16_bits
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import (
-    FEWEST_KEYS_TO_BALANCE,
+    FEWEST_KEYS_FOR_STREAM_K,
     HOPPER_TRANSPOSED,
     ROUND_SPLITS,
     SLICED,
@@ -73,7 +73,7 @@ def configs(problem: AttentionProblem, target: Target) -> Iterator[Config]:
         # With 16 rows, repeating the softmax in every warp is slower than merging slices at the end.
         both = itertools.chain(of_rows if _rows_a_tile(problem) == 8 else (), _all_configs(SLICED))
         yield from (config for config in both if _suits_several_warps(problem, config, target))
-    elif _keys_per_multiprocessor(problem, target) >= 16 * WARPS_TO_FILL:
+    elif _keys_per_sm(problem, target) >= 16 * WARPS_TO_FILL:
         of_many = (config for config in of_rows if config["splits_per_sm"] >= _FEWEST_ONE_WARP_PROGRAMS)
         yield from (config for config in of_many if _suits_a_warp(problem, config, target, _FEWEST_ONE_WARP_PROGRAMS))
 
@@ -94,10 +94,10 @@ def defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
 def _one_warp_defaults(problem: AttentionProblem, target: Target) -> Iterator[Config]:
     kv_heads = problem.batch * problem.kv_heads
     needs_many_splits = kv_heads * ROUND_SPLITS < WARPS_TO_FILL * target.multiprocessors
-    if needs_many_splits or _keys_per_multiprocessor(problem, target) < 32 * WARPS_TO_FILL:
+    if needs_many_splits or _keys_per_sm(problem, target) < 32 * WARPS_TO_FILL:
         return
     # A large batch that is not balanced needs more programs, for them to end together.
-    is_crowded = kv_heads > target.multiprocessors and problem.keys_read < FEWEST_KEYS_TO_BALANCE
+    is_crowded = kv_heads > target.multiprocessors and problem.keys_read < FEWEST_KEYS_FOR_STREAM_K
     for block_n in (64, 32, 16):
         config = _config(TRANSPOSED, _rows_a_tile(problem), block_n, 1, 1, False, WARPS_TO_FILL * (1 + is_crowded))
         if _suits_a_warp(problem, config, target, WARPS_TO_FILL):
@@ -112,7 +112,7 @@ def _config(variant: str, *values: Any) -> Config:
     return {"variant": variant, **dict(zip(CHOICES[variant], values, strict=True))}
 
 
-def _keys_per_multiprocessor(problem: AttentionProblem, target: Target) -> int:
+def _keys_per_sm(problem: AttentionProblem, target: Target) -> int:
     return problem.batch * problem.kv_heads * problem.keys_read // target.multiprocessors
 
 
@@ -122,7 +122,7 @@ def _rows_a_tile(problem: AttentionProblem) -> int:
 
 
 def _suits_a_warp(problem: AttentionProblem, config: Config, target: Target, programs: int) -> bool:
-    """Whether a tile fits in registers, and this many programs' buffers in a multiprocessor."""
+    """Whether a tile fits in registers, and this many programs' buffers in an SM."""
     code_bits = {KV_FORMATS[name].code_bits for name in (problem.k_quant, problem.v_quant)}
     most_values = 16384 if config["block_m"] == 8 and 5 not in code_bits else 8192
     return _values_a_warp(problem, config) <= most_values and _fit_at_once(problem, config, target, programs)

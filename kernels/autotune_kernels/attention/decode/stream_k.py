@@ -1,4 +1,4 @@
-"""`transposed` or `sliced` on a balanced decode's pieces. Apart from `balancing`, which must load without Gluon."""
+"""`transposed` or `sliced` on a stream-K decode's pieces. Apart from `balancing`, which must load without Gluon."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,9 +10,9 @@ from autotune_kernels.attention.decode.prefetch import (
     prefetch_block_table,
     prefetch_first_sequence,
 )
-from autotune_kernels.attention.decode.swap_ab import transposed_attention
-from autotune_kernels.attention.decode.warp_split import sliced_attention
-from autotune_kernels.attention.schedule.stream_k import attend_to_slot
+from autotune_kernels.attention.decode.swap_ab import swap_ab_attention
+from autotune_kernels.attention.decode.warp_split import warp_split_attention
+from autotune_kernels.attention.schedule.stream_k import attend_to_worker
 from autotune_kernels.attention.schedule.whole_sequences import Tradeoff
 from autotune_kernels.attention.schedule.workers import LANES, BatchSizes
 
@@ -24,8 +24,8 @@ def merging_layout(rows: int, warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 4], [warp_rows, 32 // warp_rows], [warps, 1], [1, 0])
 
 
-@gluon.jit(do_not_specialize=[*BatchSizes._fields, "prefetching_slots", "last_page"])
-def balanced_streaming_attention(
+@gluon.jit(do_not_specialize=[*BatchSizes._fields, "prefetching_workers", "last_page"])
+def stream_k_decode_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -44,11 +44,11 @@ def balanced_streaming_attention(
     kv_heads: gl.tensor,
     row_tiles: gl.tensor,
     batch_size: gl.tensor,
-    slots: gl.tensor,
+    workers: gl.tensor,
     laps: gl.tensor,
     last_pieces: gl.tensor,
-    publishing_slot: gl.tensor,
-    prefetching_slots: gl.tensor,
+    publishing_worker: gl.tensor,
+    prefetching_workers: gl.tensor,
     last_page: gl.tensor,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -60,8 +60,8 @@ def balanced_streaming_attention(
     SLICED: gl.constexpr,
 ) -> None:
     sizes = BatchSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
-        last_pieces, publishing_slot,
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, workers,
+        laps, last_pieces, publishing_worker,
     )  # fmt: skip
     lanes = gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     MERGING: gl.constexpr = merging_layout(BLOCK_M, gl.num_warps())
@@ -70,9 +70,9 @@ def balanced_streaming_attention(
         if lengths.block_table is not None:
             if is_prefetching_warp():
                 prefetch_block_table(lanes, lengths.block_table, sizes, SPEC)
-        if (gl.program_id(1) < prefetching_slots) & is_prefetching_warp():
+        if (gl.program_id(1) < prefetching_workers) & is_prefetching_warp():
             prefetch_first_sequence(lanes, q, k, v, lengths, sizes, last_page, BLOCK_M, K, V, SPEC)
-    attend_to_slot(
-        sliced_attention if SLICED else transposed_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths,
+    attend_to_worker(
+        warp_split_attention if SLICED else swap_ab_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths,
         terms, softmax_scale, tradeoff, sizes, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

@@ -17,7 +17,7 @@ from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.decode.kv_copy import next_stage
 from autotune_kernels.attention.decode.page_lookahead import take_runs
-from autotune_kernels.attention.decode.pipeline import await_job, start_streams, take_planes
+from autotune_kernels.attention.decode.pipeline import await_work, start_streams, take_planes
 from autotune_kernels.attention.decode.work_tile import has_rows, mask_scores, store_tile
 from autotune_kernels.quant.dequantize import merge_planes, split_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST, rows_to_fp16
@@ -61,7 +61,7 @@ def add_values(total: gl.tuple, shrink: gl.tensor, weights: gl.tensor, values: g
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
-def transposed_attention(
+def swap_ab_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -87,7 +87,7 @@ def transposed_attention(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Takes its arguments as `tiled_attention` does."""
+    """Takes its arguments as `portable_attention` does."""
     PRODUCT: gl.constexpr = product_layout(gl.num_warps())
     LEFT: gl.constexpr = left_layout(gl.num_warps())
     RIGHT: gl.constexpr = right_layout(gl.num_warps())
@@ -101,11 +101,11 @@ def transposed_attention(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
     )  # fmt: skip
-    job = await_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
-        if not has_rows(job, SPEC):
+    work = await_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
+        if not has_rows(work, SPEC):
             return
-    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, job, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
+    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
 
     scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
     if K.planes > 1 and rows.dtype == gl.bfloat16:
@@ -119,19 +119,19 @@ def transposed_attention(
     for _ in gl.static_range(V_PLANES):
         total += (gl.zeros([V_WORDS, BLOCK_M], gl.float32, PRODUCT),)
     stage = 0
-    for tile in range(job.tiles):
-        runs, entries = take_runs(entries, lengths, job, tile + STAGES, BLOCK_N, SPEC)
-        scores, scale_left = score(take_planes(k_buffers, stage, k, job, runs, LEFT, K, SPEC), queries), scale
+    for tile in range(work.tiles):
+        runs, entries = take_runs(entries, lengths, work, tile + STAGES, BLOCK_N, SPEC)
+        scores, scale_left = score(take_planes(k_buffers, stage, k, work, runs, LEFT, K, SPEC), queries), scale
         if terms.scale_first:
             scores *= gl.convert_layout(scale, gl.SliceLayout(1, scores.type.layout))[:, None]
             scale_left = gl.full_like(scale, 1.0)
-        scores = gl.convert_layout(mask_scores(scores, terms, job, tile, SPEC), SOFTMAX)
+        scores = gl.convert_layout(mask_scores(scores, terms, work, tile, SPEC), SOFTMAX)
         weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
-        values = take_planes(v_buffers, stage, v, job, runs, V_LAYOUT, V, SPEC)
+        values = take_planes(v_buffers, stage, v, work, runs, V_LAYOUT, V, SPEC)
         total = add_values(total, shrink, weights, values)
         stage = next_stage(k_buffers, stage)
 
     async_copy.wait_group(0)
     admit_next_kernel(SPEC.dependent_launch)
     merged = merge_planes([plane.T for plane in total]) * tensor_scale(v, V)
-    store_tile(outputs, merged, row_max, row_sum, job, 0, 0, V.dim, SPEC)
+    store_tile(outputs, merged, row_max, row_sum, work, 0, 0, V.dim, SPEC)

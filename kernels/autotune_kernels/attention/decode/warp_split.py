@@ -13,8 +13,8 @@ from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs,
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.decode.kv_copy import buffer_layout, next_stage
 from autotune_kernels.attention.decode.page_lookahead import take_runs
-from autotune_kernels.attention.decode.pipeline import await_job, start_streams, take_planes
-from autotune_kernels.attention.decode.work_tile import Job, has_rows, mask_scores, store_tile
+from autotune_kernels.attention.decode.pipeline import await_work, start_streams, take_planes
+from autotune_kernels.attention.decode.work_tile import WorkTile, has_rows, mask_scores, store_tile
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 
@@ -46,14 +46,14 @@ def score(queries: gl.tensor, keys: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def mask_slices(scores: gl.tensor, terms: ScoreTerms, job: Job, tile: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+def mask_slices(scores: gl.tensor, terms: ScoreTerms, work: WorkTile, tile: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """To the softmax, each row of each slice is a row."""
     WARPS: gl.constexpr = scores.shape[0]
     ROWS: gl.constexpr = scores.shape[1]
     KEYS: gl.constexpr = scores.shape[2]
     whole_rows = scores.permute(1, 0, 2).reshape(ROWS, WARPS * KEYS)
-    if terms.scale_first or (tile < job.clear_begin) | (tile >= job.clear_end):
-        whole_rows = mask_scores(whole_rows, terms, job, tile, SPEC)
+    if terms.scale_first or (tile < work.clear_begin) | (tile >= work.clear_end):
+        whole_rows = mask_scores(whole_rows, terms, work, tile, SPEC)
     return whole_rows.reshape(ROWS, WARPS, KEYS).permute(1, 0, 2).reshape(WARPS * ROWS, KEYS)
 
 
@@ -82,7 +82,7 @@ def merge_slices(total: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor) -> tu
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
-def sliced_attention(
+def warp_split_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -108,7 +108,7 @@ def sliced_attention(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Takes its arguments as `tiled_attention` does."""
+    """Takes its arguments as `portable_attention` does."""
     WARPS: gl.constexpr = gl.num_warps()
     KEYS: gl.constexpr = BLOCK_N // WARPS
     K_DIM: gl.constexpr = K.dim
@@ -125,28 +125,28 @@ def sliced_attention(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
     )  # fmt: skip
-    job = await_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
-        if not has_rows(job, SPEC):
+    work = await_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
+        if not has_rows(work, SPEC):
             return
-    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, job, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
+    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
 
     queries, scale = for_each_warp(rows), softmax_scale * LOG2_E
     scale_left = gl.full([WARPS * BLOCK_M], 1.0 if terms.scale_first else scale, gl.float32, gl.SliceLayout(1, SOFTMAX))
     row_max, row_sum = gl.full_like(scale_left, LOWEST), gl.zeros_like(scale_left)
     total = gl.zeros([WARPS, BLOCK_M, V_DIM], gl.float32, product_layout(WARPS))
     stage = 0
-    for tile in range(job.tiles):
-        runs, entries = take_runs(entries, lengths, job, tile + STAGES, BLOCK_N, SPEC)
-        scores = score(queries, take_planes(k_buffers, stage, k, job, runs, K_LAYOUT, K, SPEC)[0])
+    for tile in range(work.tiles):
+        runs, entries = take_runs(entries, lengths, work, tile + STAGES, BLOCK_N, SPEC)
+        scores = score(queries, take_planes(k_buffers, stage, k, work, runs, K_LAYOUT, K, SPEC)[0])
         if terms.scale_first:
             scores *= scale
-        scores_by_slice = gl.convert_layout(mask_slices(scores, terms, job, tile, SPEC), SOFTMAX, True)
+        scores_by_slice = gl.convert_layout(mask_slices(scores, terms, work, tile, SPEC), SOFTMAX, True)
         weights, shrink, row_max, row_sum = softmax_step(scores_by_slice, scale_left, row_max, row_sum)
-        total = add_values(total, shrink, weights, take_planes(v_buffers, stage, v, job, runs, V_LAYOUT, V, SPEC)[0])
+        total = add_values(total, shrink, weights, take_planes(v_buffers, stage, v, work, runs, V_LAYOUT, V, SPEC)[0])
         stage = next_stage(k_buffers, stage)
 
     async_copy.wait_group(0)
     admit_next_kernel(SPEC.dependent_launch)
     merged, largest, weight = merge_slices(total, row_max, row_sum)
-    store_tile(outputs, merged, largest, weight, job, 0, 0, V_DIM, SPEC)
+    store_tile(outputs, merged, largest, weight, work, 0, 0, V_DIM, SPEC)

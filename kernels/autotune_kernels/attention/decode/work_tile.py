@@ -22,7 +22,7 @@ PAGE_RUN = gl.constexpr(MIN_PAGE_SIZE)
 """The smallest page. So a run of this many tokens, from a multiple of it on, lies in one page."""
 
 
-class Job(NamedTuple):
+class WorkTile(NamedTuple):
     """The keys [begin, end), in `tiles` tiles. Every row sees the whole of the tiles [clear_begin, clear_end).
 
     In a paged cache `begin` is where a run starts, which may be before the `first_seen` key of any row.
@@ -41,7 +41,9 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def locate_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr) -> Job:
+def locate_work(
+    lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
+) -> WorkTile:
     slot, row_tile = locate_tile(gl.program_id(0), sizes.row_tiles, sizes.sections, sizes.section_heads)
     batch, kv_head = divide(sizes.first_head + slot, sizes.kv_heads)
     sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
@@ -60,45 +62,45 @@ def locate_job(lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: g
         clear_begin += (lead > 0).to(gl.int32)  # a tile now reaches into the one before it
     tiles = gl.cdiv(gl.maximum(end - begin, 0), BLOCK_N)
     clear_end = gl.minimum(clear_end, tiles)
-    return Job(sequence, sizes, kv_head, first_row, first_seen, begin, end, tiles, clear_begin, clear_end)
+    return WorkTile(sequence, sizes, kv_head, first_row, first_seen, begin, end, tiles, clear_begin, clear_end)
 
 
 @gluon.jit
-def has_rows(job: Job, SPEC: gl.constexpr) -> gl.tensor:
-    return job.first_row // SPEC.group_size < job.sequence.q_len
+def has_rows(work: WorkTile, SPEC: gl.constexpr) -> gl.tensor:
+    return work.first_row // SPEC.group_size < work.sequence.q_len
 
 
 @gluon.jit
 def rows_of(
-    job: Job, first: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr, SPEC: gl.constexpr
+    work: WorkTile, first: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr, SPEC: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The tokens and heads of the job's rows from `first` on, for a [rows, columns] tile in LAYOUT."""
-    numbers = job.first_row + first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    tokens, heads = locate_rows(numbers, job.kv_head, SPEC)
+    """The tokens and heads of the work tile's rows from `first` on, for a [rows, columns] tile in LAYOUT."""
+    numbers = work.first_row + first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    tokens, heads = locate_rows(numbers, work.kv_head, SPEC)
     return tokens, heads
 
 
 @gluon.jit
 def load_queries(
-    q: Strided, job: Job, first: gl.tensor, ROWS: gl.constexpr, DIM: gl.constexpr, SPEC: gl.constexpr
+    q: Strided, work: WorkTile, first: gl.tensor, ROWS: gl.constexpr, DIM: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
-    sequence = job.sequence
-    tokens, heads = rows_of(job, first, ROWS, LAYOUT, SPEC)
+    sequence = work.sequence
+    tokens, heads = rows_of(work, first, ROWS, LAYOUT, SPEC)
     rows = row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
     pointers = tile_pointers(q, rows, gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT)))
     return gl.load(pointers, (tokens < sequence.q_len)[:, None], 0)
 
 
 @gluon.jit
-def mask_scores(scores: gl.tensor, terms: ScoreTerms, job: Job, tile: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+def mask_scores(scores: gl.tensor, terms: ScoreTerms, work: WorkTile, tile: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """Applies the score terms and the mask to [rows, keys] scores. Where there are terms, they come scaled."""
     LAYOUT: gl.constexpr = scores.type.layout
     BLOCK_N: gl.constexpr = scores.shape[1]
-    tokens, heads = rows_of(job, 0, scores.shape[0], LAYOUT, SPEC)
-    first_key, columns = job.begin + tile * BLOCK_N, gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
-    scores = apply_score_terms(scores, terms, job.sequence, tokens, heads, first_key + columns)
-    row_begin, row_end = visible_keys(job.sequence, tokens, job.sizes.window_left, job.sizes.window_right, SPEC)
+    tokens, heads = rows_of(work, 0, scores.shape[0], LAYOUT, SPEC)
+    first_key, columns = work.begin + tile * BLOCK_N, gl.arange(0, BLOCK_N, gl.SliceLayout(0, LAYOUT))
+    scores = apply_score_terms(scores, terms, work.sequence, tokens, heads, first_key + columns)
+    row_begin, row_end = visible_keys(work.sequence, tokens, work.sizes.window_left, work.sizes.window_right, SPEC)
     return hide_unseen(scores, columns, row_begin - first_key, row_end - first_key, SPEC)
 
 
@@ -108,15 +110,15 @@ def store_tile(
     total: gl.tensor,
     row_max: gl.tensor,
     row_sum: gl.tensor,
-    job: Job,
+    work: WorkTile,
     FIRST_ROW: gl.constexpr,
     FIRST_CHANNEL: gl.constexpr,
     DIM: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = total.type.layout
-    tokens, heads = rows_of(job, FIRST_ROW, total.shape[0], LAYOUT, SPEC)
+    tokens, heads = rows_of(work, FIRST_ROW, total.shape[0], LAYOUT, SPEC)
     channels = FIRST_CHANNEL + gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT))
     row_max, row_sum = gl.convert_layout(row_max, tokens.type.layout), gl.convert_layout(row_sum, tokens.type.layout)
-    q_len, kv_heads = job.sizes.q_len, job.sizes.kv_heads
-    store_results(outputs, total, row_max, row_sum, job.sequence, tokens, heads, channels, q_len, kv_heads, DIM, SPEC)
+    q_len, kv_heads = work.sizes.q_len, work.sizes.kv_heads
+    store_results(outputs, total, row_max, row_sum, work.sequence, tokens, heads, channels, q_len, kv_heads, DIM, SPEC)

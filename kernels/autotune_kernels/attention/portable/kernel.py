@@ -139,7 +139,7 @@ WORK = ["first_head", "sections", "row_tiles", "section_heads"]
 
 
 @triton.jit(do_not_specialize=SIZES + WORK)
-def tiled_attention(
+def portable_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -169,12 +169,12 @@ def tiled_attention(
     slot, row_tile = locate_tile(tl.program_id(0), row_tiles, sections, section_heads)
     batch, kv_head = divide(first_head + slot, kv_heads)
     await_earlier_kernels(SPEC.dependent_launch)
-    # `combine_splits` may come in now. Another kernel's programs would crowd the multiprocessors that have room.
+    # `combine_splits` may come in now. Another kernel's programs would crowd the SMs that have room.
     if SPEC.may_split and tl.num_programs(1) > 1:
         admit_next_kernel(SPEC.dependent_launch)
     sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
     first_token = row_tile * BLOCK_M // SPEC.group_size
-    if not SPEC.balanced:  # a function that may return early cannot be inlined into a loop
+    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
         if first_token >= sequence.q_len:
             return
     if SPEC.staged:

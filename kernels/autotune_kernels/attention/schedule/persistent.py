@@ -1,4 +1,4 @@
-"""The Hopper kernel's jobs, and which program takes which."""
+"""The Hopper kernel's work tiles, and which program takes which."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from autotune_kernels.attention.common.staging import staged_sequence
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_vacancy, barriers, place_in, release_tile
 
 
-class Job(NamedTuple):
+class WorkTile(NamedTuple):
     """One tile of query rows, and its tiles of keys. Those on an edge of the mask come first.
 
     Rows come in runs of 64 tokens of one head. The packed heads, from `head` on, take turns before the tokens move on.
@@ -44,14 +44,14 @@ def first_token_of(run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def head_of(job: Job, run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    return job.head + (run.to(gl.uint32) % SPEC.packed_heads).to(gl.int32)
+def head_of(work: WorkTile, run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    return work.head + (run.to(gl.uint32) % SPEC.packed_heads).to(gl.int32)
 
 
 @gluon.jit
-def locate_job(
+def locate_work(
     index: gl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
-) -> tuple[Job, Sequence]:
+) -> tuple[WorkTile, Sequence]:
     slot, row_tile = locate_tile(index, sizes.row_tiles, sizes.sections, sizes.section_heads)
     PACKS: gl.constexpr = SPEC.group_size // SPEC.packed_heads
     batch, pack = divide(sizes.first_head + slot, sizes.kv_heads * PACKS)
@@ -70,17 +70,17 @@ def locate_job(
     tiles = gl.maximum((end - begin + BLOCK_N - 1) // BLOCK_N, 1)
     edge_tiles = tiles - (clear_end - clear_begin) // BLOCK_N
     rotation = gl.minimum((clear_end - begin) // BLOCK_N, tiles)
-    return Job(pack * SPEC.packed_heads, first_run, first_token, begin, end, tiles, edge_tiles, rotation), sequence
+    return WorkTile(pack * SPEC.packed_heads, first_run, first_token, begin, end, tiles, edge_tiles, rotation), sequence
 
 
 @gluon.jit
-def first_key_of(job: Job, tile: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
-    rotated = tile + job.rotation
-    return job.begin + gl.where(rotated < job.tiles, rotated, rotated - job.tiles) * BLOCK_N
+def first_key_of(work: WorkTile, tile: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
+    rotated = tile + work.rotation
+    return work.begin + gl.where(rotated < work.tiles, rotated, rotated - work.tiles) * BLOCK_N
 
 
 @gluon.jit
-def job_count(sizes: Sizes) -> gl.tensor:
+def work_count(sizes: Sizes) -> gl.tensor:
     return sizes.sections * sizes.section_heads * sizes.row_tiles
 
 
@@ -91,21 +91,21 @@ def ticket_layout(warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def make_tickets(READERS: gl.constexpr) -> Ring:
-    """Holds a single job's index, so that a program claims no further ahead than its next job."""
+    """Holds a single work tile's index, so that a program claims no further ahead than its next work tile."""
     buffers = gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return Ring(buffers, barriers(1, 1), barriers(1, READERS))
 
 
 @gluon.jit
-def next_job(tickets: Ring, lap: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    """The index of this program's lap-th job. One from `job_count` on says that there is none."""
+def next_work(tickets: Ring, lap: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """The index of this program's lap-th work tile. One from `work_count` on says that there is none."""
     if SPEC.claims_jobs:
         slot, phase = place_in(tickets, lap)
         mbarrier.wait(tickets.full.index(slot), phase)
         index = gl.max(tickets.buffers.index(slot).load(ticket_layout(gl.num_warps())), 0)
         release_tile(tickets, lap)
     else:
-        # Programs take turns, forwards and then backwards, which evens out jobs that come longest first.
+        # Programs take turns, forwards and then backwards, which evens out work tiles that come longest first.
         program, programs = gl.program_id(0), gl.num_programs(0)
         index = lap * programs + gl.where(lap % 2 == 0, program, programs - 1 - program)
     return index
@@ -115,9 +115,9 @@ def next_job(tickets: Ring, lap: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
 def skip_idle_tiles(
     index: gl.tensor, cu_seqlens_q: gl.tensor, sizes: Sizes, BLOCK_M: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
-    """`index`, or else the end of the stretch of jobs around it that lie past every sequence of their section."""
-    section_jobs = sizes.row_tiles * sizes.section_heads
-    section, within = divide(index, section_jobs)
+    """`index`, or else the end of the stretch of work tiles around it that lie past every sequence of their section."""
+    section_work = sizes.row_tiles * sizes.section_heads
+    section, within = divide(index, section_work)
     first_pack = sizes.first_head + section * sizes.section_heads
     packs = sizes.kv_heads * (SPEC.group_size // SPEC.packed_heads)
     longest = 0
@@ -125,26 +125,26 @@ def skip_idle_tiles(
         longest = gl.maximum(longest, gl.load(cu_seqlens_q + batch + 1) - gl.load(cu_seqlens_q + batch))
     busy = gl.cdiv(gl.cdiv(longest, GROUP_ROWS) * SPEC.packed_heads, BLOCK_M // GROUP_ROWS) * sizes.section_heads
     if starts_at_last_rows(section, sizes.sections):
-        within = gl.maximum(within, section_jobs - busy)
+        within = gl.maximum(within, section_work - busy)
     elif within >= busy:
-        within = section_jobs
-    return section * section_jobs + within
+        within = section_work
+    return section * section_work + within
 
 
 @gluon.jit
-def claim_jobs(
+def claim_work(
     claimed: gl.tensor, tickets: Ring, lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, SPEC: gl.constexpr
 ) -> None:
-    """The warp that takes the next job that no program has, whenever the other warps have begun the last one."""
+    """The warp that takes the next work tile that no program has, whenever the other warps have begun the last one."""
     if SPEC.claims_jobs:
         counter = claimed + gl.program_id(1)
         lap, index = 0, 0
-        while index < job_count(sizes):
+        while index < work_count(sizes):
             slot = await_vacancy(tickets, lap)
             index = gl.atomic_add(counter, 1, sem="relaxed")
             is_idle = False
             if lengths.cu_seqlens_q is not None:
-                if index < job_count(sizes):
+                if index < work_count(sizes):
                     onward = skip_idle_tiles(index, lengths.cu_seqlens_q, sizes, BLOCK_M, SPEC)
                     is_idle = onward > index
                     if is_idle:

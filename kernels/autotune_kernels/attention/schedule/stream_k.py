@@ -1,6 +1,6 @@
-"""Runs an attention kernel on each piece of a slot, as `slots` finds them.
+"""Runs an attention kernel on each piece of a worker, as `workers` finds them.
 
-To that kernel a piece is a sliding window. Those of a divided sequence go to `fused_merging` or `combine_pieces`.
+To that kernel a piece is a sliding window. Those of a divided sequence go to `fixup` or `combine_partials`.
 """
 
 import triton
@@ -21,20 +21,20 @@ from autotune_kernels.attention.common.arguments import (
     Sequence,
     Strided,
 )
-from autotune_kernels.attention.common.fixup import counter_of, is_last_to_arrive, merge_tile
+from autotune_kernels.attention.common.fixup import counter_of, fix_up_tile, is_last_to_arrive
 from autotune_kernels.attention.common.partials import Shares
-from autotune_kernels.attention.portable.kernel import tiled_attention
+from autotune_kernels.attention.portable.kernel import portable_attention
 from autotune_kernels.attention.schedule.whole_sequences import Tradeoff
 from autotune_kernels.attention.schedule.workers import (
     LANES,
-    NO_SLOT,
+    NO_WORKER,
     START_TILES,
     BatchSizes,
     first_tile_key,
-    locate_slot,
+    locate_worker,
     seen_tiles,
-    slots_of,
     store_places,
+    workers_of,
 )
 from autotune_kernels.runtime.numerics import INTERPRETED
 
@@ -67,7 +67,7 @@ def window_of(
 
 
 @triton.jit
-def attend_to_slot(
+def attend_to_worker(
     ATTEND: tl.constexpr,
     lanes: tl.tensor,
     rows: tl.tensor,
@@ -95,26 +95,28 @@ def attend_to_slot(
     `lanes`, `rows` and `channels` are ranges, which a Gluon kernel has to give layouts.
     """
     MAY_MERGE: tl.constexpr = shares.arrivals is not None
-    merges = sizes.publishing_slot == NO_SLOT if MAY_MERGE else False
+    merges = sizes.publishing_worker == NO_WORKER if MAY_MERGE else False
     kv_head, row_tile = locate_tile(tl.program_id(0), sizes.row_tiles, 1, sizes.kv_heads)
     first_token, heads = row_tile * BLOCK_M // SPEC.group_size, sizes.kv_heads * SPEC.group_size
     await_earlier_kernels(DEPENDENT_LAUNCH)
-    batch, first_tile, slot_tiles, end_batch, slot_number = locate_slot(lanes, lengths, sizes, tradeoff, BLOCK_N, SPEC)
-    if tl.program_id(0) == 0 and tl.program_id(1) == sizes.publishing_slot:
-        store_places(shares.places, slot_tiles, lanes, lengths, sizes, BLOCK_N, SPEC)
+    batch, first_tile, worker_tiles, end_batch, worker_number = locate_worker(
+        lanes, lengths, sizes, tradeoff, BLOCK_N, SPEC
+    )
+    if tl.program_id(0) == 0 and tl.program_id(1) == sizes.publishing_worker:
+        store_places(shares.places, worker_tiles, lanes, lengths, sizes, BLOCK_N, SPEC)
         publish_stores(DEPENDENT_LAUNCH)
-    if not merges:  # only `combine_pieces` may come in so early
+    if not merges:  # only `combine_partials` may come in so early
         admit_next_kernel(DEPENDENT_LAUNCH)
-    has_piece = (batch < end_batch) & (first_tile + slot_tiles > 0)
+    has_piece = (batch < end_batch) & (first_tile + worker_tiles > 0)
     # Code hoisted out of this loop would delay the first loads, and hold registers.
     while has_piece if INTERPRETED else tl.condition(has_piece, disable_licm=True):
         sequence = locate_sequence(lengths, batch, sizes.q_len, sizes.seqlen, sizes.appended, SPEC)
         tiles = seen_tiles(sequence, sizes, BLOCK_N, SPEC)
-        left, right = window_of(first_tile, first_tile + slot_tiles, sequence, sizes, BLOCK_N, SPEC)
-        first_row = ((batch + slot_number) * sizes.q_len - sequence.q_start).to(tl.int64) * heads
-        is_whole = (first_tile <= 0) & (first_tile + slot_tiles >= tiles)
+        left, right = window_of(first_tile, first_tile + worker_tiles, sequence, sizes, BLOCK_N, SPEC)
+        first_row = ((batch + worker_number) * sizes.q_len - sequence.q_start).to(tl.int64) * heads
+        is_whole = (first_tile <= 0) & (first_tile + worker_tiles >= tiles)
         next_first_tile = first_tile - tiles - START_TILES
-        has_piece = (batch + 1 < end_batch) & (next_first_tile + slot_tiles > 0)
+        has_piece = (batch + 1 < end_batch) & (next_first_tile + worker_tiles > 0)
         # More queries than the call's bound would overrun the piece's rows.
         if (first_token < sequence.q_len) & (sequence.q_len <= sizes.q_len):
             if MAY_MERGE:  # read now, so that its latency is hidden
@@ -139,17 +141,17 @@ def attend_to_slot(
             )  # fmt: skip
             if MAY_MERGE:
                 if merges & ~is_whole:
-                    first_slot, pieces = slots_of(slot_number * slot_tiles - first_tile, tiles, slot_tiles)
+                    first_worker, pieces = workers_of(worker_number * worker_tiles - first_tile, tiles, worker_tiles)
                     if is_last_to_arrive(counter_of(shares, batch), counted_earlier, pieces):
-                        merge_tile(
-                            shares, outputs, sequence, sizes, batch + first_slot, pieces, kv_head,
+                        fix_up_tile(
+                            shares, outputs, sequence, sizes, batch + first_worker, pieces, kv_head,
                             row_tile * BLOCK_M + rows, channels, V.dim, SPEC,
                         )  # fmt: skip
         batch, first_tile = batch + 1, next_first_tile
 
 
 @triton.jit(do_not_specialize=BatchSizes._fields)
-def balanced_tiled_attention(
+def stream_k_portable_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -167,10 +169,10 @@ def balanced_tiled_attention(
     kv_heads: tl.tensor,
     row_tiles: tl.tensor,
     batch_size: tl.tensor,
-    slots: tl.tensor,
+    workers: tl.tensor,
     laps: tl.tensor,
     last_pieces: tl.tensor,
-    publishing_slot: tl.tensor,
+    publishing_worker: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     UNMASKED_LOOP: tl.constexpr,
@@ -180,11 +182,11 @@ def balanced_tiled_attention(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     sizes = BatchSizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, slots, laps,
-        last_pieces, publishing_slot,
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, row_tiles, batch_size, workers,
+        laps, last_pieces, publishing_worker,
     )  # fmt: skip
     lanes, rows, channels = tl.arange(0, LANES), tl.arange(0, BLOCK_M), tl.arange(0, V.width)
-    attend_to_slot(
-        tiled_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths, terms, softmax_scale, None, sizes,
+    attend_to_worker(
+        portable_attention, lanes, rows, channels, q, k, v, outputs, shares, lengths, terms, softmax_scale, None, sizes,
         BLOCK_M, BLOCK_N, UNMASKED_LOOP, K, V, SPEC, DEPENDENT_LAUNCH,
     )  # fmt: skip

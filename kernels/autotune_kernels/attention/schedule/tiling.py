@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.whole_sequences import (
     ALWAYS_DIVIDE,
-    MOST_SLOTS,
+    MOST_WORKERS,
     Programs,
-    Slots,
     Tradeoff,
-    plan_slots,
+    Workers,
+    plan_workers,
 )
 from autotune_kernels.op import Config
 from autotune_kernels.quant.formats import KV_FORMATS
@@ -26,19 +26,19 @@ STAGING_BYTES = 256 * 2**20
 STAGING_TILE = 32
 WARPGROUP_ROWS = 64
 WARPS_TO_FILL = 8
-"""As many as a multiprocessor has room for at 255 registers."""
+"""As many as an SM has room for at 255 registers."""
 PARTIALS_BYTES = 256 * 2**20
 """The splits' results take at most this much, unless the caller chooses `num_splits`."""
-FEWEST_KEYS_TO_BALANCE = 1500
+FEWEST_KEYS_FOR_STREAM_K = 1500
 """With fewer, the longest sequence holds the others up by little more than balancing costs."""
 FEWEST_KEYS_FOR_EACH_LENGTH = 2.5
-"""Every balanced program reads all the lengths. In 16 bits, a large batch of shorter sequences does better in waves."""
-_MOST_KEYS_TO_BALANCE = 2**34
+"""Every stream-K program reads all the lengths. In 16 bits, a large batch of shorter sequences does better in waves."""
+_MOST_KEYS_FOR_STREAM_K = 2**34
 """In a batch. Its tiles are counted in 32 bits."""
 _MOST_WAVES = 4
-"""Of split jobs. This bounds the loss on a cache that is far from full."""
+"""Of split work tiles. This bounds the loss on a cache that is far from full."""
 _FULL_ENOUGH = 0.9
-"""Of a balanced decode's waves."""
+"""Of a stream-K decode's waves."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -96,7 +96,7 @@ def streaming_buffer_bytes(problem: AttentionProblem, config: Config) -> int:
 
 
 def fills_the_card(config: Config) -> bool:
-    """Whether a decode is known to ask for as many programs as each multiprocessor has room for, at 255 registers.
+    """Whether a decode is known to ask for as many programs as each SM has room for, at 255 registers.
 
     Twelve at 168 fill it too, but lose up to 15% on an H100 if the next kernel is let in early.
     """
@@ -106,10 +106,10 @@ def fills_the_card(config: Config) -> bool:
 def register_limit(problem: AttentionProblem, config: Config) -> int | None:
     """So that a config's warps run at once, or in whole waves. Left to itself, ptxas may take 170, or spill."""
     if config["variant"] in STREAMING:
-        if (config["splits_per_sm"], config["warps"]) == (8, 2) and not may_balance(problem, config):
+        if (config["splits_per_sm"], config["warps"]) == (8, 2) and not uses_stream_k(problem, config):
             return 128
         return 168 if config["splits_per_sm"] * config["warps"] == 12 else 255
-    if not may_balance(problem, config):
+    if not uses_stream_k(problem, config):
         return None
     warps = config["splits_per_sm"] * config["warps"]
     sums_per_thread = matmul_rows(config) * tile_widths(problem)[1] // (32 * config["warps"])
@@ -140,7 +140,7 @@ def math_warps(problem: AttentionProblem, config: Config) -> int:
 
 
 def query_stages(problem: AttentionProblem) -> int:
-    """The Hopper variant's buffers for Q. Narrow heads make short jobs, so the next one's Q has to load early."""
+    """The Hopper variant's buffers for Q. Narrow heads make short work tiles, so the next one's Q has to load early."""
     return 2 if problem.head_dim <= 64 else 1
 
 
@@ -154,32 +154,32 @@ class Tiling:
     packed_heads: int
     """The query heads that share a tile: a whole group, or 1. Only `hopper` has the choice."""
     row_tiles: int
-    jobs_per_kv_head: int
+    work_per_kv_head: int
     splits: int
-    slots: int
-    """Of a balanced decode, whose sequences share these in place of having `splits` each. Otherwise 0."""
-    launched_slots: int
-    """Those beyond `slots` have work only if the sequences stay whole."""
+    workers: int
+    """Of a stream-K decode, whose sequences share these in place of having `splits` each. Otherwise 0."""
+    launched_workers: int
+    """Those beyond `workers` have work only if the sequences stay whole."""
     tradeoff: Tradeoff
     stays_whole: bool
     """Whether a sequence that fills the cache is left undivided, unless it is in a thin last wave."""
     last_pieces: int
-    """The most that each of those is cut into, in slots beyond `launched_slots`. 1 leaves them whole."""
+    """The most that each of those is cut into, in workers beyond `launched_workers`. 1 leaves them whole."""
 
     @property
     def shares(self) -> float:
         """Into how many programs' work the keys of an average sequence are divided."""
-        return self.slots / self.batch if self.slots else self.splits
+        return self.workers / self.batch if self.workers else self.splits
 
     @property
     def pieces(self) -> float:
-        """The partial results for each sequence. Slots that straddle sequences need room for one more."""
-        return self.shares + 1 if self.slots else self.splits
+        """The partial results for each sequence. Workers that straddle sequences need room for one more."""
+        return self.shares + 1 if self.workers else self.splits
 
     @property
     def programs(self) -> int:
-        """Of one launch, if each takes one job or one of `slots`."""
-        return round(self.kv_heads_per_launch * self.jobs_per_kv_head * self.shares)
+        """Of one launch, if each takes one work tile or one of `workers`."""
+        return round(self.kv_heads_per_launch * self.work_per_kv_head * self.shares)
 
     @classmethod
     def of(cls, problem: AttentionProblem, config: Config, target: Target, num_splits: int = 0) -> "Tiling":
@@ -191,25 +191,25 @@ class Tiling:
         rows = problem.q_len * packed
         run = WARPGROUP_ROWS if config["variant"] == HOPPER else 1  # a warpgroup's rows are all of one head
         row_tiles = ceil_div(ceil_div(problem.q_len, run) * run * packed, config["block_m"])
-        jobs = row_tiles * problem.group_size // packed
+        work_tiles = row_tiles * problem.group_size // packed
 
-        to_fill = config["splits_per_sm"] * target.multiprocessors // (per_launch * jobs)
+        to_fill = config["splits_per_sm"] * target.multiprocessors // (per_launch * work_tiles)
         # With fewer keys than this, a split's partial results cost more to move than its keys.
         fewest_keys = 4 * min(rows, config["block_m"])
         # Staging takes turns with its scratch, but the partial results of all launches wait for one combine.
         most_splits = PARTIALS_BYTES // partial_bytes(problem)
         wanted = max(min(to_fill, problem.keys_read // fewest_keys, most_splits), 1)
         if config["splits_per_sm"] and _runs_in_waves(problem, config):
-            job_cost = problem.keys_read / fewest_keys
-            wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * jobs, job_cost, target)
+            work_cost = problem.keys_read / fewest_keys
+            wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * work_tiles, work_cost, target)
         tiles = ceil_div(problem.keys_read, config["block_n"])
         splits = max(min(num_splits or _without_spare_splits(wanted, tiles), tiles, MAX_SPLITS), 1)
-        slots = Slots(0, 0, ALWAYS_DIVIDE, splits == 1)
-        if not num_splits and may_balance(problem, config):
+        workers = Workers(0, 0, ALWAYS_DIVIDE, splits == 1)
+        if not num_splits and uses_stream_k(problem, config):
             most_splits = min(most_splits - 1, problem.keys_read // max(fewest_keys, config["block_n"]), MAX_SPLITS)
-            most_slots = min(problem.batch * max(most_splits, 1), MOST_SLOTS)
-            slots = _slots(problem, config, row_tiles, most_slots, target)
-        return cls(problem.batch, kv_heads, per_launch, packed, row_tiles, jobs, splits, *slots)
+            most_workers = min(problem.batch * max(most_splits, 1), MOST_WORKERS)
+            workers = _workers(problem, config, row_tiles, most_workers, target)
+        return cls(problem.batch, kv_heads, per_launch, packed, row_tiles, work_tiles, splits, *workers)
 
 
 def partial_bytes(problem: AttentionProblem) -> int:
@@ -217,14 +217,14 @@ def partial_bytes(problem: AttentionProblem) -> int:
     return 4 * problem.batch * problem.q_len * problem.heads * (problem.v_head_dim + 2)
 
 
-def may_balance(problem: AttentionProblem, config: Config) -> bool:
+def uses_stream_k(problem: AttentionProblem, config: Config) -> bool:
     """Whether the batch's keys are shared out evenly, unless the caller splits. That takes room for one split more."""
     if problem.phase != "decode" or problem.dtype == "int8" or problem.bias == "mask":
         return False
     if may_leave_whole(problem, config) and problem.keys_read < FEWEST_KEYS_FOR_EACH_LENGTH * problem.batch:
         return False
     is_worth_it = (
-        problem.batch > 1 and FEWEST_KEYS_TO_BALANCE <= problem.keys_read < _MOST_KEYS_TO_BALANCE / problem.batch
+        problem.batch > 1 and FEWEST_KEYS_FOR_STREAM_K <= problem.keys_read < _MOST_KEYS_FOR_STREAM_K / problem.batch
     )
     can_split = config["variant"] in (TILED, *STREAMING) and config["splits_per_sm"] > 0
     return is_worth_it and can_split and 2 * partial_bytes(problem) <= PARTIALS_BYTES
@@ -243,42 +243,42 @@ def _without_spare_splits(splits: int, tiles: int) -> int:
 
 
 def _runs_in_waves(problem: AttentionProblem, config: Config) -> bool:
-    """A Hopper program has a multiprocessor to itself, and a chunk's jobs all read about as many keys."""
+    """A Hopper program has an SM to itself, and a chunk's work tiles all read about as many keys."""
     return config["variant"] in (HOPPER, HOPPER_TRANSPOSED) and problem.keys_read >= 4 * problem.q_len
 
 
-def _splits_to_fill_waves(splits: int, most_splits: int, jobs: int, job_cost: float, target: Target) -> int:
-    """Splits further where that saves 7%. `job_cost` is in units of what a split's partial results cost."""
+def _splits_to_fill_waves(splits: int, most_splits: int, work_tiles: int, work_cost: float, target: Target) -> int:
+    """Splits further where that saves 7%. `work_cost` is in units of what a split's partial results cost."""
 
     def cost(count: int) -> float:
-        waves = ceil_div(jobs, target.multiprocessors // count)
-        return waves * (job_cost / count + (count > 1))
+        waves = ceil_div(work_tiles, target.multiprocessors // count)
+        return waves * (work_cost / count + (count > 1))
 
-    most_splits = min(most_splits, _MOST_WAVES * target.multiprocessors // max(jobs, _MOST_WAVES))
+    most_splits = min(most_splits, _MOST_WAVES * target.multiprocessors // max(work_tiles, _MOST_WAVES))
     for count in range(splits + 1, most_splits + 1):
         if cost(count) < 0.93 * cost(splits):
             splits = count
     return splits
 
 
-def _slots(problem: AttentionProblem, config: Config, row_tiles: int, most_slots: int, target: Target) -> Slots:
-    jobs = problem.kv_heads * row_tiles
-    slots = min(_slots_to_fill(problem, config, jobs, target), most_slots)
+def _workers(problem: AttentionProblem, config: Config, row_tiles: int, most_workers: int, target: Target) -> Workers:
+    work_tiles = problem.kv_heads * row_tiles
+    workers = min(_workers_to_fill(problem, config, work_tiles, target), most_workers)
     if row_tiles > 1 or not may_leave_whole(problem, config):
-        return Slots(slots, slots, ALWAYS_DIVIDE, False)
+        return Workers(workers, workers, ALWAYS_DIVIDE, False)
     tile_bytes = streaming_buffer_bytes(problem, config) // config["stages"]
-    programs = Programs(slots, jobs, tile_bytes, config["stages"], target)
-    return plan_slots(problem.batch, ceil_div(problem.keys_read, config["block_n"]), programs)
+    programs = Programs(workers, work_tiles, tile_bytes, config["stages"], target)
+    return plan_workers(problem.batch, ceil_div(problem.keys_read, config["block_n"]), programs)
 
 
-def _slots_to_fill(problem: AttentionProblem, config: Config, jobs: int, target: Target) -> int:
-    """The fewest that leave few of the config's programs idle. `jobs` is the programs of one slot."""
+def _workers_to_fill(problem: AttentionProblem, config: Config, work_tiles: int, target: Target) -> int:
+    """The fewest that leave few of the config's programs idle. `work_tiles` is the programs of one worker."""
     wave = int(config["splits_per_sm"]) * target.multiprocessors
     # Many rows are bound by arithmetic, and a large batch of them gains from every program that there is room for.
-    waves = 1 if has_few_rows(problem) else ceil_div(problem.batch * jobs, wave)
-    while waves * wave // jobs * jobs < _FULL_ENOUGH * waves * wave:
+    waves = 1 if has_few_rows(problem) else ceil_div(problem.batch * work_tiles, wave)
+    while waves * wave // work_tiles * work_tiles < _FULL_ENOUGH * waves * wave:
         waves += 1
-    return waves * wave // jobs
+    return waves * wave // work_tiles
 
 
 def staged_tokens(problem: AttentionProblem) -> int:

@@ -16,18 +16,18 @@ from autotune_kernels.attention.common.epilogue import normalize, store_partial,
 from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, visible_keys
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.schedule.persistent import (
-    Job,
-    claim_jobs,
+    WorkTile,
+    claim_work,
     first_key_of,
     first_token_of,
     head_of,
-    job_count,
-    locate_job,
+    locate_work,
     make_tickets,
-    next_job,
+    next_work,
+    work_count,
 )
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_tile, make_ring, product_layout, release_tile
-from autotune_kernels.attention.sm90.tma_producer import load_tiles
+from autotune_kernels.attention.sm90.tma_producer import produce
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 # Never sleeps, as a sum of weights is not negative. But ptxas must now finish the softmax before it waits for P·V.
@@ -45,7 +45,7 @@ class State(NamedTuple):
     row_max: Any
     row_sum: Any
     turn: Any
-    """How many tiles this warpgroup has finished, in all its jobs."""
+    """How many tiles this warpgroup has finished, in all its work tiles."""
 
 
 @gluon.constexpr_function
@@ -65,12 +65,12 @@ def weigh(
     ON_EDGE: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> gl.tuple:
-    job, sequence, sizes, run, tokens, scale = context
+    work, sequence, sizes, run, tokens, scale = context
     BLOCK_N: gl.constexpr = scores.shape[1]
     columns = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))
-    first_key = first_key_of(job, tile, BLOCK_N)
+    first_key = first_key_of(work, tile, BLOCK_N)
     if terms.scale_first:
-        heads = gl.full_like(tokens, 0) + head_of(job, run, SPEC)
+        heads = gl.full_like(tokens, 0) + head_of(work, run, SPEC)
         scores = apply_score_terms(scores * scale, terms, sequence, tokens, heads, first_key + columns)
         scale = 1.0
     if ON_EDGE:
@@ -168,7 +168,7 @@ def store_results(
     total: gl.tensor,
     row_max: gl.tensor,
     row_sum: gl.tensor,
-    job: Job,
+    work: WorkTile,
     sequence: Sequence,
     sizes: Sizes,
     run: gl.tensor,
@@ -180,7 +180,7 @@ def store_results(
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, total.type.layout)
     row_max, row_sum = gl.convert_layout(row_max, ROW_LAYOUT), gl.convert_layout(row_sum, ROW_LAYOUT)
     first, end = sequence.q_start + first_token_of(run, SPEC), sequence.q_start + sequence.q_len
-    tokens, head = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT), head_of(job, run, SPEC)
+    tokens, head = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT), head_of(work, run, SPEC)
     if SPEC.may_split and gl.num_programs(1) > 1:
         rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + head
         channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
@@ -195,7 +195,7 @@ def store_results(
 
 
 @gluon.jit
-def do_math(
+def consume(
     rings: gl.tuple,
     outputs: Outputs,
     lengths: Lengths,
@@ -217,13 +217,13 @@ def do_math(
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
     turn, lap = 0, 0
     q_turn = turn + GROUP % ROW_GROUPS
-    index = next_job(tickets, lap, SPEC)
-    while index < job_count(sizes):
-        job, sequence = locate_job(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-        if job.first_token < sequence.q_len:
-            run = job.first_run + GROUP % ROW_GROUPS
+    index = next_work(tickets, lap, SPEC)
+    while index < work_count(sizes):
+        work, sequence = locate_work(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+        if work.first_token < sequence.q_len:
+            run = work.first_run + GROUP % ROW_GROUPS
             tokens = first_token_of(run, SPEC) + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
-            context = (job, sequence, sizes, run, tokens, scale)
+            context = (work, sequence, sizes, run, tokens, scale)
             queries = hold_queries(await_tile(q_ring, q_turn), BLOCK_N, Q_HELD)
             scores = warpgroup_mma_wait(0, deps=[start_scores(queries, await_tile(k_ring, turn))])
             release_tile(k_ring, turn)
@@ -234,9 +234,9 @@ def do_math(
             total = gl.zeros([GROUP_ROWS, V_WIDTH], gl.float32, product_layout(V_WIDTH))
             state = State(total, pack_pairs(weights, v_ring.buffers.dtype), shrink, row_max, row_sum, turn)
 
-            for tile in range(1, job.edge_tiles):
+            for tile in range(1, work.edge_tiles):
                 state = attend_tile(state, queries, tile, rings, context, terms, True, FIRST_CHANNEL, SPEC)
-            for tile in range(gl.maximum(job.edge_tiles, 1), job.tiles):
+            for tile in range(gl.maximum(work.edge_tiles, 1), work.tiles):
                 state = attend_tile(state, queries, tile, rings, context, terms, False, FIRST_CHANNEL, SPEC)
             if not ALL_HELD:
                 release_tile(q_ring, q_turn)
@@ -246,16 +246,16 @@ def do_math(
             total = warpgroup_mma(last_weights, values, rescale(state.total, state.shrink))
             release_tile(v_ring, state.turn)
             store_results(
-                outputs, total, state.row_max, state.row_sum, job, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
+                outputs, total, state.row_max, state.row_sum, work, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
             )
             turn = state.turn + 1
             q_turn += ROW_GROUPS
         lap += 1
-        index = next_job(tickets, lap, SPEC)
+        index = next_work(tickets, lap, SPEC)
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
-def hopper_attention(
+def sm90_attention(
     q: Strided,
     k: Strided,
     v: Strided,
@@ -286,7 +286,7 @@ def hopper_attention(
 ) -> None:
     """Packs of query heads are numbered through the whole batch. A launch takes its sections from `first_head` on.
 
-    `claimed` counts the jobs that have been taken, for each split. It is None unless programs claim their jobs.
+    `claimed` counts the work tiles that have been taken, for each split. It is None unless programs claim them.
     """
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
     GROUPS: gl.constexpr = max(ROW_GROUPS, 2)
@@ -310,12 +310,12 @@ def hopper_attention(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (load_tiles, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (claim_jobs, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
+                (consume, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (consume, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (produce, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (produce, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (produce, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (claim_work, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
             ],
             [4, 1, 1, 1, 1],
             [240, 24, 24, 24, 24],
@@ -323,13 +323,13 @@ def hopper_attention(
     else:
         gl.warp_specialize(
             [
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (do_math, (rings, outputs, lengths, terms, sizes, scale, 2, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (load_tiles, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (load_tiles, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (claim_jobs, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
+                (consume, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (consume, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (consume, (rings, outputs, lengths, terms, sizes, scale, 2, BLOCK_M, V_DIM, Q_HELD, SPEC)),
+                (produce, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (produce, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (produce, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
+                (claim_work, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
             ],
             [4, 4, 1, 1, 1, 1],
             [160, 160, 32, 32, 32, 32],

@@ -10,9 +10,9 @@ from autotune_kernels.attention.schedule.persistent import (
     first_key_of,
     first_token_of,
     head_of,
-    job_count,
-    locate_job,
-    next_job,
+    locate_work,
+    next_work,
+    work_count,
 )
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_vacancy
 from autotune_kernels.runtime.async_copies import tma_load
@@ -67,7 +67,7 @@ def steps_to(tensor: Strided, batch: gl.tensor, token: gl.tensor, head: gl.tenso
 
 
 @gluon.jit
-def load_tiles(
+def produce(
     tensor: Strided,
     ring: Ring,
     tickets: Ring,
@@ -79,22 +79,22 @@ def load_tiles(
     BLOCK_N: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """The warp that loads Q, K or V. It runs ahead of the math, into the next job too, as far as its ring allows."""
+    """The warp that loads Q, K or V. It runs ahead of the math, into later work too, as far as its ring allows."""
     descriptor = describe_rows(tensor, ring, DIM)
     turn, lap = 0, 0
-    index = next_job(tickets, lap, SPEC)
-    while index < job_count(sizes):
-        job, sequence = locate_job(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-        if job.first_token < sequence.q_len:
+    index = next_work(tickets, lap, SPEC)
+    while index < work_count(sizes):
+        work, sequence = locate_work(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+        if work.first_token < sequence.q_len:
             if IS_QUERIES:
-                for run in range(job.first_run, job.first_run + BLOCK_M // GROUP_ROWS):
-                    token_zero = steps_to(tensor, sequence.q_batch, sequence.q_start, head_of(job, run, SPEC))
+                for run in range(work.first_run, work.first_run + BLOCK_M // GROUP_ROWS):
+                    token_zero = steps_to(tensor, sequence.q_batch, sequence.q_start, head_of(work, run, SPEC))
                     fetch_rows(descriptor, tensor, ring, turn, token_zero, first_token_of(run, SPEC), sequence.q_len)
                     turn += 1
             else:
-                token_zero = steps_to(tensor, sequence.k_batch, sequence.k_start, job.head // SPEC.group_size)
-                for tile in range(job.tiles):
-                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first_key_of(job, tile, BLOCK_N), job.end)
+                token_zero = steps_to(tensor, sequence.k_batch, sequence.k_start, work.head // SPEC.group_size)
+                for tile in range(work.tiles):
+                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first_key_of(work, tile, BLOCK_N), work.end)
                     turn += 1
         lap += 1
-        index = next_job(tickets, lap, SPEC)
+        index = next_work(tickets, lap, SPEC)

@@ -1,4 +1,4 @@
-"""The shared memory through which the warpgroups of `hopper_transposed_attention` hand each other their work.
+"""The shared memory through which the warpgroups of `sm90_swap_ab_attention` hand each other their work.
 
 One ring orders it all. A buffer of weights is `full` only after the one before it is `free`, and `free` once its values
 are summed and the copies that it set off have landed. So K's and V's buffers need no barriers of their own.
@@ -42,17 +42,17 @@ def make_vectors(SHAPE: gl.constexpr, dtype: gl.constexpr = gl.float32) -> gl.sh
 
 
 @gluon.jit
-def make_handover(BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SUMMING_GROUPS: gl.constexpr) -> Handover:
+def make_handover(BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, PV_GROUPS: gl.constexpr) -> Handover:
     return Handover(
-        make_ring(gl.float16, 2, BLOCK_N, BLOCK_M, SUMMING_GROUPS + 1),
+        make_ring(gl.float16, 2, BLOCK_N, BLOCK_M, PV_GROUPS + 1),
         barriers(2, 1),
         make_vectors([2, 1], gl.int32),
         make_vectors([2, BLOCK_M]),
         make_vectors([BLOCK_M]),
         make_vectors([BLOCK_M]),
-        barriers(1, SUMMING_GROUPS + 1),
+        barriers(1, PV_GROUPS + 1),
         barriers(1, 1),
-        barriers(1, SUMMING_GROUPS + 1),
+        barriers(1, PV_GROUPS + 1),
     )
 
 

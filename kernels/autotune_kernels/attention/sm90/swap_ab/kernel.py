@@ -12,12 +12,12 @@ from autotune_kernels.attention.common.addressing import admit_next_kernel, awai
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import make_buffers
-from autotune_kernels.attention.decode.work_tile import Job, has_rows, locate_job
+from autotune_kernels.attention.decode.work_tile import WorkTile, has_rows, locate_work
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, STAGES, Handover, make_handover
 from autotune_kernels.attention.sm90.swap_ab.keys import operand_scale
-from autotune_kernels.attention.sm90.swap_ab.producer import feed
-from autotune_kernels.attention.sm90.swap_ab.pv_consumer import sum_values
-from autotune_kernels.attention.sm90.swap_ab.qk_consumer import weigh_keys
+from autotune_kernels.attention.sm90.swap_ab.producer import produce
+from autotune_kernels.attention.sm90.swap_ab.pv_consumer import consume_values
+from autotune_kernels.attention.sm90.swap_ab.qk_consumer import consume_keys
 from autotune_kernels.attention.sm90.swap_ab.queries import Queries, make_queries, share_queries
 from autotune_kernels.runtime.numerics import LOG2_E
 
@@ -31,7 +31,7 @@ def share_then_sum(
     buffers: gl.tuple,
     handover: Handover,
     outputs: Outputs,
-    job: Job,
+    work: WorkTile,
     scale: gl.tensor,
     GROUP: gl.constexpr,
     K: gl.constexpr,
@@ -40,13 +40,13 @@ def share_then_sum(
 ) -> None:
     """These warpgroups have nothing to sum at first, so they share out the loading of Q."""
     OWN_ROWS: gl.constexpr = queries.tile.shape[0] * GROUP_CHANNELS // V.dim
-    share_queries(queries, q, job, scale * tensor_scale(k, K), GROUP * OWN_ROWS, OWN_ROWS, K, SPEC)
+    share_queries(queries, q, work, scale * tensor_scale(k, K), GROUP * OWN_ROWS, OWN_ROWS, K, SPEC)
     mbarrier.arrive(handover.can_weigh.index(0))
-    sum_values(v, buffers[1], handover, outputs, job, GROUP, V, SPEC)
+    consume_values(v, buffers[1], handover, outputs, work, GROUP, V, SPEC)
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
-def hopper_transposed_attention(
+def sm90_swap_ab_attention(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -72,10 +72,10 @@ def hopper_transposed_attention(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Takes its arguments as `tiled_attention` does."""
-    SUMMING_GROUPS: gl.constexpr = V.dim // GROUP_CHANNELS
-    FEEDING_WARPS: gl.constexpr = 1 if BY_TMA else 4
-    handover = make_handover(BLOCK_M, BLOCK_N, SUMMING_GROUPS)
+    """Takes its arguments as `portable_attention` does."""
+    PV_GROUPS: gl.constexpr = V.dim // GROUP_CHANNELS
+    PRODUCER_WARPS: gl.constexpr = 1 if BY_TMA else 4
+    handover = make_handover(BLOCK_M, BLOCK_N, PV_GROUPS)
     queries = make_queries(BLOCK_M, K.dim)
     buffers = make_buffers(STAGES, BLOCK_N, K, BY_TMA), make_buffers(STAGES, BLOCK_N, V, BY_TMA)
     sizes = Sizes(
@@ -85,28 +85,28 @@ def hopper_transposed_attention(
     scale = softmax_scale * (LOG2_E * operand_scale(K))
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
-    job = locate_job(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    if not has_rows(job, SPEC):
+    work = locate_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    if not has_rows(work, SPEC):
         return
     # The first partition has the registers that the others leave.
-    if SUMMING_GROUPS == 1:
+    if PV_GROUPS == 1:
         gl.warp_specialize(
             [
-                (weigh_keys, (q, k, queries, buffers[0], handover, terms, job, scale, K, SPEC)),
-                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, job, scale, 0, K, V, SPEC)),
-                (feed, (k, v, buffers, handover, lengths, job, BY_TMA, K, V, SPEC)),
+                (consume_keys, (q, k, queries, buffers[0], handover, terms, work, scale, K, SPEC)),
+                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, work, scale, 0, K, V, SPEC)),
+                (produce, (k, v, buffers, handover, lengths, work, BY_TMA, K, V, SPEC)),
             ],
-            [4, FEEDING_WARPS],
+            [4, PRODUCER_WARPS],
             [224, 56],
         )
     else:
         gl.warp_specialize(
             [
-                (weigh_keys, (q, k, queries, buffers[0], handover, terms, job, scale, K, SPEC)),
-                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, job, scale, 0, K, V, SPEC)),
-                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, job, scale, 1, K, V, SPEC)),
-                (feed, (k, v, buffers, handover, lengths, job, BY_TMA, K, V, SPEC)),
+                (consume_keys, (q, k, queries, buffers[0], handover, terms, work, scale, K, SPEC)),
+                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, work, scale, 0, K, V, SPEC)),
+                (share_then_sum, (q, k, v, queries, buffers, handover, outputs, work, scale, 1, K, V, SPEC)),
+                (produce, (k, v, buffers, handover, lengths, work, BY_TMA, K, V, SPEC)),
             ],
-            [4, 4, FEEDING_WARPS],
+            [4, 4, PRODUCER_WARPS],
             [168, 168, 24 if BY_TMA else 32],
         )

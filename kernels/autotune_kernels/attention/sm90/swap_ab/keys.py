@@ -1,4 +1,4 @@
-"""Turns K's codes into the left operands of `hopper_transposed_attention`.
+"""Turns K's codes into the left operands of `sm90_swap_ab_attention`.
 
 q8_0 takes a short cut: one fma both removes the zero point and scales. Its addend is rounded, so all of a block's
 values slip by the same amount. That is known exactly, and the matmul which adds the offsets takes it out again.

@@ -1,4 +1,4 @@
-"""The warpgroups of `hopper_transposed_attention` that sum weighted values, each for its own 128 channels."""
+"""The warpgroups of `sm90_swap_ab_attention` that sum weighted values, each for its own 128 channels."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +20,7 @@ from autotune_kernels.attention.decode.kv_copy import (
     some_channels,
     tile_at,
 )
-from autotune_kernels.attention.decode.work_tile import Job, store_tile
+from autotune_kernels.attention.decode.work_tile import WorkTile, store_tile
 from autotune_kernels.attention.sm90.rings import Ring, await_tile, place_in, product_layout, release_tile
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, ONE_EACH, Handover, side_by_side
 
@@ -143,12 +143,12 @@ def add_tile(
 
 
 @gluon.jit
-def sum_values(
+def consume_values(
     v: Cache,
     buffers: gl.tuple,
     handover: Handover,
     outputs: Outputs,
-    job: Job,
+    work: WorkTile,
     GROUP: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
@@ -170,7 +170,7 @@ def sum_values(
     mbarrier.wait(handover.can_sum.index(0), 0)
 
     stage = 0
-    for tile in range(job.tiles):
+    for tile in range(work.tiles):
         values = regroup_scales(some_channels(tile_at(buffers, stage), FIRST_CHANNEL, GROUP_CHANNELS, V), V)
         first_operands = as_operands(read_step(values, 0, V), OPERAND, V)
         weights = await_tile(ring, tile)
@@ -197,4 +197,4 @@ def sum_values(
         total = gl.convert_layout(in_channel_order(evens[piece], odds[piece], V), STORE_LAYOUT) * tensor_scale(v, V)
         maxima = handover.row_max.slice(piece * STORED_ROWS, STORED_ROWS).load(gl.SliceLayout(1, STORE_LAYOUT))
         sums = handover.row_sum.slice(piece * STORED_ROWS, STORED_ROWS).load(gl.SliceLayout(1, STORE_LAYOUT))
-        store_tile(outputs, total, maxima, sums, job, piece * STORED_ROWS, FIRST_CHANNEL, V.dim, SPEC)
+        store_tile(outputs, total, maxima, sums, work, piece * STORED_ROWS, FIRST_CHANNEL, V.dim, SPEC)

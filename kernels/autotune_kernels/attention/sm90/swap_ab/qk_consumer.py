@@ -1,4 +1,4 @@
-"""The warpgroup of `hopper_transposed_attention` that turns keys into weights.
+"""The warpgroup of `sm90_swap_ab_attention` that turns keys into weights.
 
 Its tiles are [keys, rows], so a row's largest score is spread over 32 threads of four warps, and is slow to find. So
 the matmul subtracts an earlier maximum, and a new one is found only when some weight has passed 256. That shows
@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from autotune_kernels.attention.common.arguments import Cache, CacheSpec, ScoreTerms, Strided
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import next_stage, read_tile, some_channels, tile_at
-from autotune_kernels.attention.decode.work_tile import Job, mask_scores
+from autotune_kernels.attention.decode.work_tile import WorkTile, mask_scores
 from autotune_kernels.attention.sm90.rings import await_vacancy, place_in, product_layout
 from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, STAGES, Handover
 from autotune_kernels.attention.sm90.swap_ab.keys import RUN, half_of_run, offset_factors
@@ -141,14 +141,14 @@ def find_maxima(
     queries: Queries,
     handover: Handover,
     terms: ScoreTerms,
-    job: Job,
+    work: WorkTile,
     SPEC: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """A whole step of the softmax. Returns scores less their rows' maxima, and whether the offsets match those."""
     PRODUCT: gl.constexpr = products.type.layout
     ROWS: gl.constexpr = gl.SliceLayout(0, PRODUCT)
     scores = (products - queries.offset.load(ROWS)[None, :]) * queries.scale.load(ROWS)[None, :]
-    scores = gl.convert_layout(mask_scores(scores.T, terms, job, tile, SPEC).T, PRODUCT, True)
+    scores = gl.convert_layout(mask_scores(scores.T, terms, work, tile, SPEC).T, PRODUCT, True)
     old_max = handover.row_max.load(ONE_EACH)
     new_max = gl.maximum(old_max, gl.convert_layout(gl.max(scores, 0), ONE_EACH))
     slot, _ = place_in(handover.weights, tile)
@@ -166,14 +166,14 @@ def find_maxima(
 
 
 @gluon.jit
-def weigh_keys(
+def consume_keys(
     q: Strided,
     k: Cache,
     queries: Queries,
     buffers: gl.tuple,
     handover: Handover,
     terms: ScoreTerms,
-    job: Job,
+    work: WorkTile,
     scale: gl.tensor,
     K: gl.constexpr,
     SPEC: gl.constexpr,
@@ -190,7 +190,7 @@ def weigh_keys(
 
     scores = gl.full([BLOCK_N, BLOCK_M], float("-inf"), gl.float32, product_layout(BLOCK_M))
     tile, stage, steady_end, overflowed = 0, 0, 0, False
-    while tile <= job.tiles:
+    while tile <= work.tiles:
         # These scores have just had their maxima taken, or are not needed.
         scale_left, is_steady, limit = 1.0, True, ANY_WEIGHT
         while is_steady:
@@ -202,7 +202,7 @@ def weigh_keys(
             # Its keys are still there, since it was not handed over. Of three stages, two back is one on.
             gl.static_assert(STAGES == 3)
             tile, stage, steady_end = tile - 2, next_stage(buffers, stage), 0
-        elif tile <= job.tiles:
-            scores, are_usual = find_maxima(scores, tile - 1, usual_scale, queries, handover, terms, job, SPEC)
-            steady_end = gl.where(are_usual & (tile >= job.clear_begin), job.clear_end, 0)
+        elif tile <= work.tiles:
+            scores, are_usual = find_maxima(scores, tile - 1, usual_scale, queries, handover, terms, work, SPEC)
+            steady_end = gl.where(are_usual & (tile >= work.clear_begin), work.clear_end, 0)
     mbarrier.arrive(handover.finished.index(0))

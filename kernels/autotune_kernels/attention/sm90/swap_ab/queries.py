@@ -1,4 +1,4 @@
-"""The queries of `hopper_transposed_attention`, which stay in shared memory, and the offsets of their scores."""
+"""The queries of `sm90_swap_ab_attention`, which stay in shared memory, and the offsets of their scores."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from autotune_kernels.attention.common.arguments import Strided
 from autotune_kernels.attention.decode.kv_copy import SCALES
-from autotune_kernels.attention.decode.work_tile import Job, load_queries
+from autotune_kernels.attention.decode.work_tile import WorkTile, load_queries
 from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, make_vectors, side_by_side
 from autotune_kernels.attention.sm90.swap_ab.keys import RUN, SLIP_TERMS, slips
 
@@ -78,7 +78,7 @@ def usual_scale_of(q: Strided, scale: gl.tensor) -> gl.tensor:
 def share_queries(
     queries: Queries,
     q: Strided,
-    job: Job,
+    work: WorkTile,
     scale: gl.tensor,
     FIRST_ROW: gl.constexpr,
     ROWS: gl.constexpr,
@@ -88,7 +88,7 @@ def share_queries(
     DIM: gl.constexpr = K.dim
     PLANES: gl.constexpr = K.planes
     for first in gl.static_range(FIRST_ROW, FIRST_ROW + ROWS, ROWS_AT_ONCE):
-        rows = load_queries(q, job, first, ROWS_AT_ONCE, DIM, SPEC)
+        rows = load_queries(q, work, first, ROWS_AT_ONCE, DIM, SPEC)
         if rows.dtype == gl.bfloat16:
             peak = gl.max(gl.abs(rows.to(gl.float32)), 1) * gl.abs(scale)
             row_scale = gl.where(peak < FP16_LIMIT, 1.0, peak)

@@ -12,8 +12,7 @@ from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.common.fixup import MARK, is_last_to_arrive
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule import stream_k_plan
-from autotune_kernels.attention.schedule import tiling
+from autotune_kernels.attention.schedule import stream_k_plan, tiling
 from autotune_kernels.attention.schedule.whole_sequences import ALWAYS_DIVIDE
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.decodes import (
@@ -42,10 +41,10 @@ GARBAGE = [0, -1, 1, 2**63 - 1, -(2**63), MARK.value - 1, MARK.value + 2**20]
 @pytest.fixture
 def always_merging(monkeypatch):
     """The host expects whole sequences and the device divides them. In `tiled` too, which the interpreter can run."""
-    planned = tiling._slots
+    planned = tiling._workers
     monkeypatch.setattr(stream_k_plan, "_may_merge", lambda problem, config: True)
     monkeypatch.setattr(
-        tiling, "_slots", lambda *sizes: planned(*sizes)._replace(tradeoff=ALWAYS_DIVIDE, stay_whole=True)
+        tiling, "_workers", lambda *sizes: planned(*sizes)._replace(tradeoff=ALWAYS_DIVIDE, stay_whole=True)
     )
 
 
@@ -59,7 +58,7 @@ def test_there_is_no_second_kernel_where_sequences_should_stay_whole(fields, lau
     sizes = {"phase": "decode", "batch": 32, "seqlen": 4096, "heads": 32, "kv_heads": 8, "head_dim": 128}
     problem, target = AttentionProblem.from_fields(sizes | fields), KNOWN_TARGETS["sm90"]
     config, call = ATTENTION.default_configs(problem, target)[0], ATTENTION.make_inputs(problem, "meta", 0)
-    assert kernel_names(problem, config, call, target) == ["balanced_streaming_attention", "combine_pieces"][:launches]
+    assert kernel_names(problem, config, call, target) == ["stream_k_decode_attention", "combine_partials"][:launches]
 
 
 @pytest.mark.ragged

@@ -24,7 +24,7 @@ from tests.kernels.decodes import (
     divides_some,
     fields_of,
     kernel_names,
-    located_slots,
+    located_workers,
     run_with_shares,
 )
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -49,7 +49,7 @@ def test_against_the_reference(with_lengths, small_card, device, case, tile):
         problem, call = with_lengths(lengths, kv_quant=kv_quant, **fields_of(case, tile))
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
         call, config = dataclasses.replace(call, lse=lse), config_of(tile, splits_per_sm)
-        assert kernel_names(problem, config, call, small_card)[0].startswith("balanced_")
+        assert kernel_names(problem, config, call, small_card)[0].startswith("stream_k_")
         assert_solves(problem, config, call, small_card, repeats=3 if device == "cuda" else 1)
 
 
@@ -136,7 +136,7 @@ def places_of(problem, config, call, small_card):
         ([320] * 3, [2, 3, 3]),
         ([32] * 16, [1] * 16),
     ],
-    ids=["equal", "skewed", "a slot ends one and starts the next", "two in each slot"],
+    ids=["equal", "skewed", "a worker ends one and starts the next", "two in each worker"],
 )
 def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, small_card, tile, lengths, pieces):
     problem, call = with_lengths(lengths, dtype="fp16", kv_quant="q8_0/q4_0" if tile is TRANSPOSED else "none")
@@ -146,16 +146,16 @@ def test_pieces_follow_the_lengths_and_share_no_room(with_lengths, small_card, t
 
 
 @pytest.mark.parametrize(
-    ("lengths", "idle_share", "second_slot"),
+    ("lengths", "idle_share", "second_worker"),
     [([320] * 3, 0.1, [2, 0]), ([320, 288, 320], 0.0, [2, 0]), ([320] * 3, 0.2, [1, 5]), ([640, 32, 32], 0.0, [0, 13])],
     ids=["equal", "nearly equal", "too idle", "skewed"],
 )
-def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
-    with_lengths, small_card, lengths, idle_share, second_slot
+def test_a_worker_starts_with_a_sequence_unless_that_loses_too_much(
+    with_lengths, small_card, lengths, idle_share, second_worker
 ):
     problem, call = with_lengths(lengths)
-    slots = located_slots(problem, call, small_card, Tradeoff(idle_share, 1.5), launched=2, slots=2, laps=2)
-    assert [[slot.batch, slot.first_tile] for slot in slots] == [[0, 0], second_slot]
+    workers = located_workers(problem, call, small_card, Tradeoff(idle_share, 1.5), launched=2, workers=2, laps=2)
+    assert [[worker.batch, worker.first_tile] for worker in workers] == [[0, 0], second_worker]
 
 
 @pytest.mark.parametrize(
@@ -165,8 +165,8 @@ def test_a_slot_starts_with_a_sequence_unless_that_loses_too_much(
 )
 def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, small_card, lengths, first_batches):
     problem, call = with_lengths(lengths)
-    slots = located_slots(problem, call, small_card, Tradeoff(0.0, 1.5), launched=4, slots=2)
-    assert [slot.batch for slot in slots] == first_batches
+    workers = located_workers(problem, call, small_card, Tradeoff(0.0, 1.5), launched=4, workers=2)
+    assert [worker.batch for worker in workers] == first_batches
 
 
 @pytest.mark.gpu
@@ -185,13 +185,13 @@ def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, small_
         ([1280] * 2, False),
     ],
     ids=[
-        "one slot fewer",
-        "half the slots",
+        "one worker fewer",
+        "half the workers",
         "nearly equal",
         "three waves",
         "nine waves",
-        "three in a slot",
-        "skewed, with idle slots",
+        "three in a worker",
+        "skewed, with idle workers",
         "skewed",
         "too few",
     ],
@@ -216,18 +216,21 @@ def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(
     ],
     ids=["room to spare", "a round dealt in turn", "a nearly full round", "quantized"],
 )
-def test_a_slot_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, fields, has_own):
+def test_a_worker_with_no_keys_publishes_unless_it_would_crowd_the_others(batch, fields, has_own):
     sizes = {"phase": "decode", "batch": batch, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 64}
     problem = AttentionProblem.from_fields(sizes | fields)
     h100 = dataclasses.replace(KNOWN_TARGETS["sm90"], memory_bandwidth=3352 * 10**9)
     config = ATTENTION.default_configs(problem, h100)[0]
     tiling = Tiling.of(problem, config, h100)
     assert not tiling.stays_whole
-    assert stream_k_plan._publishing_slot(problem, config, tiling, problem.kv_heads, h100) == tiling.slots - 1 + has_own
+    assert (
+        stream_k_plan._publishing_worker(problem, config, tiling, problem.kv_heads, h100)
+        == tiling.workers - 1 + has_own
+    )
 
 
-def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_lengths, small_card, monkeypatch):
-    monkeypatch.setattr(stream_k_plan, "_publishing_slot", lambda problem, config, tiling, *_: tiling.slots)
+def test_a_publishing_worker_beyond_the_others_is_launched_and_takes_no_keys(with_lengths, small_card, monkeypatch):
+    monkeypatch.setattr(stream_k_plan, "_publishing_worker", lambda problem, config, tiling, *_: tiling.workers)
     problem, call = with_lengths([20, 640, 64, 1])
     assert [count for _, count in places_of(problem, config_of(TILED, 2), call, small_card)[0]] == [1, 6, 1, 1]
     assert_solves(problem, config_of(TILED, 2), call, small_card, repeats=1)
@@ -236,15 +239,15 @@ def test_a_publishing_slot_beyond_the_others_is_launched_and_takes_no_keys(with_
 @pytest.mark.parametrize(
     ("fields", "changes", "first_kernel"),
     [
-        ({}, {}, "balanced_tiled_attention"),
-        ({"batch": 1}, {}, "tiled_attention"),
-        ({"seqlen": 1024}, {}, "tiled_attention"),
-        ({"window": [255, 0]}, {}, "tiled_attention"),
-        ({"bias": "mask"}, {}, "tiled_attention"),
-        ({"batch": 2**16, "heads": 16}, {}, "tiled_attention"),
-        ({"batch": 2**15, "seqlen": 2**19, "heads": 1, "kv_heads": 1, "head_dim": 8}, {}, "tiled_attention"),
-        ({}, {"seqused_k": None}, "balanced_tiled_attention"),
-        ({}, {"num_splits": 2}, "tiled_attention"),
+        ({}, {}, "stream_k_portable_attention"),
+        ({"batch": 1}, {}, "portable_attention"),
+        ({"seqlen": 1024}, {}, "portable_attention"),
+        ({"window": [255, 0]}, {}, "portable_attention"),
+        ({"bias": "mask"}, {}, "portable_attention"),
+        ({"batch": 2**16, "heads": 16}, {}, "portable_attention"),
+        ({"batch": 2**15, "seqlen": 2**19, "heads": 1, "kv_heads": 1, "head_dim": 8}, {}, "portable_attention"),
+        ({}, {"seqused_k": None}, "stream_k_portable_attention"),
+        ({}, {"num_splits": 2}, "portable_attention"),
     ],
     ids=str,
 )

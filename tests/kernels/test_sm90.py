@@ -91,7 +91,7 @@ def test_a_claim_looks_at_few_lengths_in_a_large_batch_of_short_chunks():
 def test_packed_heads_are_padded_to_64_tokens_and_not_to_a_tile(heads, q_len, packed, apart):
     problem, target = problem_of({"head_dim": 128, "heads": heads}, 1, q_len, 4096), KNOWN_TARGETS["sm90"]
     configs = [configs_of("causal", target)[0] | {"packs_heads": choice} for choice in (True, False)]
-    assert [Tiling.of(problem, config, target).jobs_per_kv_head for config in configs] == [packed, apart]
+    assert [Tiling.of(problem, config, target).work_per_kv_head for config in configs] == [packed, apart]
 
 
 @pytest.mark.parametrize(("q_len", "serves"), [(301, False), (384, True)])
