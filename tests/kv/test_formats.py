@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune_kernels.errors import InvalidInputError
-from autotune_kernels.kv_cache import quantized
+from autotune_kernels.kv_cache import quantizing
 from autotune_kernels.kv_cache.append import plan_append
 from autotune_kernels.kv_cache.append_call import AppendCall
 from autotune_kernels.kv_cache.quantized import QuantizedKV
@@ -69,7 +69,7 @@ def test_quantize_kv_takes_any_rank(shape, dtype, device):
 @pytest.mark.parametrize("shape", [(64,), (0, 64), (5, 3, 64), (2, 2, 5, 3, 64)])
 def test_the_kernel_takes_any_rank(shape, device):
     values, cache = torch.randn(shape, device=device), QuantizedKV.zeros(shape, "q8_0", device)
-    quantized._quantize_with_kernel(values, cache)
+    quantizing._quantize_with_kernel(values, cache)
     assert torch.equal(cache.to_ggml().cpu(), quantize_kv(values.cpu(), "q8_0").to_ggml())
 
 

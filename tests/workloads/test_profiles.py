@@ -243,5 +243,5 @@ for batch, q_len in ((1, 1), (8, 1), (8, 512)):
 def test_our_own_kernels_count_as_attention(run_compiling):
     pytest.importorskip("triton")
     names = set(run_compiling("-c", PRINT_OUR_KERNELS).split())  # the interpreter plans no Gluon kernel
-    assert names > {"tiled_attention", "hopper_attention", "transposed_attention", "hopper_transposed_attention"}
+    assert names > {"portable_attention", "sm90_attention", "swap_ab_attention", "sm90_swap_ab_attention"}
     assert {name: category_of(name) for name in names} == dict.fromkeys(names, "attention")

@@ -20,7 +20,7 @@ _RULES = [
             ATTENTION,
             _NOT_FUSED + r"(attention|attn|flash::|flash_(fwd|bwd)|fmha|sdpa|(?<![a-z])(mla|mha)(?![a-z])|flashmla"
             r"|(prefill|decode)with\w*kvcache|batchmla|merge\w*states|^_fwd_(grouped_)?kernel"
-            r"|^(combine_(splits|pieces)|stage_kv|reset_claims)$)",
+            r"|^(combine_(splits|partials|step)|schedule_step|stage_kv|reset_claims)$)",
         ),
         ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
         (
