@@ -15,6 +15,7 @@ from autotune.ops import AnyOp
 from autotune_kernels.errors import AutotuneError, NotInterpretedError, UnsupportedError
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.runtime import torch_internals
+from autotune_kernels.runtime.causes import cause_of
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -112,7 +113,7 @@ def first_that_launches(
         except Exception as error:
             if _is_default_of_last_kernel(op, problem, choice, gpu):
                 raise
-            obstacle = f": {_cause(error)}"
+            obstacle = f": {cause_of(error)}"
             if not isinstance(error, AutotuneError):
                 failed.append(choice.config)
             _warn_of_skipped(op, problem, choice, error)
@@ -154,17 +155,12 @@ def _is_default_of_last_kernel(op: AnyOp, problem: Any, choice: lookup.Choice, g
     """Whether all later choices run the same code, only in smaller tiles."""
     if choice.source != "default":
         return False
-    return op.source_hash(choice.config) == op.source_hash(op.default_configs(problem, gpu.target)[-1])
-
-
-def _cause(error: Exception) -> str:
-    last_line = (str(error).strip().splitlines() or [""])[-1]  # a compiler's error starts with the source
-    return last_line if isinstance(error, AutotuneError) else f"{type(error).__name__}: {last_line}"
+    return op.variant(choice.config) == op.variant(op.default_configs(problem, gpu.target)[-1])
 
 
 def _warn_of_skipped(op: AnyOp, problem: Any, choice: lookup.Choice, error: Exception) -> None:
     warn_once(
         f"autotune skips the {choice.source} config {choice.config} for {op.describe(problem)}, "
-        f"which cannot launch here: {_cause(error)}",
+        f"which cannot launch here: {cause_of(error)}",
         topic=(op.name, str(op.kind(problem)), str(choice.config)),
     )

@@ -148,6 +148,9 @@ class KernelOp:
             if name not in self._unspecialized
         )
 
+    def variant(self, config: Config) -> str:
+        return self.name
+
     def source_hash(self, config: Config) -> str:
         return self._source_hash()
 

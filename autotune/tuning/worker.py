@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from autotune.tuning.startup import importing_for_good
-from autotune_kernels.errors import AutotuneError
+from autotune_kernels.runtime.causes import cause_of
 
 
 def serve(descriptor: int) -> None:
@@ -27,19 +27,9 @@ def serve(descriptor: int) -> None:
             else:
                 result = getattr(served, name)(*arguments)
         except Exception as error:
-            connection.send((False, _describe(error)))
+            connection.send((False, f"{cause_of(error)}\n{traceback.format_exc()}"))
         else:
             connection.send((True, result))
-
-
-def _describe(error: Exception) -> str:
-    """The cause on the first line, and the traceback below."""
-    cause = error
-    while isinstance(cause.__cause__, Exception) and not isinstance(cause, AutotuneError):
-        cause = cause.__cause__
-    # Triton's compilation errors quote the source before they say what is wrong with it.
-    lines = str(getattr(cause, "error_message", None) or cause).strip().splitlines()
-    return f"{type(cause).__name__}: {lines[0] if lines else ''}\n{traceback.format_exc()}"
 
 
 def die_with_parent(descriptor: int) -> None:

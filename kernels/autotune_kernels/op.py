@@ -95,8 +95,11 @@ class Op(Protocol[Problem, Tensors]):
     def compile_key(self, problem: Problem, config: Config) -> Hashable:
         """Equal where `make_inputs` and `plan` lead to the same main binary, and so to the same `Resources`."""
 
+    def variant(self, config: Config) -> str:
+        """The name of the kernel that a config runs. Configs of one variant differ only in its settings."""
+
     def source_hash(self, config: Config) -> str:
-        """Changes when the code that this config runs does, but not with comments or the Python version."""
+        """Changes with all code that may decide this config's launches, but not with comments or the Python version."""
 
     def flops(self, problem: Problem) -> int: ...
 

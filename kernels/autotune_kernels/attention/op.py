@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from autotune_kernels.attention import space, work
@@ -12,38 +10,13 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
-from autotune_kernels.attention.schedule.tiling import (
-    HOPPER,
-    HOPPER_TRANSPOSED,
-    SLICED,
-    TILED,
-    TRANSPOSED,
-    register_limit,
-    uses_stream_k,
-)
+from autotune_kernels.attention.schedule.tiling import TILED, TRANSPOSED, register_limit, uses_stream_k
 from autotune_kernels.op import Check, Config, Launch, Op
-from autotune_kernels.runtime.source_hash import hash_sources
+from autotune_kernels.runtime.source_hash import hash_package
 from autotune_kernels.runtime.targets import Target
 
 if TYPE_CHECKING:
     import torch
-
-# Scheduling, like the plan, only deals out the work, and is in no hash.
-_SHARED_SOURCES = (
-    *(f"common/{name}" for name in ("addressing", "epilogue", "kv_loading", "masking", "softmax", "staging")),
-    "../quant/dequantize",
-    "../runtime/numerics",
-)
-_COPYING_SOURCES = ("decode/work_tile", "decode/kv_copy")
-_DECODE_SOURCES = ("decode/pipeline", "decode/page_lookahead", *_COPYING_SOURCES)
-_SM90_SWAP_AB_SOURCES = ("kernel", "producer", "handover", "keys", "queries", "pv_consumer", "qk_consumer")
-_VARIANT_SOURCES = {
-    TILED: ("portable/kernel",),
-    HOPPER: ("sm90/prefill", "schedule/persistent", "sm90/tma_producer", "sm90/rings"),
-    TRANSPOSED: ("decode/swap_ab", *_DECODE_SOURCES),
-    SLICED: ("decode/warp_split", *_DECODE_SOURCES),
-    HOPPER_TRANSPOSED: (*(f"sm90/swap_ab/{name}" for name in _SM90_SWAP_AB_SOURCES), "sm90/rings", *_COPYING_SOURCES),
-}
 
 
 class _Attention:
@@ -73,8 +46,11 @@ class _Attention:
         schedule = (uses_stream_k(problem, config), register_limit(problem, config))
         return (*sorted(problem.kind().items()), *layout, *schedule, *space.binary_key(config))
 
+    def variant(self, config: Config) -> str:
+        return str(config["variant"])
+
     def source_hash(self, config: Config) -> str:
-        return _variant_hash(str(config.get("variant")))
+        return hash_package()
 
     def ragged_twin(self, problem: AttentionProblem) -> AttentionProblem:
         seqlen = (problem.seqlen - 14 if problem.seqlen > 2 * MAX_DECODE_Q_LEN else problem.seqlen) | 1
@@ -111,13 +87,6 @@ def _is_balanced_alike(problem: AttentionProblem, other_seqlen: int) -> bool:
     other = problem.replace(seqlen=other_seqlen, min_seqlen=None)
     configs = ({"variant": variant, "splits_per_sm": 1} for variant in (TILED, TRANSPOSED))
     return all(uses_stream_k(problem, config) == uses_stream_k(other, config) for config in configs)
-
-
-@functools.cache
-def _variant_hash(variant: str) -> str:
-    folder = resources.files("autotune_kernels") / "attention"
-    names = (*_SHARED_SOURCES, *_VARIANT_SOURCES.get(variant, ()))
-    return hash_sources((folder / f"{name}.py").read_text(encoding="utf-8") for name in names)
 
 
 ATTENTION: Op[AttentionProblem, AttentionCall] = _Attention()
