@@ -23,14 +23,17 @@ def attention_forward(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim]. The mask alone gives the window."""
+    """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim].
+
+    As in eager attention, the mask alone says what a query sees, and no mask hides nothing. `is_causal` is missing or
+    wrong in some encoders, and `make_mask` never leaves causality to it.
+    """
     checks.no_dropout(dropout)
     if kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
         raise UnsupportedError(f"{type(module).__name__} picks its keys by index, which autotune's kernels cannot do")
@@ -50,9 +53,8 @@ def attention_forward(
     else:
         if isinstance(mask, CausalMask):
             mask = mask.build()
-        causal = mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
         k, v = _keys_under(mask, key, value)
-        out = masked_attention(q, k, v, _with_bias(mask, position_bias), causal=bool(causal), **terms)
+        out = masked_attention(q, k, v, _with_bias(mask, position_bias), **terms)
     if isinstance(key, Step):
         key.layer.finish_step()
     return out, None

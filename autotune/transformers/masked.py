@@ -48,19 +48,18 @@ def masked_attention(
     v: Cache,
     mask: Tensor | None,
     *,
-    causal: bool,
     softmax_scale: float,
     softcap: float,
     sinks: Tensor | None,
 ) -> Tensor:
     """q, k and v are [batch, tokens, heads, dim]. The mask broadcasts to [batch, heads, q_len, keys]."""
     if q.dtype == torch.float32:
-        return _in_fp32(q, k, v, mask, causal, softmax_scale, softcap, sinks)
+        return _in_fp32(q, k, v, mask, softmax_scale, softcap, sinks)
     k, k_scales, k_format = split_cache(k)
     v, v_scales, v_format = split_cache(v)
     return _FUNCTION.run(
         (q, k, k_scales, v, v_scales, None, sinks, None, None, mask),
-        (k_format, v_format, softmax_scale, causal, UNBOUNDED, UNBOUNDED, softcap, False),
+        (k_format, v_format, softmax_scale, False, UNBOUNDED, UNBOUNDED, softcap, False),
     )["out"]
 
 
@@ -72,7 +71,7 @@ def _expanded(mask: Tensor, q: Tensor, k: Cache) -> Tensor:
 
 
 def _in_fp32(
-    q: Tensor, k: Cache, v: Cache, mask: Tensor | None, causal: bool, scale: float, softcap: float, sinks: Tensor | None
+    q: Tensor, k: Cache, v: Cache, mask: Tensor | None, scale: float, softcap: float, sinks: Tensor | None
 ) -> Tensor:
     for name, tensor in {"q": q, "k": k, "v": v, "attention_mask": mask, "sinks": sinks}.items():
         if isinstance(tensor, Tensor):
@@ -82,7 +81,7 @@ def _in_fp32(
     batch, q_len, heads, head_dim = q.shape
     _, seqlen, kv_heads, v_head_dim = v.shape
     sizes = {"batch": batch, "q_len": q_len, "seqlen": seqlen, "heads": heads, "kv_heads": kv_heads}
-    problem = AttentionProblem.from_fields({**sizes, "head_dim": head_dim, "v_head_dim": v_head_dim, "causal": causal})
+    problem = AttentionProblem.from_fields({**sizes, "head_dim": head_dim, "v_head_dim": v_head_dim, "causal": False})
     out = q.new_empty(batch, q_len, heads, v_head_dim)
     mask = None if mask is None else _expanded(mask, q, k)
     call = AttentionCall(q=q, k=k, v=v, out=out, softmax_scale=scale, softcap=softcap, mask=mask, sinks=sinks)

@@ -187,6 +187,44 @@ def test_an_encoder_decoder_with_a_position_bias(device):
     assert_close(ours(**inputs).logits, eager(**inputs).logits)
 
 
+ENCODER = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("pads", [(0, 0), (0, 4)])
+def test_an_encoder_that_does_not_say_whether_it_is_causal(device, pads, dtype):
+    config = transformers.SplinterConfig(**ENCODER, initializer_range=0.1, question_token_id=3)
+    ours, eager = models_for(config, device, transformers.AutoModel, dtype)
+    assert_close(ours(**prompt(device, pads)).last_hidden_state, eager(**prompt(device, pads)).last_hidden_state)
+
+
+def test_an_encoder_that_says_it_is_causal(device):
+    vision = {"hidden_size": 64, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.BridgeTowerConfig(text_config=ENCODER, vision_config=vision, **ENCODER)
+    models = models_for(config, device, transformers.AutoModel)
+    pixels = torch.randn(2, 3, 8, 8).to(device)
+    ours, eager = (model(**prompt(device, (0, 0)), pixel_values=pixels.to(model.dtype)) for model in models)
+    assert_close(ours.text_features, eager.text_features)
+    assert_close(ours.image_features, eager.image_features)
+
+
+@pytest.mark.parametrize("kv_quant", [None, "q8_0"])
+@pytest.mark.parametrize("trained", ["k_proj", "v_proj", "sinks"])
+def test_an_fp32_model_refuses_gradients_of_any_input(device, trained, kv_quant):
+    model, _ = models_for(CONFIGS["gpt_oss"](), device, dtype=torch.float32)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(f"layers.1.self_attn.{trained}" in name)
+    cache = kv_quant and QuantizedCache(model.config, kv_quant)
+    with torch.enable_grad(), pytest.raises(autotune.UnsupportedError, match="needs gradients"):
+        model(**prompt(device), past_key_values=cache)
+
+
 def test_an_fp32_model_gets_the_reference_and_a_warning(device):
     ours, eager = models_for(CONFIGS["gpt_oss"](), device, dtype=torch.float32)
     with pytest.warns(RuntimeWarning, match="fp32 model"):
