@@ -1,87 +1,116 @@
 """Notes which problems a program calls, and how often, for a later sweep."""
 
 import atexit
-import json
 import os
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from multiprocessing.util import Finalize
 from pathlib import Path
 
+from autotune.recording_file import RecordingFile
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 
-active: list[Counter[AttentionProblem]] = []
-"""The counts of each recording under way. The dispatcher calls `note` only while there is one."""
+_SAVE_EVERY_S = 2.0
+
+active: list["_Recording"] = []
+"""The recordings under way. The dispatcher calls `note` only while there is one."""
 
 _lock = threading.Lock()
-_LINE_START = b'{"problem":'
 
 
 def note(problem: AttentionProblem) -> None:
     with _lock:
-        for calls in active:
-            calls[problem] += 1
+        for recording in active:
+            recording.unsaved[problem] += 1
+            if recording.at_exit is None:
+                recording.start_saving()
 
 
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Counts the attention calls of every thread, and adds them to the file at the end, for `autotune sweep PATH`.
+    """Counts the attention calls of every thread, and adds them to the file as it goes, for `autotune sweep PATH`.
 
-    The file is only ever appended to, so several runs or processes may share one.
+    What the file holds is kept, so several runs or processes may share one.
     """
-    file = _checked(path)
-    calls: Counter[AttentionProblem] = Counter()
-    with _lock:
-        active.append(calls)
+    recording = _begin(path)
     try:
         yield
     finally:
+        recording.end()
+
+
+class _Recording:
+    """A thread saves its counts, so that no call waits for the disk and a killed process loses only the last ones."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(os.path.expanduser(path)).absolute()
+        self.start_afresh()
+        self._file.add(Counter())  # a bad path fails before the program's work, not after it
+
+    def start_afresh(self) -> None:
+        self.unsaved: Counter[AttentionProblem] = Counter()
+        self.at_exit: Finalize | None = None
+        self._file = RecordingFile(self._path)
+        self._ended, self._file_lock = threading.Event(), threading.Lock()
+
+    def start_saving(self) -> None:
+        """Waits for the first call, so that a process that makes none gets no thread."""
+        self.at_exit = Finalize(None, self.end, exitpriority=0)  # a child that multiprocessing forked skips `atexit`
+        with suppress(RuntimeError):  # Python is exiting, and `end` is near
+            threading.Thread(target=self._keep_saving, name="autotune.record", daemon=True).start()
+
+    def end(self) -> None:
         with _lock:
-            active[:] = [other for other in active if other is not calls]
-        lines = (json.dumps({"problem": problem.to_json(), "calls": count}) for problem, count in calls.most_common())
-        with file.open("ab", buffering=0) as stream:  # one write, so that processes do not interleave
-            stream.write("".join(f"{line}\n" for line in lines).encode())
+            if self not in active:
+                return
+            active.remove(self)
+        if self.at_exit is not None:
+            self.at_exit.cancel()
+        self._ended.set()
+        self._save()
+
+    def _keep_saving(self) -> None:
+        while not self._ended.wait(_SAVE_EVERY_S):
+            try:
+                self._save()
+            except InvalidInputError as error:
+                warnings.warn(f"{error}. The counts are kept, and will be tried again", RuntimeWarning, stacklevel=1)
+
+    def _save(self) -> None:
+        with self._file_lock:
+            with _lock:
+                calls, self.unsaved = self.unsaved, Counter()
+            try:
+                if calls:
+                    self._file.add(calls)
+            finally:
+                with _lock:
+                    self.unsaved.update(calls)
 
 
-def _checked(path: str | os.PathLike[str]) -> Path:
-    """Fails before the program's work, not after it."""
-    file = Path(os.path.expanduser(path)).absolute()
-    try:
-        with file.open("a+b") as stream:
-            stream.seek(0)
-            start = stream.read(len(_LINE_START))
-    except OSError as error:
-        raise InvalidInputError(f"cannot record to {file}: {error.strerror}") from error
-    if start not in (b"", _LINE_START):
-        raise InvalidInputError(f"cannot record to {file}: it holds something else, so name a new file")
-    return file
+def _begin(path: str | os.PathLike[str]) -> _Recording:
+    recording = _Recording(path)
+    with _lock:
+        active.append(recording)
+    return recording
 
 
 def _forget_parents_calls() -> None:
     global _lock
     _lock = threading.Lock()
-    for calls in active:
-        calls.clear()
+    for recording in active:
+        recording.start_afresh()
 
 
 def _record_until_exit(path: str) -> None:
-    from multiprocessing.util import Finalize, register_after_fork
-
-    def close_at_exit(stack: ExitStack) -> None:
-        Finalize(None, stack.close, exitpriority=0)  # a process that multiprocessing has forked skips `atexit`
-
-    stack = ExitStack()
     try:
-        stack.enter_context(record(path))
+        atexit.register(_begin(path).end)
     except InvalidInputError as error:
         warnings.warn(f"AUTOTUNE_RECORD is ignored: {error}", stacklevel=2)
-        return
-    atexit.register(stack.close)
-    close_at_exit(stack)
-    register_after_fork(stack, close_at_exit)
 
 
 if hasattr(os, "register_at_fork"):

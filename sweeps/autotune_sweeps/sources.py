@@ -1,14 +1,15 @@
 """Finds what kind of thing a WORKLOAD is, from its content, and hands it to its reader."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import limits
 from autotune_sweeps.files import TextFile, open_binary
 from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.profiles.table import is_profiler_table, read_table_calls
@@ -61,6 +62,8 @@ def _read_file(path: Path, context: int | None) -> Reading:
         if is_trace(file.head):
             return read_trace_calls(file)
         text = file.whole()
+    if recorded.is_recording(text):
+        return recorded.read_recording(text)
     if sweep_file.is_sweep_file(text):
         return sweep_file.read_sweep_file(text)
     if llama_cpp.is_log(text):
@@ -79,6 +82,7 @@ def _read_file(path: Path, context: int | None) -> Reading:
 
 
 def _read_json(text: str, context: int | None) -> Reading:
+    limits.Nesting().check(text.encode())
     values = list(_json_values(text))
     _, first = values[0]
     if len(values) == 1 and isinstance(first, dict) and not recorded.is_entry(first):
@@ -90,11 +94,11 @@ def _read_json(text: str, context: int | None) -> Reading:
 
 def _json_values(text: str) -> Iterator[tuple[str, Any]]:
     """One value, or several in a row as in JSON Lines, each with its place."""
-    decoder, line, previous, end = json.JSONDecoder(), 1, 0, 0
+    line, previous, end = 1, 0, 0
     while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
         line, previous = line + text.count("\n", previous, start), start
         try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+            value, end = limits.JSON_DECODER.raw_decode(text, start)
+        except JSONDecodeError as error:
             raise InvalidInputError(f"not valid JSON: {error}") from error
         yield f"line {line}", value

@@ -1,7 +1,11 @@
+import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -97,3 +101,119 @@ def test_a_damaged_line_is_named(save):
     good = '{"problem": {"head_dim": 64, "seqlen": 128}, "calls": 2}\n'
     with pytest.raises(autotune.InvalidInputError, match="line 2: calls must be a positive number"):
         load_workload([save(good + good.replace(": 2}", ": -2}"))])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def counts(path):
+    return [json.loads(line)["calls"] for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def calling(program):
+    """A program in which `call(seqlen)` stands for a call of attention."""
+    prelude = f"""
+import os, resource, time
+from autotune import record, recording
+def call(seqlen):
+    recording.note(recording.AttentionProblem.from_fields({decode(128).to_json()} | {{"seqlen": seqlen}}))
+"""
+    return [sys.executable, "-c", prelude + program]
+
+
+@pytest.mark.parametrize("killer", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("is_forked", [False, True])
+def test_a_killed_process_has_saved_its_calls(tmp_path, killer, is_forked):
+    path = tmp_path / "calls"
+    program = f"""
+call(128)
+if {is_forked} and os.fork():
+    os.wait()
+else:
+    call(256), call(256)
+    time.sleep(3.5)
+    os.kill(os.getpid(), {int(killer)})
+"""
+    result = subprocess.run(calling(program), env=os.environ | {"AUTOTUNE_RECORD": str(path)}, check=False)
+    assert result.returncode == (0 if is_forked else -killer)
+    assert load_workload([path]).weights == {decode(256): 2, decode(128): 1}
+
+
+def test_processes_that_save_often_keep_one_line_for_each_problem(tmp_path):
+    program = f"""
+recording._SAVE_EVERY_S = 0.001
+with record({str(path := tmp_path / "calls")!r}):
+    for step in range(1000):
+        call(128 + step % 10)
+        time.sleep(0.0005)
+"""
+    assert [process.wait() for process in [subprocess.Popen(calling(program)) for _ in range(3)]] == [0] * 3
+    assert counts(path) == [100] * 30
+
+
+def test_a_file_that_is_moved_away_is_begun_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "_SAVE_EVERY_S", 0.01)
+    with autotune.record(path := tmp_path / "calls"):
+        recording.note(decode(128))
+        wait_until(lambda: counts(path) == [1])
+        path.rename(tmp_path / "earlier")
+        path.write_text(other := '{"problem": {"head_dim": 64, "seqlen": 128}, "calls": 7}\n')
+        recording.note(decode(128))
+    assert path.read_text().startswith(other)
+    assert (counts(tmp_path / "earlier"), counts(path)) == ([1], [7, 1])
+
+
+FILLING_THE_DISK = """
+recording._SAVE_EVERY_S = 0.05
+resource.setrlimit(resource.RLIMIT_FSIZE, (300, resource.RLIM_INFINITY))
+with record(os.environ["CALLS"]):
+    for seqlen in (128, 128, 128, 256, 256, 512):
+        call(seqlen)
+"""
+
+
+def on_a_full_disk(path, then=""):
+    environment = os.environ | {"CALLS": str(path), "PYTHONDONTWRITEBYTECODE": "1"}
+    return subprocess.run(calling(FILLING_THE_DISK + then), env=environment, capture_output=True, text=True)
+
+
+def test_a_full_disk_is_an_error_and_whole_lines_stay_usable(tmp_path):
+    result = on_a_full_disk(path := tmp_path / "calls")
+    assert result.stderr.endswith(f"InvalidInputError: cannot record to {path}: File too large\n")
+    with autotune.record(path):
+        recording.note(decode(1024))
+    workload = load_workload([path])
+    assert workload.weights == {decode(128): 3, decode(256): 2, decode(1024): 1}
+    assert workload.notes[0].endswith("cut short, as by a full disk: line 3")
+
+
+def test_nothing_is_lost_if_the_disk_has_room_again_by_the_end(tmp_path):
+    freeing = "    time.sleep(1)\n    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)"
+    result = on_a_full_disk(path := tmp_path / "calls", freeing)
+    assert (result.returncode, result.stderr.count("RuntimeWarning: cannot record")) == (0, 1)
+    assert load_workload([path]).weights == {decode(128): 3, decode(256): 2, decode(512): 1}
+
+
+@pytest.mark.parametrize("after", ["", "\n", "{line}\n", "\n{line}\n"])
+def test_a_line_cut_anywhere_is_left_out(save, after):
+    line = json.dumps({"problem": decode(128).to_json(), "calls": 25})
+    for length in range(1, len(line)):
+        workload = load_workload([save(f"{line}\n{line[:length]}{after.format(line=line)}")])
+        assert workload.weights == {decode(128): 50 if "line" in after else 25}
+        assert workload.notes[0].endswith("line 2")
+
+
+def test_a_mistyped_line_is_not_taken_for_a_cut_one(save):
+    good = '{"problem": {"head_dim": 64, "seqlen": 128}, "calls": 2}\n'
+    with pytest.raises(autotune.InvalidInputError, match="line 2: not valid JSON"):
+        load_workload([save(good + good.replace("64,", "64"))])
+
+
+def test_a_recording_of_the_first_release_opens_whole():
+    workload = load_workload([Path(__file__).parents[1] / "data" / "calls-0.1.0.jsonl"])
+    paged = decode(4096).replace(k_quant="q8_0", v_quant="q4_0", page_size=16)
+    assert (workload.weights, workload.notes) == ({decode(128): 6, paged: 2}, ())
