@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import limits
 
 Binary: TypeAlias = io.BufferedReader | gzip.GzipFile
 
 _HEAD_CHARACTERS = 2**20
-_MAX_CHARACTERS = 2**28
 _GZIP_MAGIC = b"\x1f\x8b"
 # Terminal colours, Markdown fences, and the invisible marks that web pages and joined files leave behind.
 _DEBRIS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^```\w*$|[\u200b\ufeff\x1a]", re.MULTILINE)
@@ -51,10 +51,11 @@ class TextFile:
         return (chunk or self._text.read(size)).encode()
 
     def whole(self) -> str:
-        rest = self._text.read(_MAX_CHARACTERS)
-        if len(rest) == _MAX_CHARACTERS:
-            raise InvalidInputError(f"only a trace may be longer than {_MAX_CHARACTERS >> 20} MiB: keep just its start")
-        return unicodedata.normalize("NFKC", _DEBRIS.sub("", self.head + rest))
+        content = bytearray()
+        while chunk := self.read(_HEAD_CHARACTERS):
+            content += chunk
+            limits.require_within(len(content) / 2**20, limits.MAX_FILE_MIB, "MiB in a file other than a trace")
+        return unicodedata.normalize("NFKC", _DEBRIS.sub("", content.decode()))
 
 
 def _encoding(start: bytes) -> str:

@@ -19,7 +19,7 @@ _RULES = [
         (
             ATTENTION,
             _NOT_FUSED + r"(attention|attn|flash::|flash_(fwd|bwd)|fmha|sdpa|(?<![a-z])(mla|mha)(?![a-z])|flashmla"
-            r"|(prefill|decode)with\w*kvcache|batchmla|merge\w*states|^_fwd_(grouped_)?kernel"
+            r"|(prefill|decode)with\w{0,99}kvcache|batchmla|merge\w{0,99}states|^_fwd_(grouped_)?kernel"
             r"|^(combine_(splits|partials|step)|schedule_step|stage_kv|reset_claims)$)",
         ),
         ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),

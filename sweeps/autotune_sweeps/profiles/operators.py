@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
@@ -40,6 +41,8 @@ OPERATORS = (
         "q k v cu_q cu_k max_q max_k _ _ causal left right softcap alibi _ pages",
     ),
 )
+_LONGEST_NAME = 256
+_MOST_DIMENSIONS = 64
 _DTYPES = {"c10::Half": "fp16", "c10::BFloat16": "bf16"}
 _KV_FORMATS = {"c10::Float8_e4m3fn": "fp8_e4m3", "c10::Float8_e5m2": "fp8_e5m2"}
 _NO_SHAPES = (
@@ -50,6 +53,8 @@ _NO_SHAPES = (
 
 @lru_cache(maxsize=4096)
 def operator_named(name: str) -> Operator | None:
+    if len(name) > _LONGEST_NAME:  # the patterns take quadratic time
+        return None
     return next((operator for operator in OPERATORS if re.fullmatch(operator.name, name)), None)
 
 
@@ -92,6 +97,9 @@ def call_of(operator: Operator, shapes: Any, types: Any = None, values: Any = No
 
 def _sizes(operator: Operator, shapes: Json, values: Json) -> Json:
     q, k, v = shapes["q"], shapes["k"], shapes["v"]
+    # As 64-bit integers, since a product of text, lists or countless sizes has no bound.
+    if any(len(array("q", shape)) > _MOST_DIMENSIONS for shape in (q, k, v, shapes.get("pages") or ())):
+        raise ValueError
     fields = {"head_dim": q[-1], "v_head_dim": v[-1]}
     if operator.heads_first:
         heads, kv_heads = (math.prod(shape[-3:-2]) for shape in (q, k))

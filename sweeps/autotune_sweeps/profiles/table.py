@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import limits
 from autotune_sweeps.grid import Reading
 from autotune_sweeps.profiles.operators import OPERATORS, Call, call_of, operator_named, reading_of
 from autotune_sweeps.profiles.summary import Kernel, Profile
 
-_HEADER = re.compile(r"(.*?)\bname\s+(self\s+cpu\s+%.*?#\s+of\s+calls)", re.IGNORECASE)
+_HEADER = re.compile(r"(.*?)\bname\s+(self\s+cpu\s+%.{0,999}?#\s+of\s+calls)", re.IGNORECASE)
 _COLUMN = re.compile(r"# of calls|(?:self )?[a-z]+(?: mem| total %| total| time avg| %)?")
 _CELL = r"\s+(-?\d[\d.,]*(?:\s?(?:%|[nuμm]?s|[kmg]?b))?|nan%?)(?!\S)"
 _TOTAL = re.compile(r"self\s+(?:cuda|device)\s+time\s+total:\s*(\d[\d.,]*\s?[nuμm]?s)", re.IGNORECASE)
@@ -77,12 +78,14 @@ def _kernel_rows(table: _Table, notes: list[str]) -> list[_Row]:
         # torch.compile gives a Triton kernel an operator of the same name and the same GPU time.
         if math.isclose(on_host.get(row.name, row.gpu_us), row.gpu_us, rel_tol=_ROUNDING)
     ]
+    listed = len(rows)
     # A row limit may have cut an annotation's other row. The total, which leaves annotations out, gives it away.
     while table.total_us and (excess := sum(row.gpu_us for row in rows) - table.total_us) > _ROUNDING * table.total_us:
         annotation = min(
             rows, key=lambda row: (_is_surely_a_kernel(row), row.name not in on_host, abs(row.gpu_us - excess))
         )
         rows.remove(annotation)
+        limits.require_within(listed - len(rows), limits.MAX_ANNOTATIONS, "rows that exceed a table's own total")
         notes.append(f"{annotation.name} is taken for an annotation, since with it the rows exceed the table's total")
     return rows
 
@@ -113,7 +116,7 @@ def _tables(text: str) -> list[_Table]:
             columns = _COLUMN.findall(" ".join(header[2].lower().split()).replace("device", "cuda"))
             # A logger may have put the same few words before every line.
             prefix = rf"\s*(?:\S+\s+){{{len(header[1].split())}}}"
-            row_pattern = re.compile(rf"{prefix}(\S.*?)(?=\s+\S+%){_CELL * len(columns)}(.*)", re.IGNORECASE)
+            row_pattern = re.compile(rf"{prefix}(\S.*?)(?<!\s)(?=\s++\S+%){_CELL * len(columns)}(.*)", re.IGNORECASE)
         elif not tables or tables[-1].total_us is not None:
             continue
         elif total := _TOTAL.search(line):
@@ -130,7 +133,7 @@ def _tables(text: str) -> list[_Table]:
 
 def _row(name: str, cells: dict[str, str], rest: str, line: int) -> _Row:
     host_us, gpu_us = (_microseconds(cells.get(column, "0us"), line) for column in ("cpu total", "self cuda"))
-    return _Row(name, int(re.sub(r"\D", "", cells["# of calls"]) or 0), host_us, gpu_us, rest)
+    return _Row(name, limits.whole_number(re.sub(r"\D", "", cells["# of calls"]) or "0"), host_us, gpu_us, rest)
 
 
 def _microseconds(cell: str, line: int) -> float:
@@ -139,4 +142,5 @@ def _microseconds(cell: str, line: int) -> float:
         raise InvalidInputError(
             f"line {line}: {cell!r} is not a time, such as 12.5us: paste the table as it was printed"
         )
+    limits.require_digits(len(match[1]))
     return float(match[1].replace(",", ".")) * _MICROSECONDS[match[2]]

@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
+from autotune_sweeps import limits
 from autotune_sweeps.files import TextFile
 from autotune_sweeps.grid import Reading
 from autotune_sweeps.profiles.categories import category_of
@@ -19,6 +20,7 @@ _TRACE_START = re.compile(r'\s*(\{.*"traceEvents"\s*:|\[\s*\{.{0,2000}"ph"\s*:)'
 _GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
 _STEP_PREFIX = "ProfilerStep"
+_CHUNK_CHARACTERS = 2**18  # the parser scans an unfinished string again for each chunk
 
 
 def is_trace(head: str) -> bool:
@@ -43,17 +45,35 @@ def _scan(file: TextFile, *collectors: "_AttentionCalls | _GpuWork") -> None:
     import ijson
 
     path = "item" if file.head.lstrip().startswith("[") else "traceEvents.item"
-    number = 0
+    number, stream = 0, _BoundedStream(file)
     try:
-        for number, event in enumerate(ijson.items(file, path, use_float=True), start=1):  # noqa: B007
+        events = ijson.items(stream, path, use_float=True, buf_size=_CHUNK_CHARACTERS)
+        for number, event in enumerate(events, start=1):  # noqa: B007
+            stream.since_event = 0
             if event.get("ph") == "X":
                 for collector in collectors:
                     collector.add(event)
     except ijson.JSONError as error:
         cause = str(error).strip().partition("\n")[0]
         raise InvalidInputError(f"the trace is damaged or cut short after event {number:,} ({cause})") from error
+    except InvalidInputError as error:
+        raise InvalidInputError(f"after event {number:,}: {error}") from error
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InvalidInputError(f"event {number:,} of the trace is malformed ({error!r})") from error
+
+
+class _BoundedStream:
+    """Checks each chunk before the parser gets it, which holds an event whole."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file, self._nesting = file, limits.Nesting()
+        self.since_event = 0
+
+    def read(self, size: int) -> bytes:
+        limits.require_within(self.since_event / 2**20, limits.MAX_EVENT_MIB, "MiB in one event of a trace")
+        self._nesting.check(chunk := self._file.read(size))
+        self.since_event += len(chunk)
+        return chunk
 
 
 class _AttentionCalls:

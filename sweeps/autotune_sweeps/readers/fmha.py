@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
+from autotune_sweeps import limits
 from autotune_sweeps.axes import parse_size
 from autotune_sweeps.grid import Grid, Reading, located
 
@@ -33,6 +34,7 @@ def read_commands(text: str) -> Reading:
     for where, arguments in _commands(text.translate(_DASHES)):
         with located(where):
             grids.append(Grid.point(_fields(arguments), where))
+        limits.require_problems(len(grids))
     if not grids:
         raise InvalidInputError("every fmha.exe command is a comment: remove the # before those to tune")
     return Reading(grids)

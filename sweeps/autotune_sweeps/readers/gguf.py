@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import limits
 from autotune_sweeps.files import Binary
 from autotune_sweeps.grid import Reading
 from autotune_sweeps.models import Layer, Usage, context_for, reading_of_model, sliding
@@ -18,7 +19,6 @@ MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_MAX_VALUE_BYTES = 2**28
 _DAMAGED = "the GGUF header is damaged or cut short: download the file again"
 # What llama.cpp knows from an architecture's name alone.
 _WITH_SINKS = ("gpt-oss",)
@@ -43,7 +43,8 @@ def layers_of(architecture: str, facts: Mapping[str, Any]) -> Iterator[Layer]:
         raise InvalidInputError(f"this {architecture} file has no attention.head_count: name the language model's file")
     per_layer = [len(value) for key, value in facts.items() if "head_count" in key and isinstance(value, list)]
     window = _number(facts, "attention.sliding_window")
-    for index in range(min(per_layer, default=_pattern_length(facts) or 1)):
+    limits.require_layers(count := min(per_layer, default=_pattern_length(facts) or 1))
+    for index in range(count):
         for slides in _may_slide(facts, index) if window else [False]:
             if layer := _layer(architecture, facts, index, window if slides else 0):
                 yield layer
@@ -103,7 +104,7 @@ def _number(facts: Mapping[str, Any], key: str, layer: int = 0) -> int:
 
 class _Header:
     def __init__(self, stream: Binary) -> None:
-        self._stream = stream
+        self._stream, self._room = stream, limits.MAX_FILE_MIB * 2**20
         version = self._bytes(8).removeprefix(MAGIC)
         self._order = ">" if version.startswith(b"\0\0") else "<"
         if (number := struct.unpack(f"{self._order}I", version)[0]) not in _VERSIONS:
@@ -111,18 +112,21 @@ class _Header:
 
     def metadata(self) -> dict[str, Any]:
         _tensor_count, key_count = self._numbers("Q", 2)
+        self._require_room(8 * key_count)
         return {self._string(): self._value(self._numbers("I")[0]) for _ in range(key_count)}
 
-    def _value(self, kind: int) -> Any:
+    def _value(self, kind: int, level: int = 1) -> Any:
         if kind == _STRING:
             return self._string()
         if kind != _ARRAY:
             return self._numbers(self._code(kind))[0]
+        limits.require_nesting(level)
         (item_kind,), (count,) = self._numbers("I"), self._numbers("Q")
         if item_kind not in (_STRING, _ARRAY):
             return list(self._numbers(self._code(item_kind), count))
+        self._require_room(8 * count)
         for _ in range(count):
-            self._value(item_kind)
+            self._value(item_kind, level + 1)
         return None
 
     def _string(self) -> str:
@@ -137,7 +141,13 @@ class _Header:
         data = self._bytes(count * struct.calcsize(code))
         return struct.unpack(f"{self._order}{count}{code}", data)
 
+    def _require_room(self, size: int) -> None:
+        if size > self._room:
+            raise InvalidInputError(f"past the limit of {limits.MAX_FILE_MIB} MiB in a header, so {_DAMAGED}")
+
     def _bytes(self, size: int) -> bytes:
-        if size > _MAX_VALUE_BYTES or len(data := self._stream.read(size)) < size:
+        self._require_room(size)
+        self._room -= size
+        if len(data := self._stream.read(size)) < size:
             raise InvalidInputError(_DAMAGED)
         return data

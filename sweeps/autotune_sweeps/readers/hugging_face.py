@@ -1,6 +1,7 @@
 """Hugging Face configs, through transformers' own classes, which know the fields that a file leaves out."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from typing import Any
 
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.op import Json
-from autotune_sweeps.grid import Reading
+from autotune_sweeps import limits
+from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.models import Layer, Usage, context_for, reading_of_model, sliding
 
 _NEEDS_EXTRA = "reading a Hugging Face model needs transformers 5: install autotune with its `hf` extra"
@@ -20,6 +22,11 @@ _HEAD_DIM = ("attention_head_dim", "head_dim", "kv_channels", "d_kv", "d_head", 
 _WINDOW = ("sliding_window", "sliding_window_size", "attention_window_size", "window_size")
 _CONTEXT = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length", "n_positions")
 _LAYER_TYPES = ("layer_types", "layers_block_type", "attention_layers")
+# Config classes build a list as long as each number under such a key.
+_LAYER_COUNT = re.compile(
+    r"n_layer|(n|num)_(\w+_)?layers|(\w+coder_)?layers|num_blocks|depths?|attention_types|first_k_dense_replace"
+    r"|\w+_layer_step|out_indices|mesh_splits"
+)
 
 _FULL = ("full_attention", "attention", "global", "hybrid")
 _SLIDING = ("sliding_attention", "local", "hybrid_sliding", "reference_sliding_attention")
@@ -47,6 +54,7 @@ def download_config(model_id: str) -> Path:
 
 def read_config(document: Json, context: int | None) -> Reading:
     notes: list[str] = []
+    document = _bounded(document)
     with _quiet_transformers():
         try:
             whole = _config_object(document, notes)
@@ -63,6 +71,19 @@ def read_config(document: Json, context: int | None) -> Reading:
     if whole.is_encoder_decoder:
         notes.append("only the decoder's self-attention is swept: record a run to tune the rest")
     return reading_of_model(layers, usage, notes)
+
+
+def _bounded(value: Any, key: str = "") -> Any:
+    """Checks each count of layers. Drops `num_labels`, which changes no problem but builds a list as long."""
+    if isinstance(value, dict):
+        return {name: _bounded(each, name) for name, each in value.items() if name != "num_labels"}
+    is_count = _LAYER_COUNT.fullmatch(key) is not None
+    with located(key):
+        if isinstance(value, list) and key in _LAYER_TYPES:
+            limits.require_layers(len(value))
+        elif is_count and isinstance(value, int | float):
+            limits.require_layers(value)
+    return [_bounded(each, key if is_count else "") for each in value] if isinstance(value, list) else value
 
 
 @contextmanager

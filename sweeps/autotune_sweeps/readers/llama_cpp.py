@@ -1,18 +1,19 @@
 """What llama.cpp, or a program built on it, prints as it loads a model."""
 
-import json
 import re
 from dataclasses import dataclass, field
+from json import JSONDecodeError
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import limits
 from autotune_sweeps.axes import parse_size, parse_value
 from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.models import DEFAULT_CHUNK, Usage, reading_of_model
 from autotune_sweeps.readers.gguf import layers_of
 
 _ANY_LINE_OF_A_LOG = re.compile(
-    r"llama_model_load\w*:|llm_load_print_meta:|print_info:|llama_context:|srv\s+\w*load_model:|ggml_cuda_init:",
+    r"llama_model_load\w{0,99}:|llm_load_print_meta:|print_info:|llama_context:|srv\s+\w*load_model:|ggml_cuda_init:",
     re.IGNORECASE,
 )
 _VALUE = r"(\[[^\]]*|[\w.+-]+)"
@@ -20,7 +21,7 @@ _NEW_MODEL = re.compile(r"llama_model_loader:\s+loaded meta data")
 _METADATA = re.compile(rf"llama_model_loader:\s+-\s+kv\s+\d+:\s+[\w-]+\.([\w.]+)\s+\S+\s+=\s+{_VALUE}")
 _MODEL_FACT = re.compile(rf"(?:llm_load_print_meta|print_info):\s+(\w+|causal attn)\s*=\s*{_VALUE}")
 _SETTING = re.compile(r"llama_(?:context|init_from_model|new_context_with_model):\s+(n_\w+)\s*=\s*(\d+)")
-_CACHE_TYPES = re.compile(r"type_k = '(\w+)', type_v = '(\w+)'|\bk \((\w+)\):.*\bv \((\w+)\):")
+_CACHE_TYPES = re.compile(r"type_k = '(\w+)', type_v = '(\w+)'|\bk \((\w+)\):.{0,99}\bv \((\w+)\):")
 _OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers")
 # Of two figures, the last is for generation. The first also counts weights that visit the GPU for large batches.
 _SPLITS = re.compile(r"graph splits\s*=\s*(?:\d+ \(with bs=\d+\), )?(\d+)")
@@ -79,14 +80,18 @@ def read_log(text: str, context: int | None) -> Reading:
             "no model finishes loading in this llama.cpp log: give all of it, or name the GGUF file"
         )
     whole = Reading([], [f"the run from line {run.line} failed to load, and is left out" for run in runs if run.failed])
+    facts, layers = None, []
     for run in runs:
         if run.loaded:
             with located(f"the run from line {run.line}"):
-                layers = layers_of(str(run.facts.get("arch", run.facts.get("architecture"))), run.facts)
+                if run.facts is not facts:  # contexts on one model share its facts
+                    facts = run.facts
+                    layers = list(dict.fromkeys(layers_of(str(facts.get("arch", facts.get("architecture"))), facts)))
                 reading = reading_of_model(layers, _usage(run, context), _notes(run))
             whole.grids += reading.grids
-            whole.notes += [note for note in reading.notes if note not in whole.notes]
-    return whole
+            whole.notes += reading.notes
+            limits.require_problems(len(whole.grids))
+    return Reading(whole.grids, list(dict.fromkeys(whole.notes)))
 
 
 def _runs(text: str) -> list[_Run]:
@@ -104,13 +109,13 @@ def _runs(text: str) -> list[_Run]:
         elif match := _SETTING.search(line):
             if match[1] in run.settings:  # another context on the same model
                 runs.append(run := _Run(number, run.facts))
-            run.settings[match[1]] = int(match[2])
+            run.settings[match[1]] = limits.whole_number(match[2])
         elif match := _CACHE_TYPES.search(line):
             run.cache_types = [name for name in match.groups() if name]
         elif match := _OFFLOADED.search(line):
-            run.facts["offloaded"] = int(match[1])
+            run.facts["offloaded"] = limits.whole_number(match[1])
         elif match := _SPLITS.search(line):
-            run.splits = int(match[1])
+            run.splits = limits.whole_number(match[1])
         elif _FAILURE.search(line) and not run.splits:  # after its graph is built, a failure is the next run's
             run.failed = True
     return runs
@@ -120,9 +125,10 @@ def _literal(text: str) -> Any:
     """A long list is printed cut short, in the middle of an item, so that item is dropped."""
     if text.startswith("["):
         text = (text.rpartition(",")[0] if "..." in text else text) + "]"
+    limits.Nesting().check(text.encode())
     try:
-        return json.loads(text)
-    except ValueError:
+        return limits.JSON_DECODER.decode(text)
+    except JSONDecodeError:
         return text
 
 

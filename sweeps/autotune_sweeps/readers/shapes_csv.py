@@ -9,11 +9,13 @@ from difflib import get_close_matches
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
+from autotune_sweeps import limits
 from autotune_sweeps.axes import AXIS_NAMES, LENGTHS, parse_calls, parse_value
 from autotune_sweeps.grid import Grid, Reading, located
 
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN_LINES = 50
+_HEADER_WITHIN_CHARACTERS = 2**16
 _OTHER_NAMES = {
     "batch": "b bs batchsize",
     "seqlen": "s seq sequencelength seqlength seqlenk seqlenkv kvlen kvseqlen nctx",
@@ -44,7 +46,7 @@ def find_header(text: str) -> Header | None:
     best, most = None, 1
     for index, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES]):
         for delimiter in _DELIMITERS:
-            cells = [cell for cell in line.split(delimiter) if cell.strip()]
+            cells = [cell for cell in line[:_HEADER_WITHIN_CHARACTERS].split(delimiter) if cell.strip()]
             known = sum(_column(cell) is not None for cell in cells)
             # Prose has spaces too, so with those every word must be a column.
             if known > most and (delimiter != " " or known == len(cells)):
@@ -57,17 +59,18 @@ def read_csv(text: str, header: Header) -> Reading:
     where, titles = next(rows)
     with located(where):
         columns, notes = _columns(titles)
-    grids = []
+    grids, needed = [], max((index + 1 for index, column in enumerate(columns) if column), default=0)
     for where, cells in rows:
         is_filler = not "".join(cells).strip("-:= ") or cells[0].startswith("#")
         if is_filler or [_column(cell) for cell in cells] == columns:
             continue
         with located(where):
-            fields = _fields(columns, cells)
+            fields = _fields(columns, needed, cells)
             calls = fields.pop("calls", None)
         if "heads" in fields and "kv_heads" not in fields:
             fields["kv_heads"] = fields["heads"]
         grids.append(Grid.point(fields, where, calls))
+        limits.require_problems(len(grids))
     if not grids:
         raise InvalidInputError(f"there are no rows under the header on line {header.line + 1}")
     return Reading(grids, notes)
@@ -84,7 +87,7 @@ def _rows(text: str, header: Header) -> Iterator[tuple[str, list[str]]]:
 
 
 def _bare(title: str) -> str:
-    return re.sub(r"\(.*?\)|\[.*?\]|[^a-z0-9]", "", title.lower())
+    return re.sub(r"\(.{0,99}?\)|\[.{0,99}?\]|[^a-z0-9]", "", title.lower())
 
 
 def _column(title: str) -> str | None:
@@ -104,8 +107,8 @@ def _columns(titles: list[str]) -> tuple[list[str | None], list[str]]:
     return columns, [f"these columns are ignored: {', '.join(ignored)}"] if ignored else []
 
 
-def _fields(columns: list[str | None], cells: list[str]) -> Json:
-    if any(columns[len(cells) :]) or any(cells[len(columns) :]):
+def _fields(columns: list[str | None], needed: int, cells: list[str]) -> Json:
+    if len(cells) < needed or any(cells[len(columns) :]):
         raise InvalidInputError(
             f"the row has {len(cells)} cells, but the header {len(columns)}: complete it, or start it with # to skip it"
         )
@@ -123,6 +126,6 @@ def _ungrouped(name: str, cell: str) -> str:
         raise InvalidInputError(f"calls {cell} is ambiguous: write {cell.replace('.', '')} or {cell}0")
     if name not in (*LENGTHS, "calls") or not _GROUPED_DIGITS.fullmatch(cell):
         return cell
-    number = int(re.sub(r"\D", "", cell))
+    number = limits.whole_number(re.sub(r"\D", "", cell))
     is_number = name == "calls" or number < 10_000 or number % 1000 == 0 or number % 1024 == 0
     return str(number) if is_number else cell

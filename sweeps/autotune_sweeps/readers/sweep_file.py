@@ -5,8 +5,14 @@ import tomllib
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
+from autotune_sweeps import limits
 from autotune_sweeps.axes import parse_axes
 from autotune_sweeps.grid import Grid, Reading, located
+
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?' r"|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
+    re.DOTALL,
+)
 
 
 def is_sweep_file(text: str) -> bool:
@@ -14,6 +20,7 @@ def is_sweep_file(text: str) -> bool:
 
 
 def read_sweep_file(text: str) -> Reading:
+    _check_limits(text)
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -22,6 +29,9 @@ def read_sweep_file(text: str) -> Reading:
     if not tables or not all(isinstance(table, dict) for table in tables):
         raise InvalidInputError("a sweep file needs at least one table headed [[grid]]")
     common = Grid(parse_axes(document))
+    repeated = len(tables) * sum(map(len, common.axes.values()))
+    limits.require_within(repeated, limits.MAX_SWEEP_VALUES, "shared values times grids in a sweep file")
+    limits.require_problems(len(tables))
     grids = []
     for number, table in enumerate(tables, start=1):
         with located(where := f"grid {number}"):
@@ -29,6 +39,22 @@ def read_sweep_file(text: str) -> Reading:
         inherited = common.without({name for values in own.values() for name in values[0]})
         grids.append(Grid(inherited.axes | own, where))
     return Reading(grids)
+
+
+def _check_limits(text: str) -> None:
+    """tomllib has no limits of its own: it recurses into lists, and keeps a path for each part of a dotted key."""
+
+    def blank(match: re.Match[str]) -> str:
+        if not match[0].startswith("#"):
+            limits.require_within(len(match[0]), limits.MAX_SWEEP_STRING, "characters in a sweep file's string")
+        return " "
+
+    bare = _STRING_OR_COMMENT.sub(blank, text)
+    limits.Nesting().check(bare.encode())
+    for word in re.finditer(r"[\w. \t-]+", bare):
+        limits.require_nesting(word[0].count("."))
+    for number in re.finditer(r"\b\d\w*", bare):
+        limits.require_digits(len(number[0]))
 
 
 def _quoting_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
