@@ -4,13 +4,14 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune.cli.options import ArchOption, DbOption, OpOption
+from autotune.cli.options import ArchOption, DbOption, ForceFlag, OpOption
 from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note, print_table
 from autotune.cli.stores import existing_store
 from autotune.devices import arch_named
@@ -18,13 +19,14 @@ from autotune.lookup.answers import is_legal
 from autotune.lookup.pruning import outdated
 from autotune.lookup.tiers import usable
 from autotune.ops import ATTENTION_OP, load_op
-from autotune_db import Measurement, Merged, Store, Winner, jsonl
-from autotune_db.files import read_export, write_export
+from autotune_db import Contents, Measurement, Merged, Store, Toolchain, Winner, jsonl
+from autotune_db.files import read_export, require_nothing_lost, write_export
 from autotune_kernels.errors import InvalidInputError
 
 app = typer.Typer(help="Inspect, export, import or prune the database.", rich_markup_mode=None)
 
 _WinnersOnlyFlag = Annotated[bool, typer.Option("--winners-only", help="Leave out the other configs that were tried.")]
+_Tally = Counter[type[Measurement]]
 _STANDARD_STREAM = "-"
 _MISLEADING_SUFFIXES = (".csv", ".gz", ".xz", ".zip", ".zst")
 
@@ -56,13 +58,14 @@ def export(
     ],
     gpu: ArchOption = None,
     winners_only: _WinnersOnlyFlag = False,
+    force: ForceFlag = False,
     db: DbOption = None,
 ) -> None:
     """Write the results as JSON Lines or as a read-only SQLite file, or push them to a service."""
     store = existing_store(db)
-    records, unreadable = store.contents(arch=arch_named(gpu), winners_only=winners_only)
-    if unreadable:
-        print_note(f"{unreadable:,} rows that this release cannot read are left out")
+    contents = store.contents(arch=arch_named(gpu), winners_only=winners_only)
+    tally = _Tally()
+    records = _tallied(contents, tally)
     if destination == _STANDARD_STREAM:
         sys.stdout.buffer.writelines(jsonl.dump(records))
     elif _is_service(destination):
@@ -71,14 +74,18 @@ def export(
         _print_merged(f"Pushed to {client.shown(destination)}", client.push(destination, records))
     else:
         path = _file_named(destination)
-        if store.path and path.exists() and path.samefile(store.path):
-            raise InvalidInputError(f"{destination} is the database itself: name another file")
         if path.suffix.lower() in _MISLEADING_SUFFIXES:
             raise InvalidInputError(f"an export is never {path.suffix}: name a .jsonl or .db file, or - for a pipe")
-        if not records and path.is_file():
-            raise InvalidInputError(f"no result matches, so {destination} would be emptied: check --gpu and --db")
+        if not force:
+            if store.path and path.exists() and path.samefile(store.path):
+                raise InvalidInputError(f"{destination} is the database itself: name another file")
+            if not contents.size and path.is_file():
+                raise InvalidInputError(f"no result matches, so {destination} would be emptied: check --gpu and --db")
+            require_nothing_lost(path, contents)
         write_export(path, records)
-        print_line(f"Wrote {_amount_of(records)} to {destination}")
+        print_line(f"Wrote {_amount(tally[Winner], tally[Measurement])} to {destination}")
+    if unreadable := contents.size - tally.total():
+        print_note(f"{unreadable:,} rows that this release cannot read are left out")
 
 
 @app.command("import")
@@ -89,23 +96,19 @@ def import_(
     db: DbOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Merge an export, or pull from a service: all of it or nothing. Of two results the later stays."""
+    """Merge an export, or pull from a service: all of it or nothing. No winner gives way to a worse one."""
     arch = arch_named(gpu)
     if source == _STANDARD_STREAM:
-        records = jsonl.load(sys.stdin.buffer.read(), "standard input")
+        records = jsonl.read(sys.stdin.buffer, "standard input")
     elif _is_service(source):
         from autotune.service import client
 
         records = client.pull(source, arch=arch, winners_only=winners_only)
     else:
         records = read_export(_file_named(source))
-    wanted = [r for r in records if arch in (None, r.device.arch) and (isinstance(r, Winner) or not winners_only)]
-    if records and not wanted:
-        arches = ", ".join(sorted({record.device.arch for record in records}))
-        print_note(f"--gpu or --winners-only leaves out every result: they are for {arches}")
+    wanted = Contents.of(_wanted(records, arch, winners_only))  # a bad source must not create a database
     store = Store(db, writable=True)
     merged = store.merge(wanted)
-    _note_unusable(wanted)
     if as_json:
         print_json(asdict(merged))
     else:
@@ -115,29 +118,47 @@ def import_(
 @app.command()
 def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would go, and change nothing.")] = False,
-    keep_winners: Annotated[
-        bool, typer.Option("--keep-winners", help="Keep stale winners, which still serve.")
+    drop_winners: Annotated[
+        bool, typer.Option("--drop-winners/--keep-winners", help="Whether stale winners go too. They still serve.")
     ] = False,
     op: OpOption = ATTENTION_OP,
     db: DbOption = None,
 ) -> None:
-    """Drop the results of older Triton versions, and of kernels that have changed since."""
-    old = outdated(existing_store(db).contents().records, load_op(op))
-    old = [record for record in old if not (keep_winners and isinstance(record, Winner))]
-    if old and not dry_run:
+    """Drop one op's measurements of older Triton versions, and of kernels that have changed since."""
+    loaded, tally, toolchains = load_op(op), _Tally(), Counter[Toolchain]()
+
+    def doomed() -> Iterator[Measurement]:
+        for record in _tallied(outdated(existing_store(db), loaded), tally):
+            if drop_winners or not isinstance(record, Winner):
+                toolchains[record.toolchain] += 1
+                yield record
+
+    old = Contents.of(doomed())
+    if old.size and not dry_run:
         store = Store(db, writable=True)
         store.remove(old)
         store.compact()
-    print_line(f"{'Would drop' if dry_run else 'Dropped'} {_amount_of(old)}")
-    for (name, toolchain), count in sorted(Counter((record.op, record.toolchain) for record in old).items()):
-        print_line(f"  {name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
+    print_line(f"{'Would drop' if dry_run else 'Dropped'} {_amount(tally[Winner] * drop_winners, tally[Measurement])}")
+    for toolchain, count in sorted(toolchains.items()):
+        print_line(f"  {loaded.name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
+    if tally[Winner] and not drop_winners:
+        print_note(f"lookups may still serve {counted(tally[Winner], 'stale winner')}, kept unless --drop-winners")
 
 
-def _note_unusable(records: list[Measurement]) -> None:
-    op = load_op(ATTENTION_OP)
-    winners = [record for record in records if isinstance(record, Winner) and record.op == op.name]
-    if count := len(winners) - sum(is_legal(op, tuned) for tuned in usable(op, winners)):
-        print_note(f"{count:,} of the winners are outside this release's config space: kept, but never launched")
+def _wanted(records: Iterable[Measurement], arch: str | None, winners_only: bool) -> Iterator[Measurement]:
+    """Ends with a note on whatever will be of no use."""
+    op, arches, taken, unusable = load_op(ATTENTION_OP), set(), 0, 0
+    for record in records:
+        arches.add(record.device.arch)
+        if arch in (None, record.device.arch) and (isinstance(record, Winner) or not winners_only):
+            if isinstance(record, Winner) and record.op == op.name:
+                unusable += not any(is_legal(op, tuned) for tuned in usable(op, [record]))
+            taken += 1
+            yield record
+    if arches and not taken:
+        print_note(f"--gpu or --winners-only leaves out every result: they are for {', '.join(sorted(arches))}")
+    if unusable:
+        print_note(f"{unusable:,} of the winners are outside this release's config space: kept, but never launched")
 
 
 def _is_service(place: str) -> bool:
@@ -157,9 +178,10 @@ def _amount(winners: int, measurements: int) -> str:
     return f"{counted(winners, 'winner')} and {counted(measurements, 'measurement')}"
 
 
-def _amount_of(records: list[Measurement]) -> str:
-    winners = sum(isinstance(record, Winner) for record in records)
-    return _amount(winners, len(records) - winners)
+def _tallied(records: Iterable[Measurement], tally: _Tally) -> Iterator[Measurement]:
+    for record in records:
+        tally[type(record)] += 1
+        yield record
 
 
 def _print_merged(heading: str, merged: Merged) -> None:

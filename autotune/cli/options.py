@@ -20,6 +20,7 @@ OpOption = Annotated[
     str, typer.Option("--op", metavar="MODULE:NAME", help="Your own kernel, in place of attention.", show_default=False)
 ]
 ArchOption = Annotated[str | None, typer.Option("--gpu", metavar="ARCH", help="One architecture only, such as sm86.")]
+ForceFlag = Annotated[bool, typer.Option("--force", help="Replace the file even if what it holds would be lost.")]
 BenchOption = Annotated[
     list[Path] | None, typer.Option("--bench", metavar="FILE", help="What `autotune bench --json` printed, for peers.")
 ]

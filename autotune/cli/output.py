@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
+from itertools import chain
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -42,10 +43,19 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False), file=_data_stream.get(sys.stdout), flush=True)
 
 
+def print_json_list(values: Iterable[Any]) -> None:
+    """As `print_json` of a list, one value at a time."""
+    stream, is_empty = _data_stream.get(sys.stdout), True
+    for value in values:
+        stream.write(("[" if is_empty else ",") + json.dumps([value], indent=2, allow_nan=False)[1:-2])
+        is_empty = False
+    print("[]" if is_empty else "\n]", file=stream, flush=True)
+
+
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     writer = csv.writer(_data_stream.get(sys.stdout), lineterminator="\n")
-    for row in (header, *rows):
+    for row in chain([header], rows):
         writer.writerow(
             f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row
         )
@@ -63,6 +73,16 @@ def print_table(
     (console if console.is_terminal else wide).print(table)
 
 
+def print_long_table(
+    header: Sequence[str], first: Sequence[Sequence[str]], rest: Iterable[Sequence[str]], *, numeric: Sequence[str] = ()
+) -> None:
+    """Prints rows as they come, which Rich cannot. The first ones decide the columns' widths."""
+    widths = [max(map(len, column)) for column in zip(header, *first, strict=True)]
+    forms = [f"{'>' if name in numeric else '<'}{width}" for name, width in zip(header, widths, strict=True)]
+    for row in chain([header], first, rest):
+        print(printable("   ".join(map(format, row, forms))).rstrip())
+
+
 def print_line(text: str, style: str | None = None) -> None:
     """A result that stays one line, so that it can be copied."""
     console.print(printable(text), style=style, soft_wrap=True)
@@ -78,6 +98,8 @@ def print_error(message: str) -> None:
 
 def printable(text: str) -> str:
     """One line, with nothing that a terminal would act on."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -3,18 +3,28 @@
 import itertools
 import json
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from autotune.cli.axes import with_axes
 from autotune.cli.options import DbOption, OpOption, SetOption, check_problem_flags
-from autotune.cli.output import JsonFlag, brief_config, print_csv, print_json, print_line, print_note, print_table
+from autotune.cli.output import (
+    JsonFlag,
+    brief_config,
+    print_csv,
+    print_json_list,
+    print_line,
+    print_long_table,
+    print_note,
+    print_table,
+)
 from autotune.cli.stores import store_or_note
 from autotune.devices import arch_named, select_gpus
 from autotune.lookup import Choice, choices_in, first_choice
-from autotune.lookup.answers import Answer, fields_of, list_winners
+from autotune.lookup.answers import Answer, fields_of, in_order, list_winners
+from autotune.lookup.listing import stored_answers
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.ops.problems import parse_settings
 from autotune.tables import shipped_arches, shipped_winners
@@ -24,6 +34,7 @@ from autotune_sweeps import Axes, load_workload
 
 _NAMES_A_PROBLEM = {"phase", "head_dim", "seqlen"}
 _FALLBACKS_SHOWN = 3
+_MAX_SORTED = 1000  # a longer listing is printed as it is read
 
 
 @with_axes
@@ -52,6 +63,7 @@ def query(
         axes = _own_axes(loaded, settings)
     problems = [] if shipped else _attention_problems(axes) if op == ATTENTION_OP else _own_problems(loaded, axes)
     fallbacks: list[Iterator[Choice]] = []
+    rest: Iterable[Answer] = ()
     if problems:
         answers = []
         for selected, problem in itertools.product(select_gpus(gpu), problems):
@@ -61,22 +73,28 @@ def query(
             )
             fallbacks.append(choices)
     else:
-        answers = list_winners(loaded, _winners(store, loaded, gpu, shipped), axes, is_shipped=shipped)
+        listing = _listing(store, loaded, axes, gpu, shipped)
+        answers = list(itertools.islice(listing, _MAX_SORTED + 1))
+        if len(answers) > _MAX_SORTED:
+            rest = listing
+        else:
+            answers = in_order(answers)
 
     if as_json:
-        print_json([answer.to_json(explain=explain) for answer in answers])
+        print_json_list(answer.to_json(explain=explain) for answer in itertools.chain(answers, rest))
     elif as_csv:
-        _print_csv(answers, explain)
+        _print_csv(answers, rest, explain)
     elif not answers:
         others = "run `autotune sweep`, list the tables with --shipped, or give --phase, --head-dim and --seqlen"
         if op != ATTENTION_OP:
             others = f"run `autotune sweep --op {op}`, or give every field with --set"
         print_note("no shipped winner matches" if shipped else f"no winner in {store.name} matches: {others}")
     else:
-        _print_table(answers)
+        _print_table(answers, rest)
         if explain:
-            for position, answer in enumerate(answers):
-                _explain(store, answer, fallbacks[position] if fallbacks else iter(()))
+            listed = _listing(store, loaded, axes, gpu, shipped) if rest else answers
+            for answer, later in itertools.zip_longest(listed, fallbacks):
+                _explain(store, answer, later or iter(()))
 
 
 def _attention_problems(axes: Axes) -> Sequence[Any]:
@@ -100,22 +118,22 @@ def _own_problems(op: AnyOp, axes: Axes) -> Sequence[Any]:
     return [op.problem_from_json(dict(ChainMap(*parts))) for parts in itertools.product(*axes.values())]
 
 
-def _winners(store: Store, op: AnyOp, gpu: str | None, shipped: bool) -> list[Winner]:
+def _listing(store: Store, op: AnyOp, axes: Axes, gpu: str | None, shipped: bool) -> Iterator[Answer]:
     """An architecture stands for all of its devices here."""
     arch = arch_named(gpu) if gpu and gpu.strip().lower().startswith("sm") else None
+    devices = sorted({selected.device for selected in select_gpus(gpu)}) if gpu and not arch else []
     if shipped:
-        winners = [
-            w for name in ([arch] if arch else shipped_arches()) for w in shipped_winners(name) if w.op == op.name
-        ]
+        winners = (winner for name in ([arch] if arch else shipped_arches()) for winner in shipped_winners(name))
+        wanted = (w for w in winners if w.op == op.name and (not devices or w.device in devices))
+        yield from list_winners(op, wanted, axes, is_shipped=True)
+    elif devices:
+        for device in devices:
+            yield from stored_answers(store, op, axes, device=device)
     else:
-        winners = store.winners(op=op.name, arch=arch)
-    if gpu and not arch:
-        devices = {selected.device for selected in select_gpus(gpu)}
-        return [winner for winner in winners if winner.device in devices]
-    return winners
+        yield from stored_answers(store, op, axes, arch=arch)
 
 
-def _print_table(answers: Sequence[Answer]) -> None:
+def _print_table(answers: Sequence[Answer], rest: Iterable[Answer]) -> None:
     def row(answer: Answer) -> tuple[str, ...]:
         choice, winner = answer.choice, answer.winner
         is_timed = choice.latency_us is not None
@@ -130,16 +148,20 @@ def _print_table(answers: Sequence[Answer]) -> None:
         )
 
     figures = ("µs", "gain", "shared bytes")
-    print_table(("problem", "config", "source", *figures, "device"), map(row, answers), numeric=figures)
+    header, first = ("problem", "config", "source", *figures, "device"), list(map(row, answers))
+    if rest:
+        print_long_table(header, first, map(row, rest), numeric=figures)
+    else:
+        print_table(header, first, numeric=figures)
 
 
-def _print_csv(answers: Sequence[Answer], explain: bool) -> None:
+def _print_csv(answers: Sequence[Answer], rest: Iterable[Answer], explain: bool) -> None:
     def cell(value: Any) -> Any:
         return json.dumps(value) if isinstance(value, dict | list | bool) else value
 
     fields = list(dict.fromkeys(name for answer in answers for name in fields_of(answer.op, answer.problem)))
     others = ["config", "source", "stale", "latency_us", "device", *(("reason", "evidence") if explain else ())]
-    rows = (answer.to_json(explain=explain) for answer in answers)
+    rows = (answer.to_json(explain=explain) for answer in itertools.chain(answers, rest))
     print_csv(
         fields + others,
         ([*(cell(row["problem"].get(name)) for name in fields), *(cell(row[name]) for name in others)] for row in rows),

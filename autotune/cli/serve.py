@@ -1,6 +1,7 @@
 """`autotune serve`."""
 
 import ipaddress
+import re
 import socket
 from typing import Annotated
 
@@ -11,19 +12,29 @@ from autotune.cli.output import print_line
 from autotune.service import token_from_environment
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
+
 
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8642,
-    max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest push, in MiB.")] = 128,
+    max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest push, in MiB.")] = 4096,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name that clients reach it by, such as a proxy's.")
+    ] = None,
     bench: BenchOption = None,
     db: DbOption = None,
 ) -> None:
     """Serve the database over HTTP. It accepts results only if AUTOTUNE_TOKEN is set, and only with that token."""
     token = token_from_environment()
     family, address = _resolve(host)
-    if token is None and not ipaddress.ip_address(address).is_loopback:
+    is_loopback = ipaddress.ip_address(address).is_loopback
+    if token is None and not is_loopback:
         raise InvalidInputError(f"--host {host} is not loopback, so it needs a token: set AUTOTUNE_TOKEN")
+    in_url = f"[{address}]" if family == socket.AF_INET6 else address
+    # A web page can make its own name resolve to loopback, and its requests then carry that name.
+    names = [*_LOOPBACK_NAMES, in_url, host.lower(), *map(_host_name, allow_host or [])]
+    hosts = names if is_loopback or allow_host else ["*"]
     try:
         import uvicorn
 
@@ -38,10 +49,19 @@ def serve(
             f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
         ) from error
     with listener:
-        app = create_app(db, token=token, max_body_bytes=max_body * 2**20, comparisons=read_comparisons(bench or []))
-        url = f"http://{f'[{address}]' if family == socket.AF_INET6 else address}:{listener.getsockname()[1]}"
+        comparisons = read_comparisons(bench or [])
+        app = create_app(db, token=token, hosts=hosts, max_body_bytes=max_body * 2**20, comparisons=comparisons)
+        url = f"http://{in_url}:{listener.getsockname()[1]}"
         print_line(f"Serving on {url} ({'writes need the token' if token else 'read-only: AUTOTUNE_TOKEN is not set'})")
         uvicorn.Server(uvicorn.Config(app)).run(sockets=[listener])
+
+
+def _host_name(given: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[[0-9a-f:]+\]", given.lower()):
+        raise InvalidInputError(
+            f"--allow-host takes a name with no scheme or port, such as tune.example, not {given!r}"
+        )
+    return given.lower()
 
 
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:

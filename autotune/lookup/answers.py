@@ -9,6 +9,7 @@ from autotune.lookup.choice import Choice
 from autotune.lookup.tiers import Tuned, choice_of, usable
 from autotune.ops import AnyOp
 from autotune_db import Device, Winner
+from autotune_db.records import precedence
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.op import Config, Json
 from autotune_kernels.runtime.targets import Target
@@ -35,7 +36,7 @@ class Answer:
     def winner(self) -> Winner | None:
         return self.choice._winner
 
-    def to_json(self, *, explain: bool = False) -> Json:
+    def to_json(self, *, explain: bool = False, messages: bool = True) -> Json:
         choice, winner = self.choice, self.winner
         answer = {
             "problem": fields_of(self.op, self.problem),
@@ -53,22 +54,31 @@ class Answer:
             **{name: getattr(winner, name) for name in EVIDENCE},
             "triton": winner.toolchain.triton,
             "date": winner.date.isoformat(timespec="seconds"),
-            "message": winner.message.encode(errors="replace").decode(),
+            "message": winner.message.encode(errors="replace").decode() if messages else "",
         }
         return answer | {"reason": choice.reason, "evidence": evidence}
 
 
 def list_winners(op: AnyOp, winners: Iterable[Winner], filters: Filters, *, is_shipped: bool = False) -> list[Answer]:
-    """For each matching problem and device, the winner that lookup prefers. In order of device, then problem."""
-    preferred: dict[tuple[Device, Any], Answer] = {}
-    for tuned in usable(op, sorted(winners, key=lambda winner: winner.date, reverse=True)):
+    return in_order(preferred(op, winners, filters, is_shipped=is_shipped))
+
+
+def preferred(op: AnyOp, winners: Iterable[Winner], filters: Filters, *, is_shipped: bool = False) -> Iterable[Answer]:
+    """For each matching problem and device, the winner that lookup prefers."""
+    answers: dict[tuple[Device, Any], Answer] = {}
+    for tuned in usable(op, sorted(winners, key=precedence)):
         if matches(fields_of(op, tuned.problem), filters) and is_legal(op, tuned):
             device = tuned.winner.device
             choice = choice_of(op, tuned.problem, "measured" if device.is_card else "compiled", tuned, is_shipped)
-            earlier = preferred.get((device, tuned.problem))
+            earlier = answers.get((device, tuned.problem))
             if earlier is None or (earlier.choice.stale and not choice.stale):
-                preferred[device, tuned.problem] = Answer(op, tuned.problem, choice, device)
-    return sorted(preferred.values(), key=lambda answer: (answer.device, natural_order(op.describe(answer.problem))))
+                answers[device, tuned.problem] = Answer(op, tuned.problem, choice, device)
+    return answers.values()
+
+
+def in_order(answers: Iterable[Answer]) -> list[Answer]:
+    """Of device, then problem."""
+    return sorted(answers, key=lambda answer: (answer.device, natural_order(answer.op.describe(answer.problem))))
 
 
 def fields_of(op: AnyOp, problem: Any) -> Json:
@@ -84,9 +94,11 @@ def matches(fields: Json, filters: Filters) -> bool:
 
 
 def is_legal(op: AnyOp, tuned: Tuned) -> bool:
-    """On the device that it was stored for."""
+    """On the device that it was stored for, which it must also fit."""
     target = target_of(tuned.winner.device)
-    return target is not None and op.is_legal(tuned.problem, tuned.winner.config, target)
+    if target is None or (tuned.winner.shared_memory or 0) > target.shared_memory:
+        return False
+    return op.is_legal(tuned.problem, tuned.winner.config, target)
 
 
 def target_of(device: Device) -> Target | None:

@@ -1,6 +1,6 @@
 """Which records belong to toolchains that are over."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import cache
 
 from packaging.version import InvalidVersion, Version
@@ -8,26 +8,30 @@ from packaging.version import InvalidVersion, Version
 from autotune.lookup.answers import target_of
 from autotune.lookup.toolchain import triton_version
 from autotune.ops import AnyOp
-from autotune_db import Measurement
+from autotune_db import Measurement, Store
 from autotune_kernels.errors import InvalidInputError
 
 
-def outdated(records: Sequence[Measurement], op: AnyOp) -> list[Measurement]:
-    """Those of an older Triton, and those of this Triton and `op` whose kernel has changed since.
+def outdated(store: Store, op: AnyOp) -> Iterator[Measurement]:
+    """The op's records of an older Triton, and those of this Triton whose kernel has changed since.
 
     What a newer Triton made, or what this release cannot judge, may be in use elsewhere in a fleet, and stays. Where
-    Triton is not installed, the newest among the records counts as this one.
+    Triton is not installed, the newest among the op's records counts as this one.
     """
-    stored = filter(None, (_version(record.toolchain.triton) for record in records))
-    current = _version(triton_version()) or max(stored, default=None)
+    current = _version(triton_version()) or _newest(store, op)
 
     def is_outdated(record: Measurement) -> bool:
         version = _version(record.toolchain.triton)
         if version is None or current is None:
             return False
-        return version < current or (version == current and record.op == op.name and _kernel_changed(op, record))
+        return version < current or (version == current and _kernel_changed(op, record))
 
-    return list(filter(is_outdated, records))
+    return filter(is_outdated, store.contents(op=op.name))
+
+
+def _newest(store: Store, op: AnyOp) -> Version | None:
+    stored = (_version(holding.toolchain.triton) for holding in store.holdings() if holding.op == op.name)
+    return max(filter(None, stored), default=None)
 
 
 def _kernel_changed(op: AnyOp, record: Measurement) -> bool:

@@ -1,6 +1,7 @@
 """Gathers what the page shows. The template escapes all of it."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,9 +13,9 @@ from markupsafe import Markup
 
 from autotune.devices import Gpu
 from autotune.lookup import SOURCES
-from autotune.lookup.answers import Answer, Filters, describe_config, fields_of, list_winners, matches, target_of
-from autotune.lookup.catalog import shelves_in
-from autotune.lookup.tiers import Request
+from autotune.lookup.answers import Answer, Filters, describe_config, fields_of, in_order, matches, target_of
+from autotune.lookup.catalog import RankedRequest, shelves_in
+from autotune.lookup.listing import stored_answers
 from autotune.ops import AnyOp
 from autotune.report.charts import gain_chart, latency_chart
 from autotune.report.peers import Comparison
@@ -54,16 +55,29 @@ class Coverage:
     stale: int
 
 
+def is_page(start: bytes) -> bool:
+    """Whether a file begins as a report does."""
+    return bool(re.match(rb"<!doctype html>.*default-src 'none'.*<title>autotune: ", start, re.DOTALL))
+
+
 def render_page(
-    store: Store, op: AnyOp, *, arch: str | None, filters: Filters, comparisons: Sequence[Comparison] = ()
+    store: Store,
+    op: AnyOp,
+    *,
+    arch: str | None,
+    filters: Filters,
+    messages: bool,
+    comparisons: Sequence[Comparison] = (),
 ) -> str:
-    answers = list_winners(op, store.winners(op=op.name, arch=arch), filters)
+    """`messages` shows why configs failed, in words that name files on the machine that tuned."""
+    answers = in_order(stored_answers(store, op, filters, arch=arch))
     by_device: dict[Device, list[Answer]] = defaultdict(list)
     for answer in answers:
         by_device[answer.device].append(answer)
     curves, unsolved = _curves(answers), _unsolved(store, op, arch, filters)
     return _templates.get_template("page.html.jinja").render(
         op=op,
+        messages=messages,
         winner_count=len(answers),
         devices=[(device, len(own), sum(a.choice.stale for a in own)) for device, own in by_device.items()],
         sources=SOURCES,
@@ -92,7 +106,7 @@ def _coverage(store: Store, op: AnyOp, device: Device) -> Iterator[Coverage]:
     gpu = Gpu(device, target)
     shelves = shelves_in(store, gpu, op=op.name)
     for preset in PRESETS:
-        firsts = [next(Request(op, problem, gpu, shelves).choices()) for problem in load_workload([preset]).problems]
+        firsts = [next(RankedRequest(op, each, gpu, shelves).choices()) for each in load_workload([preset]).problems]
         yield Coverage(device, preset, Counter(c.source for c in firsts), sum(c.stale for c in firsts))
 
 

@@ -1,36 +1,51 @@
 """The routes. Nothing in a request ever names code to import: ops other than attention travel as data only."""
 
+import logging
 import secrets
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
-from typing import Annotated, Any
+from itertools import islice
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.gzip import GZipMiddleware
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
+from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from autotune.devices import Gpu, arch_named
 from autotune.lookup import choices_in, first_choice
-from autotune.lookup.answers import Answer, list_winners, target_of
+from autotune.lookup.answers import Answer, target_of
+from autotune.lookup.listing import stored_answers
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.report import Comparison, render_page
 from autotune.service import RESULTS_MEDIA_TYPE, RESULTS_PATH, models
 from autotune.tables import shipped_winners
-from autotune_db import Merged, Store, StoreError, jsonl
+from autotune_db import Contents, Merged, Store, StoreError, jsonl
+from autotune_db.errors import SpoolError
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import AutotuneError, InvalidInputError
 from autotune_kernels.op import Json
 from autotune_kernels.runtime.targets import target_named
 
 _EXPORT_BODY = {"content": {RESULTS_MEDIA_TYPE: {"schema": {"type": "string"}}}}
+_BODY_BYTES_IN_MEMORY = 2**20
+_log = logging.getLogger("uvicorn.error")
 _bearer = HTTPBearer(auto_error=False, description="The server's AUTOTUNE_TOKEN.")
 
 
 def create_app(
-    location: str | None, *, token: str | None, max_body_bytes: int, comparisons: Sequence[Comparison] = ()
+    location: str | None,
+    *,
+    token: str | None,
+    hosts: Sequence[str],
+    max_body_bytes: int,
+    comparisons: Sequence[Comparison] = (),
 ) -> FastAPI:
     """Without a token the database is only read. Raises now if it cannot be used."""
     writer = Store(location, writable=token is not None)
@@ -45,42 +60,63 @@ def create_app(
     )
     app.add_middleware(GZipMiddleware, compresslevel=1)
     app.add_exception_handler(AutotuneError, lambda _, error: JSONResponse({"detail": str(error)}, 400))
-    app.add_exception_handler(StoreError, lambda _, error: JSONResponse({"detail": str(error)}, 503))
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)
 
-    def require_token(given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> None:
+    def has_token(given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> bool:
+        """Stored messages and the server's own errors name files and machines, so they are shown only with it."""
+        return bool(token and given and secrets.compare_digest(given.credentials.encode(), token.encode()))
+
+    def require_token(is_trusted: Annotated[bool, Depends(has_token)]) -> None:
         if token is None:
             raise HTTPException(403, "this server is read-only: start it with AUTOTUNE_TOKEN set to accept results")
-        if given is None or not secrets.compare_digest(given.credentials.encode(), token.encode()):
+        if not is_trusted:
             message = "the token is missing or wrong: set AUTOTUNE_TOKEN to the server's"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
+    @app.exception_handler(StoreError)
+    async def unavailable(request: Request, error: StoreError) -> JSONResponse:
+        _log.error("%s", error)
+        public = "the database cannot be used: the server's log says why"
+        return JSONResponse({"detail": str(error) if has_token(await _bearer(request)) else public}, 503)
+
     @app.get("/", response_class=HTMLResponse)
-    def report(parameters: Annotated[models.FilterParameters, Query()]) -> HTMLResponse:
+    def report(
+        parameters: Annotated[models.FilterParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
+    ) -> HTMLResponse:
         """The page that `autotune report` writes."""
         arch, filters = arch_named(parameters.gpu), models.axes_of(parameters)
-        page = render_page(Store(location), op, arch=arch, filters=filters, comparisons=comparisons)
+        page = render_page(
+            Store(location), op, arch=arch, filters=filters, comparisons=comparisons, messages=is_trusted
+        )
         return HTMLResponse(page.encode(errors="replace"))
 
     @app.get("/v1/best", response_model=models.Answer)
-    def best(parameters: Annotated[models.BestParameters, Query()]) -> Json:
+    def best(
+        parameters: Annotated[models.BestParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
+    ) -> Json:
         """The config that a dispatcher on this GPU tries first. Needs `head_dim` and `seqlen`."""
         store, problem = Store(location), _one_problem(parameters)
         gpu = _gpu(store, op, problem, parameters.gpu, parameters.device)
         choice = first_choice(choices_in(store, op, problem, gpu), op, problem, gpu)
-        return Answer.of(op, problem, choice, gpu.device).to_json(explain=True)
+        return Answer.of(op, problem, choice, gpu.device).to_json(explain=True, messages=is_trusted)
 
     @app.get("/v1/winners", response_model=list[models.Answer])
-    def winners(parameters: Annotated[models.WinnersParameters, Query()]) -> list[Json]:
+    def winners(
+        parameters: Annotated[models.WinnersParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
+    ) -> list[Json]:
         """The stored winners that match. Each axis takes a comma list."""
-        stored = Store(location).winners(op=op.name, arch=arch_named(parameters.gpu))
-        answers = list_winners(op, stored, models.axes_of(parameters))
-        return [answer.to_json(explain=True) for answer in answers[parameters.offset :][: parameters.limit]]
+        answers = stored_answers(Store(location), op, models.axes_of(parameters), arch=arch_named(parameters.gpu))
+        page = islice(islice(answers, min(parameters.offset, sys.maxsize), None), parameters.limit)
+        return [answer.to_json(explain=True, messages=is_trusted) for answer in page]
 
     @app.get(RESULTS_PATH, response_class=Response, responses={200: _EXPORT_BODY})
-    def pull(parameters: Annotated[models.PullParameters, Query()]) -> Response:
+    def pull(
+        parameters: Annotated[models.PullParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
+    ) -> Response:
         """The results of every op, as `autotune db export` writes them."""
         contents = Store(location).contents(arch=arch_named(parameters.gpu), winners_only=parameters.winners_only)
-        return Response(b"".join(jsonl.dump(contents.records)), media_type=RESULTS_MEDIA_TYPE)
+        records = (record if is_trusted or not record.message else replace(record, message="") for record in contents)
+        return StreamingResponse(jsonl.dump(records), media_type=RESULTS_MEDIA_TYPE)
 
     @app.post(
         RESULTS_PATH,
@@ -92,11 +128,14 @@ def create_app(
     )
     async def push(request: Request) -> Merged:
         """Merges an export: all of it, or none."""
-        body = await _bounded_body(request, max_body_bytes)
-        try:
-            records = await run_in_threadpool(jsonl.load, body, "the body")
-        except StoreError as error:
-            raise HTTPException(400, str(error)) from error
+        with SpooledTemporaryFile(_BODY_BYTES_IN_MEMORY) as body:
+            await _receive(request, body, max_body_bytes)
+            try:
+                records = await run_in_threadpool(Contents.of, jsonl.read(body, "the body"))
+            except SpoolError:
+                raise
+            except StoreError as error:
+                raise HTTPException(400, str(error)) from error
         return await run_in_threadpool(writer.merge, records)
 
     return app
@@ -120,24 +159,27 @@ def _gpu(store: Store, op: AnyOp, problem: AttentionProblem, arch: str, name: st
     arch = arch_named(arch) or ""
     if not name:
         return Gpu.compile_only(target_named(arch))
-    own = store.winners(arch=arch, op=op.name, kind=op.kind(problem))
-    known = (winner.device for winner in (*own, *shipped_winners(arch)))
+    own = store.devices(arch=arch, op=op.name, kind=op.kind(problem))
+    known = (*own, *(winner.device for winner in shipped_winners(arch)))
     target = next((target_of(device) for device in known if device.name == name), None)
     return Gpu.card(name, target or target_named(arch))
 
 
-async def _bounded_body(request: Request, limit: int) -> bytes:
+async def _receive(request: Request, body: IO[bytes], limit: int) -> None:
     too_large = HTTPException(
-        413, f"the body is above {limit:,} bytes: push with --winners-only or --gpu, or raise the server's --max-body"
+        413,
+        f"the body is above {limit // 2**20:,} MiB: push with --winners-only or --gpu, "
+        "or raise the server's --max-body",
     )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
     try:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
+            if body.tell() + len(chunk) > limit:
                 raise too_large
+            body.write(chunk)
+        body.seek(0)
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
-    return bytes(body)
+    except OSError as error:
+        raise SpoolError(error.strerror) from error

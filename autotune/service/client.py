@@ -1,31 +1,34 @@
 """Pulling results from a service, and pushing them to it."""
 
-from collections.abc import Iterable
-from typing import Any
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 import httpx
 
 from autotune.service import RESULTS_MEDIA_TYPE, RESULTS_PATH, token_from_environment
 from autotune_db import Changes, Measurement, Merged, StoreError, jsonl
+from autotune_db.streams import as_stream
 
-_TIMEOUT = httpx.Timeout(600, connect=5)  # a large push waits its turn at the database
+_TIMEOUT = httpx.Timeout(3600, connect=5)  # the server is silent while it sorts or merges millions of records
+_MAX_ANSWER_BYTES = 2**16  # of anything but an export
 
 
-def pull(url: str, *, arch: str | None, winners_only: bool) -> list[Measurement]:
+def pull(url: str, *, arch: str | None, winners_only: bool) -> Iterator[Measurement]:
     parameters = {"winners_only": winners_only} | ({"gpu": arch} if arch else {})
-    return jsonl.load(_request("GET", url, params=parameters).content, f"the answer of {shown(url)}")
+    with _request("GET", url, params=parameters) as body:
+        yield from jsonl.read(body, f"the answer of {shown(url)}")
 
 
 def push(url: str, records: Iterable[Measurement]) -> Merged:
-    token = token_from_environment()
-    if token is None:
+    if token_from_environment() is None:
         raise StoreError(f"pushing to {shown(url)} needs its token: set AUTOTUNE_TOKEN")
-    headers = {"Authorization": f"Bearer {token}", "Content-Type": RESULTS_MEDIA_TYPE}
-    response = _request("POST", url, content=b"".join(jsonl.dump(records)), headers=headers)
+    with _request("POST", url, content=jsonl.dump(records)) as body:
+        counts = _small_json(body)
     try:
-        counts = response.json()
         return Merged(*(_changes(counts[table]) for table in ("winners", "measurements")))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise StoreError(f"{shown(url)} did not answer as `autotune serve` does: check the URL") from None
 
 
@@ -50,23 +53,36 @@ def _parse(url: str) -> httpx.URL:
     return parsed
 
 
-def _request(method: str, url: str, **options: Any) -> httpx.Response:
-    base = _parse(url)
+@contextmanager
+def _request(method: str, url: str, **options: Any) -> Iterator[IO[bytes]]:
+    """The body of the answer, as it arrives."""
+    base, token = _parse(url), token_from_environment()
     endpoint = base.copy_with(path=base.path.rstrip("/").removesuffix(RESULTS_PATH) + RESULTS_PATH)
+    headers = {"Content-Type": RESULTS_MEDIA_TYPE} | ({"Authorization": f"Bearer {token}"} if token else {})
     try:
-        response = httpx.request(method, endpoint, timeout=_TIMEOUT, **options)
+        with httpx.stream(method, endpoint, headers=headers, timeout=_TIMEOUT, **options) as response:
+            body = as_stream(response.iter_bytes())
+            if response.status_code != httpx.codes.OK:
+                raise StoreError(f"{shown(url)} answered {response.status_code}: {_detail(response, body)}")
+            yield body
     except httpx.HTTPError as error:
         raise StoreError(
             f"{shown(url)} does not answer ({error}): check that `autotune serve` runs there, and run this again"
         ) from error
-    if response.status_code != httpx.codes.OK:
-        raise StoreError(f"{shown(url)} answered {response.status_code}: {_detail(response)}")
-    return response
 
 
-def _detail(response: httpx.Response) -> str:
+def _small_json(body: IO[bytes]) -> Any:
     try:
-        return str(response.json()["detail"])
-    except (ValueError, KeyError, TypeError):
+        return json.loads(body.read(_MAX_ANSWER_BYTES))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _detail(response: httpx.Response, body: IO[bytes]) -> str:
+    try:
+        return str(_small_json(body)["detail"])
+    except (KeyError, TypeError):
+        if response.status_code == httpx.codes.BAD_REQUEST:  # the service's one refusal that is not JSON
+            return f"if this is `autotune serve`, start it with --allow-host {response.url.host}"
         moved = f" to {response.headers.get('location')}" if response.is_redirect else ""
         return response.reason_phrase + moved

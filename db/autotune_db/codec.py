@@ -13,6 +13,8 @@ from autotune_db.records import Device, Json, Measurement, Toolchain, Winner, ca
 Record = TypeVar("Record", bound=Measurement)
 
 MAX_KEY_BYTES = 2600  # PostgreSQL indexes no more
+MAX_DEPTH = 32
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 _LARGEST = 2**53
 _NANOSECOND_US = 0.001
 _REALS = ("latency_us", "spread", "error", "estimate", "default_latency_us")
@@ -30,20 +32,20 @@ def to_json(record: Measurement) -> Json:
 
 
 def from_json(record_type: type[Record], fields: Mapping[str, Any]) -> Record:
-    """Raises ValueError, naming what is wrong."""
+    """Raises ValueError, naming what is wrong, for whatever the store would refuse."""
     for name in (*_IDENTITY, "date"):
         if name not in fields:
             raise ValueError(f"{name} is missing")
     for name in fields:
         if name not in record_type.__dataclass_fields__:
-            raise ValueError(f"unknown field {name!r}")
+            raise ValueError(f"unknown field {name!r:.80}")
     nested = {
         "device": _nested(Device, "device", fields["device"]),
         "toolchain": _nested(Toolchain, "toolchain", fields["toolchain"]),
         "date": _date(fields["date"]),
     }
     record = record_type(**{**fields, **nested})
-    check(record)
+    to_row(record)
     return record
 
 
@@ -61,7 +63,7 @@ def to_row(record: Measurement) -> tuple[str, ...]:
         canonical(record.config),
     )
     if len("".join(key).encode()) > MAX_KEY_BYTES:
-        raise ValueError(f"its problem and config take more than {MAX_KEY_BYTES} bytes")
+        raise ValueError(f"its problem and config take more than the limit of {MAX_KEY_BYTES:,} bytes")
     return (*key, _date_text(record.date), canonical(_evidence(record)))
 
 
@@ -95,6 +97,18 @@ def device_key(device: Device) -> str:
 def device_from_key(key: str) -> Device:
     device: Device = _nested(Device, "device", json.loads(key))
     return device
+
+
+def require_shallow(value: Any, text: str) -> None:
+    """`text` is the JSON that it was read from."""
+    if text.count("{") + text.count("[") <= MAX_DEPTH:
+        return
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        level = [each for each in inner if isinstance(each, dict | list)]
+    if level:
+        raise ValueError(TOO_DEEP)
 
 
 def check(record: Measurement) -> None:
@@ -147,7 +161,7 @@ def _date(text: Any) -> datetime:
         date = datetime.fromisoformat(text)
         return (date if date.tzinfo else date.replace(tzinfo=UTC)).astimezone(UTC)
     except (ValueError, TypeError, OverflowError):
-        raise ValueError(f"date must be in ISO 8601 form, not {text!r}") from None
+        raise ValueError(f"date must be in ISO 8601 form, not {text!r:.80}") from None
 
 
 def _date_text(date: datetime) -> str:

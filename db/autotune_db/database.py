@@ -16,6 +16,7 @@ from autotune_db.errors import StoreError
 
 LOCK_TIMEOUT_S = 120
 CONNECT_TIMEOUT_S = 3
+_STATEMENT_TIMEOUT_S = 120
 _ADVISORY_LOCK = int.from_bytes(b"autotune")
 OR_NAME_ANOTHER = ", or name another with --db or AUTOTUNE_DB"
 _DAMAGED = f"is damaged or is not an autotune database: replace it or move it away{OR_NAME_ANOTHER}"
@@ -50,7 +51,8 @@ class Database:
         self.writable = writable
         is_file = url.get_backend_name() == "sqlite"
         self.path = Path(os.path.expanduser(url.database or "")).absolute() if is_file else None
-        self.name = str(self.path) if self.path else url.difference_update_query(["password"]).render_as_string()
+        secrets = [name for name in url.query if "password" in name or "secret" in name]
+        self.name = str(self.path) if self.path else url.difference_update_query(secrets).render_as_string()
         self._timeout_s = timeout_s
         self._engine = self._sqlite_engine(self.path) if self.path else self._postgresql_engine(url)
 
@@ -67,7 +69,8 @@ class Database:
                 connection.exec_driver_sql(
                     f"SET TRANSACTION ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}"
                 )
-                connection.exec_driver_sql(f"SET LOCAL statement_timeout = {round(self._timeout_s * 1000)}")
+                connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(self._timeout_s * 1000)}")
+                connection.exec_driver_sql(f"SET LOCAL statement_timeout = {_STATEMENT_TIMEOUT_S * 1000}")
                 if write:
                     connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
             yield connection

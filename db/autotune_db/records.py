@@ -1,13 +1,17 @@
 """What the store holds. It treats kinds, problems and configs as opaque JSON objects."""
 
 import json
+import math
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias, TypeVar
 
 Json: TypeAlias = dict[str, Any]
+_Item = TypeVar("_Item")
 
 OK = "ok"
+_CLOCK_SKEW = timedelta(days=1)
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
@@ -75,7 +79,11 @@ class Measurement:
 
 @dataclass(frozen=True, kw_only=True)
 class Winner(Measurement):
-    """The config to use: one for each problem, device and Triton version. It has a latency exactly when on a card."""
+    """The config that a sweep chose. It has a latency exactly when on a card.
+
+    A sweep leaves one for each problem, device and Triton version. A merge may bring rivals, and keeps them all: only
+    the machine that looks a problem up can tell which of them are legal and fresh there.
+    """
 
     default_latency_us: float | None = None
     trials: int = 0
@@ -83,7 +91,7 @@ class Winner(Measurement):
 
     @classmethod
     def of(cls, best: Measurement, *, default_latency_us: float | None = None, trials: int = 0) -> "Winner":
-        """Dated now, since of two winners that meet in a merge the later one stays."""
+        """Dated now."""
         decision = {"default_latency_us": default_latency_us, "trials": trials, "date": datetime.now(UTC)}
         return cls(**{**vars(best), **decision})
 
@@ -91,3 +99,22 @@ class Winner(Measurement):
     def gain(self) -> float | None:
         """How many times faster than the default."""
         return self.default_latency_us / self.latency_us if self.default_latency_us and self.latency_us else None
+
+
+def recency(record: Measurement) -> tuple[bool, float]:
+    """A sort key, the latest first. A date in the future comes from a wrong clock, and goes last."""
+    return record.date > datetime.now(UTC) + _CLOCK_SKEW, -record.date.timestamp()
+
+
+def precedence(winner: Winner) -> tuple[float, bool, float]:
+    """A sort key among the winners of one problem and device: the fastest first, and then the latest."""
+    return (winner.latency_us or winner.estimate or math.inf, *recency(winner))
+
+
+def best_first(items: Iterable[_Item], winner_of: Callable[[_Item], Winner]) -> list[_Item]:
+    """Brings the winners of each problem and device together where the first stood, in order of precedence."""
+    rivals: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        winner = winner_of(item)
+        rivals.setdefault((winner.op, canonical(winner.problem), winner.device), []).append(item)
+    return [item for own in rivals.values() for item in sorted(own, key=lambda item: precedence(winner_of(item)))]

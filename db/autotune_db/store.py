@@ -1,36 +1,34 @@
 """Every measurement and every winner. Each method is one transaction."""
 
+import json
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict, Unpack
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, TypeAlias, TypedDict, Unpack
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Table,
-    Text,
-    bindparam,
-    delete,
-    exists,
-    func,
-    insert,
-    literal_column,
-    select,
-)
+from sqlalchemy import ColumnElement, Connection, Select, Table, Text, exists, func, literal_column, or_, select, tuple_
 
 from autotune_db import codec, schema
 from autotune_db.codec import Record
+from autotune_db.contents import TABLES, Contents, row_of
 from autotune_db.database import LOCK_TIMEOUT_S, Database, default_location
-from autotune_db.errors import StoreError
-from autotune_db.records import Device, Json, Measurement, Toolchain, Winner, canonical
+from autotune_db.merging import Row, delete_rows, insert_rows, merge_rows
+from autotune_db.records import Device, Json, Measurement, Toolchain, Winner, best_first, canonical, recency
 from autotune_db.snapshot import BETWEEN_COLUMNS, BETWEEN_ROWS, FIRST_COLUMN, Snapshot
+from autotune_db.spool import Spool
 
-_TABLES: dict[type[Measurement], Table] = {Measurement: schema.measurements, Winner: schema.winners}
-_BATCH_ROWS = 500
-_Row = tuple[str, ...]
+AnyOf: TypeAlias = Mapping[str, Sequence[Any]]
+"""A stored problem matches if one of these fields has one of its values. None stands for a field that is left out."""
+
+_FETCHED_ROWS = 1000
+_FIRST_BATCH_ROWS = 128
+_BATCH_GROWTH = 16
+# What a new record shares with those that it replaces.
+_REPLACED_WIDTH = {Measurement: len(schema.KEY), Winner: schema.KEY.index("triton") + 1}
 
 
 class Filter(TypedDict, total=False):
@@ -41,12 +39,6 @@ class Filter(TypedDict, total=False):
     problem: Json | None
     device: Device | None
     arch: str | None
-
-
-class Contents(NamedTuple):
-    records: list[Measurement]
-    unreadable: int
-    """Rows that this release cannot use, which stay where they are."""
 
 
 @dataclass(frozen=True)
@@ -96,23 +88,65 @@ class Store:
         self.exists = writable or self._database.has_schema()
 
     def add(self, records: Iterable[Measurement]) -> None:
-        """Stores measurements and winners, each in place of any earlier one with its key."""
-        self._write(records, keep_later=False)
+        """Stores a sweep's results. A winner replaces all those of its problem, device and Triton version."""
+        rows: dict[type[Measurement], dict[Row, Row]] = {record_type: {} for record_type in TABLES}
+        for record in records:
+            row = row_of(record)
+            rows[type(record)][row[: _REPLACED_WIDTH[type(record)]]] = row
+        with self._database.transaction(write=True) as connection:
+            for record_type, table in TABLES.items():
+                delete_rows(connection, table, rows[record_type])
+                insert_rows(connection, table, list(rows[record_type].values()))
 
     def set_winner(self, winner: Winner) -> None:
         self.add([winner])
 
     def merge(self, records: Iterable[Measurement]) -> Merged:
-        """Of two records with one key the later stays, so merges may be repeated, and come in any order."""
-        return self._write(records, keep_later=True)
+        """Keeps every config's records. Of two for one config, the faster winner or the later measurement stays."""
+        rows = Contents.of(records).spool.rows(sort=True)  # first, so that the lock is held briefly
+        with self._database.transaction(write=True) as connection:
+            counts = merge_rows(connection, rows)
+        return Merged(Changes(**counts[schema.winners]), Changes(**counts[schema.measurements]))
 
     def measurements(self, **where: Unpack[Filter]) -> list[Measurement]:
         """Under every toolchain, failures too, the latest first."""
         return self._read(Measurement, where)
 
     def winners(self, **where: Unpack[Filter]) -> list[Winner]:
-        """Under every toolchain, the latest first."""
-        return self._read(Winner, where)
+        """Under every toolchain. The problem tuned last comes first, and each problem's best winner before others."""
+        return best_first(self._read(Winner, where), lambda winner: winner)
+
+    def each_winner(self, having: Iterable[AnyOf] = (), **where: Unpack[Filter]) -> Iterator[Winner]:
+        """By architecture, kind, problem and device. Each batch is a transaction, so a slow caller holds no lock."""
+        table = schema.winners
+        order = [*table.primary_key.columns]
+        order.insert(FIRST_COLUMN, func.length(table.c.problem))  # 512 comes before 4096
+        op = where.pop("op", None)
+        query = select(table).where(*_conditions(table, where), *map(_has_any, having)).order_by(*order)
+        if op is not None:  # given `=`, SQLite sorts a whole architecture before the first row, and not one kind
+            query = query.where(table.c.op.between(op, op))
+        rest, size = query, _FIRST_BATCH_ROWS
+        while self.exists:
+            with self._database.transaction() as connection:
+                batch = Spool(_streamed(connection, rest.limit(size)), len(schema.COLUMNS))
+            for row in batch.rows():
+                if winner := codec.from_row(Winner, row):
+                    yield winner
+            if batch.size < size:
+                return
+            last = (*row[:FIRST_COLUMN], len(row[FIRST_COLUMN]), *row[FIRST_COLUMN : len(schema.KEY)])
+            rest, size = query.where(tuple_(*order) > last), size * _BATCH_GROWTH
+
+    def devices(self, **where: Unpack[Filter]) -> list[Device]:
+        """Those that have a winner."""
+        if not self.exists:
+            return []
+        table, devices = schema.winners, []
+        with self._database.transaction() as connection:
+            for key in connection.scalars(select(table.c.device).where(*_conditions(table, where)).distinct()):
+                with suppress(ValueError):  # rows that this release cannot use
+                    devices.append(codec.device_from_key(key))
+        return devices
 
     def without_winner(self, **where: Unpack[Filter]) -> list[Measurement]:
         """What was tried for the problems that have no winner on their device, the latest first."""
@@ -143,21 +177,17 @@ class Store:
     def contents(self, *, winners_only: bool = False, **where: Unpack[Filter]) -> Contents:
         """Winners and measurements as they stood at one moment."""
         if not self.exists:
-            return Contents([], 0)
-        wanted = {
-            record_type: table for record_type, table in _TABLES.items() if record_type is Winner or not winners_only
-        }
+            return Contents(())
+        tables = [schema.winners] if winners_only else TABLES.values()
+        queries = {table.name: select(table).where(*_conditions(table, where)) for table in tables}
         with self._database.transaction() as connection:
             self._database.require_intact(connection)
-            rows = {record_type: _select(connection, table, where) for record_type, table in wanted.items()}
-        decoded = [codec.from_row(record_type, row) for record_type in wanted for row in rows[record_type]]
-        records = list(filter(None, decoded))
-        return Contents(records, len(decoded) - len(records))
+            return Contents((name, *row) for name, query in queries.items() for row in _streamed(connection, query))
 
     def holdings(self) -> list[Holding]:
         if not self.exists:
             return []
-        counts: dict[_Row, list[int]] = {}
+        counts: dict[Row, list[int]] = {}
         with self._database.transaction() as connection:
             self._database.require_intact(connection)
             for position, table in enumerate((schema.winners, schema.measurements)):
@@ -172,11 +202,10 @@ class Store:
 
     def remove(self, records: Iterable[Measurement]) -> None:
         """Deletes these records, except any that has been replaced since it was read."""
+        rows = Contents.of(records).spool.rows(sort=True)
         with self._database.transaction(write=True) as connection:
-            for table, rows in _batches(records):
-                names = (*table.primary_key.columns.keys(), "date")
-                statement = delete(table).where(*(table.c[name] == bindparam(name) for name in names))
-                connection.execute(statement, [_named(row) for row in rows])
+            for name, own in groupby(rows, key=itemgetter(0)):
+                delete_rows(connection, schema.metadata.tables[name], (row[1:-1] for row in own))  # all but evidence
 
     def compact(self) -> None:
         self._database.compact()
@@ -184,22 +213,16 @@ class Store:
     def _read(self, record_type: type[Record], where: Filter, *also: ColumnElement[bool]) -> list[Record]:
         if not self.exists:
             return []
+        table = TABLES[record_type]
         with self._database.transaction() as connection:
-            rows = _select(connection, _TABLES[record_type], where, *also)
+            rows = connection.execute(select(table).where(*_conditions(table, where), *also)).all()
         records = (codec.from_row(record_type, row) for row in rows)
-        return sorted(filter(None, records), key=lambda record: record.date, reverse=True)
-
-    def _write(self, records: Iterable[Measurement], *, keep_later: bool) -> Merged:
-        batches = list(_batches(records))  # encoded first, so that the lock is held briefly
-        counts = {table: Counter[str]() for table in _TABLES.values()}
-        with self._database.transaction(write=True) as connection:
-            for table, rows in batches:
-                counts[table] += _upsert(connection, table, rows, keep_later)
-        return Merged(Changes(**counts[schema.winners]), Changes(**counts[schema.measurements]))
+        return sorted(filter(None, records), key=recency)
 
 
-def _select(connection: Connection, table: Table, where: Filter, *also: ColumnElement[bool]) -> Sequence[Sequence[str]]:
-    return connection.execute(select(table).where(*_conditions(table, where), *also)).all()
+def _streamed(connection: Connection, query: Select[Any]) -> Iterator[Row]:
+    with connection.execute(query.execution_options(yield_per=_FETCHED_ROWS)) as result:
+        yield from map(tuple, result)
 
 
 def _conditions(table: Table, where: Filter) -> Iterator[ColumnElement[bool]]:
@@ -215,44 +238,14 @@ def _conditions(table: Table, where: Filter) -> Iterator[ColumnElement[bool]]:
     return (table.c[name] == value for name, value in values if value is not None)
 
 
-def _batches(records: Iterable[Measurement]) -> Iterator[tuple[Table, list[_Row]]]:
-    """Each is of one table and one kind, so that a single indexed query finds the rows that it may replace."""
-    groups: dict[tuple[Table, _Row], list[_Row]] = {}
-    for record in records:
-        try:
-            row = codec.to_row(record)
-        except ValueError as error:
-            raise StoreError(f"a record of op {record.op!r} cannot be stored: {error}") from error
-        groups.setdefault((_TABLES[type(record)], row[:3]), []).append(row)
-    for (table, _), rows in groups.items():
-        rows.sort(key=lambda row: row[3])
-        for start in range(0, len(rows), _BATCH_ROWS):
-            yield table, rows[start : start + _BATCH_ROWS]
-
-
-def _upsert(connection: Connection, table: Table, rows: list[_Row], keep_later: bool) -> Counter[str]:
-    key_names = table.primary_key.columns.keys()
-    width = len(key_names)
-    same_kind = (table.c[name] == value for name, value in zip(("arch", "op", "kind"), rows[0], strict=False))
-    query = select(table).where(*same_kind, table.c.problem.in_({row[3] for row in rows}))
-    stored = {row[:width]: row for row in map(tuple, connection.execute(query))}
-    changed: dict[_Row, _Row] = {}
-    for row in rows:
-        old = changed.get(row[:width]) or stored.get(row[:width])
-        if old is None or (_recency(row) > _recency(old) if keep_later else row != old):
-            changed[row[:width]] = row
-    replaced = [_named(row) for key, row in changed.items() if key in stored]
-    if replaced:
-        connection.execute(delete(table).where(*(table.c[name] == bindparam(name) for name in key_names)), replaced)
-    if changed:
-        connection.execute(insert(table), [_named(row) for row in changed.values()])
-    return Counter(added=len(changed) - len(replaced), replaced=len(replaced), unchanged=len(rows) - len(changed))
-
-
-def _recency(row: _Row) -> tuple[str, _Row]:
-    """The date, and the content to break a tie alike everywhere."""
-    return row[schema.COLUMNS.index("date")], row
-
-
-def _named(row: _Row) -> dict[str, str]:
-    return dict(zip(schema.COLUMNS, row, strict=True))
+def _has_any(fields: AnyOf) -> ColumnElement[bool]:
+    """Searches the problem's text, which both databases do alike, and which a damaged row cannot make fail."""
+    problem = schema.winners.c.problem
+    tests = []
+    for name, values in fields.items():
+        label = f"{json.dumps(name)}:"
+        spellings = sorted({re.escape(json.dumps(value, separators=(",", ":"))) for value in values})
+        tests.append(problem.regexp_match(f"{re.escape(label)}({'|'.join(spellings)})[,}}]"))
+        if None in values:
+            tests.insert(0, ~problem.contains(label, autoescape=True))
+    return or_(*tests)

@@ -125,11 +125,12 @@ def test_an_empty_database(report, isolated_database):
 
 def test_bad_input_leaves_the_old_page_and_the_database(cli, tmp_path, isolated_database):
     Store(writable=True).add([attention_winner()])
-    (page := tmp_path / "report.html").write_text("old")
+    cli("report", "-o", page := tmp_path / "report.html")
+    old = page.read_text()
     bench = bench_file(tmp_path / "bench.json", latency_us=-1)
 
     assert "latency_us" in cli("report", "-o", page, "--bench", bench, status=2)
     assert "bench --json" in cli("report", "-o", page, "--bench", page, status=2)
     assert "database" in cli("report", "-o", isolated_database, status=2)
     assert "no folder" in cli("report", "-o", tmp_path / "missing" / "report.html", status=2)
-    assert (page.read_text(), len(Store().winners())) == ("old", 1)
+    assert (page.read_text(), len(Store().winners())) == (old, 1)

@@ -19,7 +19,7 @@ import autotune
 from autotune import lookup
 from autotune.devices import select_gpu
 from autotune.service import client
-from autotune_db import Store, StoreError, jsonl
+from autotune_db import Measurement, Store, StoreError, jsonl
 from tests.store.conftest import engine_for, execute
 from tests.store.factories import DECODE, H100, H100_PCIE, SM86, attention_winner, day, measurement, winner
 
@@ -64,7 +64,7 @@ def test_a_sweep_that_is_pushed_and_pulled_gives_the_same_config(cli, tmp_path, 
     arch = next(arch for arch in ("sm86", "sm89") if not select_gpu(arch).is_local)
     cli("sweep", "--gpu", arch, "--phase", "decode", "--head-dim", 32, "--seqlen", 256, "--trials", 2)
     problem = {"gpu": arch, "phase": "decode", "head_dim": 32, "seqlen": 256}
-    swept, before = Store().contents().records, autotune.best_config(**problem)
+    swept, before = list(Store().contents()), autotune.best_config(**problem)
 
     with serving(tmp_path / "server.db") as (url, _):
         assert "winners: 1 added" in cli("db", "export", url)
@@ -76,7 +76,7 @@ def test_a_sweep_that_is_pushed_and_pulled_gives_the_same_config(cli, tmp_path, 
     lookup.reload()
     assert (before.source, before.config) == ("compiled", served["config"])
     assert autotune.best_config(**problem) == before
-    assert Store().contents().records == swept
+    assert list(Store().contents()) == swept
 
 
 def test_32_clients_lose_no_write(location):
@@ -125,7 +125,7 @@ def test_a_server_killed_in_mid_push_keeps_none_of_it(location):
         with pytest.raises(StoreError, match="does not answer"):
             pushing.result()
 
-    assert Store(location).contents().records == [winner(0)]
+    assert list(Store(location).contents()) == [winner(0)]
     assert Store(location, writable=True).merge(push).winners.added == 299
 
 
@@ -155,7 +155,7 @@ def test_winners_are_filtered_and_paged(server):
 
 def test_a_pull_of_one_architectures_winners(server):
     assert {record.device for record in client.pull(server, arch="sm90", winners_only=True)} == {H100, H100_PCIE}
-    assert len(client.pull(server, arch="sm90", winners_only=False)) == 3
+    assert len(list(client.pull(server, arch="sm90", winners_only=False))) == 3
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,7 @@ def test_a_bad_push_is_refused(server):
 
     assert status(good, {}) == status(good, {"Authorization": "Bearer é".encode()}) == 401
     assert status(good[:-5]) == status(good.replace(b'"version":1', b'"version":2')) == 400
+    assert status(good.replace(b'"size":1', b'"size":' + b"[" * 100_000 + b"]" * 100_000)) == 400
     padded = good + b"\n" * 2**20
     assert status(padded) == status(iter([padded])) == 413  # with its length declared, and without
 
@@ -224,9 +225,41 @@ def test_without_a_token_the_server_only_reads(tmp_path):
             client.push(url, [winner()])
         assert not path.exists()
         Store(path, writable=True).add([winner()])
-        assert client.pull(url, arch=None, winners_only=False) == [winner()]
+        assert list(client.pull(url, arch=None, winners_only=False)) == [winner()]
         path.write_text("damaged")
-        assert httpx.get(f"{url}/v1/winners").status_code == 503
+        refusal = httpx.get(f"{url}/v1/winners")
+        assert (refusal.status_code, str(path) in refusal.text) == (503, False)
+
+
+def test_messages_and_paths_are_shown_only_with_the_token(tmp_path):
+    secret, path = "/home/someone/kernel.py", tmp_path / "server.db"
+    failed = attention_winner(H100, nth=1, record_type=Measurement, status="crashed", message=secret, latency_us=None)
+    Store(path, writable=True).add(records := [failed, attention_winner(H100, message=secret)])
+    with serving(path) as (url, _):
+        for route in ("/", "/v1/winners", "/v1/results", f"/v1/best?gpu=sm90&{httpx.QueryParams(DECODE)}"):
+            callers = ({}, {"Authorization": "Bearer wrong"}, AUTHORIZED)
+            answers = [httpx.get(url + route, headers=headers, timeout=120) for headers in callers]
+            assert [(each.status_code, secret in each.text) for each in answers] == [(200, False)] * 2 + [(200, True)]
+        httpx.post(f"{url}/v1/results", content=httpx.get(f"{url}/v1/results").content, headers=AUTHORIZED)
+        assert list(client.pull(url, arch=None, winners_only=False)) == records
+        path.write_text("damaged")
+        assert [str(path) in httpx.get(url, headers=headers).text for headers in callers] == [False, False, True]
+
+
+@pytest.mark.parametrize("route", ["/", "/v1/winners", "/v1/results", "/openapi.json"])
+def test_on_loopback_only_its_own_names_are_answered(server, route):
+    def status(host):
+        return httpx.get(server + route, headers={"Host": host}, timeout=120).status_code
+
+    assert status("other.example") == status("localhost.other.example:8642") == 400
+    assert status("localhost:9000") == status("[::1]:8642") == 200
+
+
+def test_a_proxys_name_can_be_allowed(cli, tmp_path):
+    assert "no scheme or port" in cli("serve", "--allow-host", "https://tune.example", status=2)
+    with serving(tmp_path / "server.db", "--allow-host", "Tune.example") as (url, _):
+        answers = [httpx.get(f"{url}/v1/winners", headers={"Host": host}) for host in ("tune.example", "other.example")]
+    assert [answer.status_code for answer in answers] == [200, 400]
 
 
 def test_another_address_needs_a_token(cli, monkeypatch):

@@ -23,7 +23,7 @@ def write(start, location, number):
 def read(start, location, _):
     start.wait()
     for _ in range(BATCHES):
-        records = [record for record in Store(location).contents().records if record.problem["size"] >= 0]
+        records = [record for record in Store(location).contents() if record.problem["size"] >= 0]
         assert len(records) == 3 * len({record.problem["size"] for record in records}), "saw part of a batch"
 
 

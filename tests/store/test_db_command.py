@@ -5,16 +5,18 @@ import pytest
 import autotune
 from autotune.cli import main
 from autotune.lookup import triton_version
-from autotune_db import Store, Toolchain
+from autotune.ops import load_op
+from autotune_db import Measurement, Store, Toolchain
 from autotune_db.files import read_export, write_export
 from tests.store.conftest import execute
 from tests.store.factories import DECODE, RTX_3060, SM86, attention_winner, day, measurement, winner
 
+TOY_OP = "tests.tuning.toy_op:SOUND"
 RECORDS = [winner(), winner(device=SM86), winner(2, device=RTX_3060), measurement(), measurement(tile=32, message="é")]
 
 
 def held(location=None):
-    return sorted(Store(location).contents().records, key=repr)
+    return sorted(Store(location).contents(), key=repr)
 
 
 @pytest.mark.parametrize("name", ["results.jsonl", "results.db"])
@@ -43,9 +45,9 @@ def test_an_export_depends_on_content_alone_and_one_change_is_one_line(cli, stor
 def test_a_frozen_export_is_read_only_and_can_be_made_again(cli, tmp_path):
     Store(writable=True).add(RECORDS)
     cli("db", "export", tmp_path / "frozen.db")
-    cli("db", "export", tmp_path / "frozen.db", "--winners-only", "--gpu", "sm90")
+    cli("db", "export", tmp_path / "frozen.db", "--winners-only")
     assert (tmp_path / "frozen.db").stat().st_mode & 0o777 == 0o444
-    assert held(tmp_path / "frozen.db") == [winner()]
+    assert held(tmp_path / "frozen.db") == sorted(RECORDS[:3], key=repr)
 
 
 def test_not_even_root_writes_to_a_frozen_export(cli, tmp_path):
@@ -80,7 +82,7 @@ def test_a_mistyped_database_or_gpu_does_not_empty_an_export(cli, tmp_path):
     write_export(export := tmp_path / "results.jsonl", RECORDS)
     assert "nothing is stored" in cli("db", "export", export, "--db", tmp_path / "typo", status=2)
     assert "would be emptied" in cli("db", "export", export, "--gpu", "sm68", status=2)
-    assert len(read_export(export)) == len(RECORDS)
+    assert len(list(read_export(export))) == len(RECORDS)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +127,10 @@ def test_a_database_url_in_place_of_a_file_keeps_its_password(cli, command):
         (lambda text: text.replace("2025-01-01", "yesterday"), "date"),
         (lambda text: text.replace(":132", ":0"), "sizes"),
         (lambda text: text.replace('"winner"', '"loser"'), "record must be"),
+        (lambda text: text.replace('"size":1', '"size":' + "[" * 31 + "]" * 31), "limit of 32 levels"),
+        (lambda text: text.replace('"size":1', '"size":' + "[" * 100_000 + "]" * 100_000), "limit of 32 levels"),
+        (lambda text: text.replace("\\u00e9", "e" * 2**22), "limit of 4 MiB"),
+        (lambda text: text.replace("bf16", "f" * 2600), "limit of 2,600 bytes"),
         (lambda text: text.replace('{"end', '<<<<<<< HEAD\n{"end'), "line 7"),
     ],
 )
@@ -213,11 +219,33 @@ def test_prune_drops_only_what_is_over(cli, store, location):
         attention_winner(toolchain=Toolchain("3.0.0", kept[0].toolchain.source)),
         attention_winner(problem={"seqlen": 512}, toolchain=Toolchain(triton_version(), "edited since")),
     ]
-    store.add([*kept, *old_winners, measurement(toolchain=Toolchain("3.0.0", "abc"))])
+    store.add([*kept, *old_winners, attention_winner(record_type=Measurement, toolchain=old_winners[0].toolchain)])
 
-    assert "Would drop 2 winners and 1 measurement\n" in cli("db", "prune", "--dry-run", "--db", location)
+    assert "Would drop 2 winners and 1 measurement\n" in cli(
+        "db", "prune", "--dry-run", "--drop-winners", "--db", location
+    )
     assert len(held(location)) == 6
     cli("db", "prune", "--keep-winners", "--db", location)
     assert held(location) == sorted(kept + old_winners, key=repr)
-    cli("db", "prune", "--db", location)
+    assert "Dropped 2 winners and 0 measurements" in cli("db", "prune", "--drop-winners", "--db", location)
     assert held(location) == sorted(kept, key=repr)
+
+
+@pytest.mark.parametrize("flags", [(), ("--drop-winners",)])
+def test_prune_touches_only_its_op(cli, flags):
+    old = Toolchain("3.0.0", "abc")
+    others = [
+        attention_winner(toolchain=old),
+        winner(op="other", toolchain=old),
+        measurement(op="other", toolchain=old),
+    ]
+    Store(writable=True).add([*others, measurement(op=load_op(TOY_OP).name, toolchain=old)])
+    cli("db", "prune", "--op", TOY_OP, *flags)
+    assert held() == sorted(others, key=repr)
+
+
+def test_prune_keeps_the_stale_winners_that_lookups_serve(cli):
+    stale = attention_winner(toolchain=Toolchain("3.0.0", "abc"))
+    Store(writable=True).add([stale, attention_winner(nth=1, record_type=Measurement, toolchain=stale.toolchain)])
+    assert "Dropped 0 winners and 1 measurement" in cli("db", "prune")
+    assert autotune.best_config(gpu="sm86", **DECODE).config == stale.config

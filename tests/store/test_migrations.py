@@ -1,20 +1,25 @@
 """`frozen/` holds a database of each revision and an export of each format. Never edit them: add new ones."""
 
 import ast
+import json
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import inspect
 
 from autotune_db import Store, Toolchain, jsonl, migrations, schema
-from tests.store.conftest import engine_for
+from autotune_sweeps import load_workload
+from tests.store.conftest import engine_for, execute
 from tests.store.factories import SM86, measurement, winner
 
 FROZEN = Path(__file__).parent / "frozen"
+FIRST_RELEASE = FROZEN / "0.1.0"  # written by its commands, at commit 8650b96
 RECORDS = [
     winner(
         spread=0.02, error=0.001, shared_memory=4096, registers=64, spill_bytes=0, default_latency_us=12.5, trials=2
@@ -50,8 +55,49 @@ def test_a_database_of_each_revision_opens(tmp_path, revision, writable):
         connection.executescript((FROZEN / f"{revision}.sql").read_text())
     store = Store(tmp_path / "old.db", writable=writable)
 
-    assert sorted(store.contents().records, key=repr) == sorted(RECORDS, key=repr)
+    assert sorted(store.contents(), key=repr) == sorted(RECORDS, key=repr)
     assert store.winners(kind=RECORDS[0].kind, problem=RECORDS[0].problem, device=RECORDS[0].device) == RECORDS[:1]
+
+
+def test_the_first_schema_is_upgraded_with_its_rows_on_either_database(location, monkeypatch):
+    upgrade = command.upgrade
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "upgrade", lambda config, _: upgrade(config, "0001"))
+        Store(location, writable=True).add(RECORDS)
+    assert execute(location, f"SELECT * FROM {schema.VERSION_TABLE}") == [("0001",)]
+
+    Store(location, writable=True).merge([rival := winner(tile=32)])
+    assert sorted(Store(location).contents(), key=repr) == sorted([*RECORDS, rival], key=repr)
+
+
+@pytest.mark.parametrize("name", ["working.db", "frozen.db", "export.jsonl"])
+def test_what_the_first_release_wrote_is_imported_whole(cli, name):
+    cli("db", "import", FIRST_RELEASE / name)
+    lines = (FIRST_RELEASE / "export.jsonl").read_text().splitlines()
+    expected = [line for line in lines if name != "frozen.db" or '"record":"measurement"' not in line]
+    assert cli("db", "export", "-").splitlines() == expected
+
+
+def test_the_first_releases_frozen_file_serves_as_it_is(cli, tmp_path):
+    path = Path(shutil.copy(FIRST_RELEASE / "frozen.db", tmp_path))
+    path.chmod(0o444)
+    flags = ("--gpu", "sm86", "--phase", "decode", "--head-dim", 32, "--seqlen", 256)
+    assert [row["config"]["block_n"] for row in json.loads(cli("query", *flags, "--json", "--db", path))] == [64]
+    assert len(json.loads(cli("query", "--json", "--db", path))) == 4
+    assert path.read_bytes() == (FIRST_RELEASE / "frozen.db").read_bytes()
+
+
+def test_the_first_releases_database_is_upgraded_whole_by_a_write(cli, isolated_database):
+    shutil.copy(FIRST_RELEASE / "working.db", isolated_database)
+    assert "winners: 0 added, 0 replaced, 4 unchanged" in cli("db", "import", FIRST_RELEASE / "export.jsonl")
+    assert execute(str(isolated_database), f"SELECT * FROM {schema.VERSION_TABLE}") == [(schema.REVISION,)]
+    assert cli("db", "export", "-") == (FIRST_RELEASE / "export.jsonl").read_text()
+
+
+def test_the_first_releases_recording_is_a_workload():
+    workload = load_workload([str(FIRST_RELEASE / "calls.jsonl")])
+    found = {(problem.phase, problem.heads, problem.head_dim, problem.seqlen) for problem in workload.problems}
+    assert found == {("prefill", 4, 64, 32), ("decode", 4, 64, 32)}
 
 
 def test_the_export_format_has_not_moved():

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +17,7 @@ import autotune
 from autotune_db import Store, StoreError, database
 from autotune_db.files import write_export
 from tests.store import crowd
-from tests.store.conftest import execute
+from tests.store.conftest import engine_for, execute
 from tests.store.factories import DECODE, DECODE_FLAGS, attention_winner, measurement, winner
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +56,19 @@ def test_a_lock_that_is_never_released_is_reported(isolated_database):
         holder.execute("BEGIN EXCLUSIVE")
         with pytest.raises(StoreError, match="locked by another process"):
             Store(timeout_s=0.05)
+
+
+def test_a_lookup_waits_for_a_lock_no_longer_than_for_a_dead_server(store, location, monkeypatch):
+    store.add([attention_winner()])
+    monkeypatch.setenv("AUTOTUNE_DB", location)
+    with engine_for(location).connect() as holder:
+        holder.exec_driver_sql("BEGIN; LOCK TABLE autotune_winners" if "://" in location else "BEGIN EXCLUSIVE")
+        started = time.monotonic()
+        with pytest.warns(RuntimeWarning, match="lock") as caught:
+            sources = {autotune.best_config(gpu=gpu, **DECODE).source for gpu in ("sm86", "sm90")}
+        waited_s = time.monotonic() - started
+    assert (sources, len(caught)) == ({"default"}, 1)
+    assert database.CONNECT_TIMEOUT_S <= waited_s < 2 * database.CONNECT_TIMEOUT_S
 
 
 def cut(keep):
@@ -133,7 +147,7 @@ def test_a_folder_is_no_database(tmp_path):
 def test_a_full_disk_changes_nothing(isolated_database, tmp_path, command):
     many = [measurement(size) for size in range(1000)]
     export = tmp_path / "results.jsonl"
-    write_export(export, many if command == "import" else [winner()])
+    write_export(export, many if command == "import" else [measurement()])
     Store(writable=True).add([winner()] if command == "import" else many)
     before = isolated_database.read_bytes(), export.read_bytes()
     script = """
@@ -183,7 +197,9 @@ def test_a_server_that_never_answers_costs_one_timeout_and_one_warning(monkeypat
     pytest.importorskip("psycopg")
     monkeypatch.setattr(database, "CONNECT_TIMEOUT_S", 2)  # the least that the driver allows
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("AUTOTUNE_DB", f"postgresql://me:secret@127.0.0.1:{silent.getsockname()[1]}/results")
+        monkeypatch.setenv(
+            "AUTOTUNE_DB", f"postgresql://me:secret@127.0.0.1:{silent.getsockname()[1]}/results?sslpassword=secret"
+        )
         with pytest.warns(RuntimeWarning, match="timeout") as caught:
             sources = {autotune.best_config(gpu=gpu, **DECODE).source for gpu in ("sm86", "sm86", "sm90")}
         silent.setblocking(False)

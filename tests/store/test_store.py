@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import math
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -80,22 +81,48 @@ def test_a_bad_record_stops_its_whole_batch(store, record, cause):
     assert store.winners() == []
 
 
-def test_a_merge_keeps_the_later_record_and_says_what_changed(store):
-    store.add([winner(1, date=day(1)), winner(2, date=day(1)), measurement()])
-    incoming = [winner(1, 32, date=day(0)), winner(2, 32, date=day(2)), winner(3), measurement()]
+def test_a_merge_keeps_the_better_record_of_each_config_and_says_what_changed(store):
+    store.add([winner(1), winner(2, date=day(1)), measurement(1, date=day(1)), measurement(2, date=day(1))])
+    faster, later = winner(2, latency_us=9.0), measurement(2, latency_us=11.0, date=day(2))
+    incoming = [winner(1, latency_us=11.0, date=day(2)), faster, winner(3), measurement(1), later]
 
-    assert store.merge(incoming) == Merged(Changes(added=1, replaced=1, unchanged=1), Changes(unchanged=1))
-    assert store.merge(incoming) == Merged(Changes(unchanged=3), Changes(unchanged=1))
-    assert {w.problem["size"]: w.config["tile"] for w in store.winners()} == {1: 16, 2: 32, 3: 16}
+    assert store.merge(incoming) == Merged(Changes(added=1, replaced=1, unchanged=1), Changes(replaced=1, unchanged=1))
+    assert store.merge(incoming) == Merged(Changes(unchanged=3), Changes(unchanged=2))
+    assert list(store.contents()) == [measurement(1, date=day(1)), later, winner(1), faster, winner(3)]
 
 
 def test_merges_end_alike_in_any_order(store):
-    orders = list(itertools.permutations([(16, 0), (32, 1), (64, 1)]))
-    for size, order in enumerate(orders):
-        for tile, number in order:
-            store.merge([winner(size, tile, date=day(number))])
-        store.merge([winner(100 + size, tile, date=day(number)) for tile, number in order])
-    assert [w.config["tile"] for w in store.winners()] == [64] * 2 * len(orders)
+    best = {"tile": 32, "latency_us": 9.0, "message": "the card was hot"}
+    rivals = [{"tile": 16, "date": day(2)}, {"tile": 32, "date": day(1)}, best | {"message": ""}, best]
+    for size, order in enumerate(itertools.permutations(rivals)):
+        for fields in order:
+            store.merge([winner(size, **fields)])
+        store.merge([winner(100 + size, **fields) for fields in order])
+        for each in (size, 100 + size):
+            assert store.winners(problem=winner(each).problem) == [winner(each, **best), winner(each, **rivals[0])]
+
+
+def test_a_record_from_the_future_gives_way_to_any_other(store):
+    ahead = datetime.now(UTC) + timedelta(days=3650)
+    wrong, right = [winner(date=ahead), measurement(date=ahead)], [measurement(), winner()]
+    for records in (wrong, right, wrong):
+        store.merge(records)
+    assert list(store.contents()) == right
+
+
+def test_a_sweeps_winner_replaces_all_its_rivals(store):
+    store.merge([winner(tile=16), winner(tile=32, toolchain=Toolchain("3.6.0", "edited")), winner(2)])
+    store.set_winner(retuned := winner(tile=64, latency_us=99.0, date=day(1)))
+    assert store.winners() == [retuned, winner(2)]
+
+
+def test_each_winner_comes_once_across_batches_and_no_lock_is_held_between(store, location):
+    records = [winner(size, tile) for size in range(800) for tile in (16, 32, 64)]
+    store.merge(records)
+    listing = store.each_winner()
+    first = next(listing)
+    Store(location, writable=True, timeout_s=0.1).add([measurement()])
+    assert [first, *listing] == records
 
 
 def test_more_records_than_one_statement_takes(store):
@@ -124,10 +151,10 @@ def test_untimed_runners_up_go_by_their_estimate(store):
 
 def test_remove_spares_what_was_replaced_meanwhile(store):
     store.add([winner(1), winner(2), measurement()])
-    read = store.contents().records
+    read = list(store.contents())
     store.set_winner(retuned := winner(2, date=day(1)))
     store.remove(read)
-    assert store.contents().records == [retuned]
+    assert list(store.contents()) == [retuned]
 
 
 def test_without_winner(store):
@@ -151,7 +178,7 @@ def test_a_row_that_this_release_cannot_use_is_skipped_and_kept(store, location)
     store.add([winner(4)])
 
     assert sorted(w.problem["size"] for w in store.winners()) == [1, 3, 4]
-    assert store.contents().unreadable == 1
+    assert (store.contents().size, len(list(store.contents()))) == (4, 3)
     snapshot, kind = store.snapshot(), winner().kind
     searched = [list(snapshot.winners("toy", kind, winner(size).problem, H100.__eq__)) for size in range(1, 6)]
     assert len(list(snapshot.problems("toy", kind))) == 4
