@@ -15,7 +15,7 @@ from autotune_sweeps import limits
 from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.models import Layer, Usage, context_for, reading_of_model, sliding
 
-_NEEDS_EXTRA = "reading a Hugging Face model needs transformers 5: install autotune with its `hf` extra"
+_NEEDS_EXTRA = "reading a Hugging Face model needs transformers: install autotune with its `hf` extra"
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_decoder_attention_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num")
 _HEAD_DIM = ("attention_head_dim", "head_dim", "kv_channels", "d_kv", "d_head", "dim_head", "attention_head_size")
