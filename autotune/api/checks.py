@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from autotune.api.arguments import Cache
-from autotune_kernels.attention.problem import MIN_PAGE_SIZE
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.quant.formats import kv_format_named
 
@@ -58,11 +57,6 @@ def block_table(table: Tensor, batch: int) -> None:
     dtype("block_table", table, [torch.int32])
     rank("block_table", table, "batch, pages of a sequence")
     shape("block_table", table, [batch, table.shape[1]])
-
-
-def page_size(size: int) -> None:
-    if size < MIN_PAGE_SIZE or size.bit_count() != 1:
-        raise InvalidInputError(f"page_size must be a power of two from {MIN_PAGE_SIZE}, not {size}")
 
 
 def writable(name: str, tensor: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,24 +10,24 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from autotune import recording
 from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
 from autotune.api.derivatives import refuse_derivatives
-from autotune.dispatch import Prepared, call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
+from autotune.api.warm import Results, WarmCall, count_call
+from autotune.dispatch import call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
 from autotune.dispatch.preparing import HAS_TRITON, Views, has_no_memory
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.reference import attention_reference
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.kv_cache.append_reference import append_reference
-from autotune_kernels.runtime import torch_internals
 
 if HAS_TRITON:
     from autotune_kernels.kv_cache.append import plan_append
 
 Tensors = Sequence[Tensor | None]
-Results = dict[str, Tensor]
+Layouts = list[Any]
+"""For each tensor None, or a tuple that starts with its shape and its strides."""
+FreeSizes = Callable[[Layouts, tuple[Any, ...]], tuple[Hashable, Sequence[int]]]
 
 _LIBRARY = torch.library.Library("autotune", "DEF")
 _TENSOR_TYPES: dict[Any, str] = {Tensor: "Tensor{}", Tensor | None: "Tensor{}?"}
@@ -45,13 +45,22 @@ class Function:
     """A public function's Arguments class, its op, and the way from one to a launch."""
 
     def __init__(
-        self, name: str, arguments: type[Arguments], writes: Sequence[str], traced_after: "Function | None" = None
+        self,
+        name: str,
+        arguments: type[Arguments],
+        writes: Sequence[str],
+        traced_after: "Function | None" = None,
+        free_sizes: FreeSizes | None = None,
     ) -> None:
         """Under torch.compile, `traced_after` first runs on the same arguments.
 
         No op may be said to write both K and V: where they are views of one pool, torch 2.11's Inductor loses a write.
         So one op appends V, and the next, which is said to write K alone, stores the same bytes in V again.
+
+        `free_sizes` lets one warm call serve many sizes. It takes those out of the layouts, and returns what stands
+        for the settings, and the sizes.
         """
+        self._free_sizes = free_sizes
         self._arguments, self._traced_after = arguments, traced_after
         self._written: set[str] = {*writes, *(traced_after._written if traced_after else ())}
         types = {field.name: field.type for field in dataclasses.fields(arguments) if field.init}
@@ -76,30 +85,33 @@ class Function:
             return self._trace(tensors, settings)
         if forward_ad._current_level >= 0:  # only then can a tensor have a tangent, which is slow to ask for
             self._check_tensors(dict(zip(self._tensor_names, tensors, strict=True)))
-        # The signature holds all that checking, planning and Triton's specialization depend on.
-        parts: list[object] = [self, settings, is_grad_enabled()]
         addresses = []
+        layouts: Layouts = []
         try:
             for tensor in tensors:
                 if tensor is None:
-                    parts.append(None)
+                    layouts.append(None)
                     continue
                 addresses.append(address := tensor.data_ptr())
-                parts += (
-                    type(tensor),
-                    tensor.shape,
-                    tensor.stride(),
-                    tensor.dtype,
-                    tensor.get_device(),
-                    tensor.requires_grad,
-                    tensor.is_neg(),
-                    address & 15 if address else None,  # lazy zeros have no address
+                layouts.append(
+                    (
+                        tensor.shape,
+                        tensor.stride(),
+                        type(tensor),
+                        tensor.dtype,
+                        tensor.get_device(),
+                        tensor.requires_grad,
+                        tensor.is_neg(),
+                        address & 15 if address else None,  # lazy zeros have no address
+                    )
                 )
-            signature: Hashable = tuple(parts)
-            warm: _WarmCall | None = warm_calls.entries.get(signature)
-        except (AttributeError, TypeError, RuntimeError):  # the checks will name the argument
+            fixed, sizes = self._free_sizes(layouts, settings) if self._free_sizes else (settings, None)
+            # The signature holds all that checking, planning and Triton's specialization depend on.
+            signature: Hashable = (self, fixed, is_grad_enabled(), *layouts)
+            warm: WarmCall | None = warm_calls.entries.get(signature)
+        except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):  # the checks will name the argument
             signature = warm = None
-        return self._run_cold(tensors, settings, signature, may_trace) if warm is None else warm.run(addresses)
+        return self._run_cold(tensors, settings, signature, may_trace) if warm is None else warm.run(addresses, sizes)
 
     def _trace(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
@@ -177,42 +189,7 @@ class Function:
         return device
 
 
-class _WarmCall:
-    """All that a signature's later calls need. It holds no tensor."""
-
-    __slots__ = ("_allocators", "_current_device", "_device", "_launch", "_problem", "_source")
-
-    def __init__(
-        self, prepared: Prepared, problem: AttentionProblem | None, results: Results, device: torch.device
-    ) -> None:
-        self._launch, self._source, self._problem = prepared.run, prepared.source, problem
-        self._current_device, self._device = torch_internals.current_device_getter(), device.index or 0
-        self._allocators = [
-            (name, torch_internals.allocator(like.shape, like.stride(), like.dtype, device))
-            for name, like in results.items()
-        ]
-
-    def run(self, addresses: list[int]) -> Results:
-        if self._current_device() != self._device:
-            with torch.cuda.device(self._device):
-                return self.run(addresses)
-        results = {}
-        for name, allocate in self._allocators:
-            results[name] = result = allocate()
-            addresses.append(result.data_ptr())
-        self._launch(addresses)
-        _count(self._source, self._problem)
-        return results
-
-
-def _count(source: str, problem: AttentionProblem | None) -> None:
-    if problem is not None:
-        call_counts[source] += 1
-        if recording.active:
-            recording.note(problem)
-
-
-def _run_kernels(work: Work, tensors: list[Tensor], views: Views, results: Results) -> _WarmCall | None:
+def _run_kernels(work: Work, tensors: list[Tensor], views: Views, results: Results) -> WarmCall | None:
     """Returns what would do the same for other tensors of this layout, if anything."""
     appending = plan_append(work.append) if work.append else []
     if work.problem:
@@ -220,10 +197,10 @@ def _run_kernels(work: Work, tensors: list[Tensor], views: Views, results: Resul
     else:
         prepared = prepare_launches(appending, tensors, views)
     prepared.run([tensor.data_ptr() for tensor in tensors])
-    _count(prepared.source, work.problem)
+    count_call(prepared.source, work.problem)
     if not prepared.is_reusable or (work.call and not work.problem):
         return None
-    return _WarmCall(prepared, work.problem, results, tensors[0].device)
+    return WarmCall(prepared, work.problem, results, tensors[0].device)
 
 
 def _run_reference(work: Work, device: torch.device) -> None:
@@ -235,7 +212,7 @@ def _run_reference(work: Work, device: torch.device) -> None:
         work.call.out.copy_(out)
         if work.call.lse is not None:
             work.call.lse.copy_(lse)
-        _count("reference", work.problem)
+        count_call("reference", work.problem)
 
 
 def _fill_for_no_keys(call: AttentionCall) -> None:

@@ -46,7 +46,6 @@ class _CacheArguments(FlashArguments):
             checks.indices(name, getattr(self, name), batch)
         if self.block_table is not None:
             checks.block_table(self.block_table, batch)
-            checks.page_size(self.k.shape[1])
             if self.cache_batch_idx is not None:
                 raise InvalidInputError("cache_batch_idx does not go with block_table: pick the table's rows instead")
         elif self.cache_batch_idx is None and self.k.shape[0] < batch:

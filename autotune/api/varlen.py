@@ -1,5 +1,6 @@
 """`flash_attn_varlen_func`: sequences of many lengths, packed end to end or in pages."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from autotune.api import checks
 from autotune.api.arguments import Cache, Work, split_cache
 from autotune.api.flash import FlashArguments
-from autotune.api.function import Function
+from autotune.api.function import Function, Layouts
+from autotune_kernels.attention.step.mix import batch_bucket, q_len_bucket, seqlen_bucket, sizes_of
 from autotune_kernels.errors import InvalidInputError
 
 
@@ -44,8 +46,10 @@ class _VarlenArguments(FlashArguments):
         sizes = {"batch": self.cu_seqlens_q.shape[0] - 1, "q_len": self.max_seqlen_q, "seqlen": self.max_seqlen_k}
         cu_seqlens_k = self.cu_seqlens_k
         if self.block_table is not None:
-            sizes["page_size"] = self.k.shape[1]
-            sizes["seqlen"] = min(self.max_seqlen_k, self.block_table.shape[1] * self.k.shape[1])
+            page_size, bounds = self.k.shape[1], (self.max_seqlen_q, self.max_seqlen_k)
+            capacity = self.block_table.shape[1] * page_size
+            q_len, seqlen = _likely_lengths(self.q.shape[0], sizes["batch"], capacity, *bounds)
+            sizes |= {"page_size": page_size, "q_len": q_len, "seqlen": seqlen}
             if self.seqused_k is not None:
                 cu_seqlens_k = None  # it has nothing left to say, and would make another binary
         return self.attention(
@@ -58,7 +62,46 @@ class _VarlenArguments(FlashArguments):
         )
 
 
+def _likely_lengths(tokens: int, batch: int, capacity: int, max_seqlen_q: int, max_seqlen_k: int) -> tuple[int, int]:
+    """The most queries and keys in a step's sequences, as far as the host can tell. They only pick a config."""
+    return max(min(max_seqlen_q, tokens), tokens // (batch or 1)), min(max_seqlen_k or 1, capacity)
+
+
+def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hashable, Sequence[int]]:
+    """An engine's sizes change at every step. What stays is their buckets, and by how much tensors' sizes disagree."""
+    q, k, _, _, _, _, _, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_k, table = layouts
+    tokens, (batch, width), (table_stride, entry_stride) = q[0][0], table[0], table[1]
+    for index, layout, size in (
+        (0, q, tokens),
+        (7, out, tokens),
+        (9, cu_seqlens_q, batch),
+        (10, cu_seqlens_k, batch),
+        (11, seqused_k, batch),
+    ):
+        if layout:
+            leading, *others = layout[0]
+            layouts[index] = (leading - size, layout[1:], *others)
+    layouts[12] = table[2:]
+    max_seqlen_q, max_seqlen_k = settings[-2:]
+    sizes = sizes_of(batch, width, k[0][1], table_stride, lse[1][0] if lse else tokens)
+    q_len, seqlen = _likely_lengths(tokens, batch, sizes[1], max_seqlen_q, max_seqlen_k)
+    buckets = batch and batch_bucket(batch), q_len_bucket(q_len), seqlen_bucket(seqlen)
+    # A dimension of one has no stride to speak of, and Triton specializes on the stride of the log-sum-exp.
+    edges = (
+        min(tokens, 2),
+        min(width, 2),
+        entry_stride,
+        max_seqlen_q > 0,
+        max_seqlen_k < 0,
+        settings[-3] and tokens % 16 == 0,
+    )
+    return (settings[:-2], buckets, edges), (*sizes, tokens)
+
+
 _FUNCTION = Function("flash_attn_varlen_func", _VarlenArguments, writes=("out", "lse"))
+_STEP = Function(
+    "flash_attn_varlen_func_on_pages", _VarlenArguments, writes=("out", "lse"), free_sizes=_free_step_sizes
+)
 
 
 def flash_attn_varlen_func(
@@ -95,7 +138,7 @@ def flash_attn_varlen_func(
     left, right = checks.window(window_size)
     max_seqlens = checks.whole("max_seqlen_q", max_seqlen_q), checks.whole("max_seqlen_k", max_seqlen_k)
     lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table)
-    results = _FUNCTION.run(
+    results = (_FUNCTION if block_table is None else _STEP).run(
         (q, k, k_scales, v, v_scales, alibi_slopes, sinks, out, None, *lengths),
         (k_format, v_format, softmax_scale, causal, left, right, softcap, return_attn_probs, *max_seqlens),
     )

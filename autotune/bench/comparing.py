@@ -42,7 +42,10 @@ def measure_ceilings(track: Track, matmul_size: int = _MATMUL_SIZE) -> Ceilings:
 
 
 def peers_problem(problem: AttentionProblem) -> AttentionProblem:
-    """The same shape as the peers take it: 16 bits, and a contiguous cache."""
+    """The same shape as the peers take it: 16 bits, and a contiguous cache. A step keeps its pages, and fp8."""
+    if problem.is_step:
+        is_fp8 = problem.k_quant == problem.v_quant == "fp8_e4m3"
+        return problem if is_fp8 else problem.replace(k_quant=UNQUANTIZED, v_quant=UNQUANTIZED)
     dtype = "fp16" if problem.dtype == "int8" else problem.dtype
     is_packed = problem.varlen and (problem.min_seqlen is not None or problem.q_len != problem.seqlen)
     return problem.replace(

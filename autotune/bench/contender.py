@@ -19,6 +19,8 @@ class Runner:
     """All that is timed."""
     unpack: Callable[[Tensor], Tensor] = lambda out: out
     """From what `run` returns to the layout of `call.out`."""
+    coarseness: float = 1.0
+    """Its rounding step over that of the problem's dtype, where it multiplies in a narrower type."""
 
 
 Binder: TypeAlias = Callable[[AttentionProblem, AttentionCall], Runner]
@@ -33,6 +35,8 @@ def refuse(problem: AttentionProblem, *features: str) -> None:
 
 
 def plain_tensors(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+    if call.block_table is not None:
+        raise UnsupportedError("it takes no pages")
     assert isinstance(call.k, Tensor)
     assert isinstance(call.v, Tensor)
     return call.q, call.k, call.v

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from autotune.bench.contender import Binder, Runner, plain_tensors, refuse
 from autotune.bench.padding import is_ragged
+from autotune.bench.public import bounds
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
+from autotune_kernels.kv_cache.quantized import QuantizedKV
 
 _AUTOMATIC_SPLITS = 0
 
@@ -35,18 +37,29 @@ def _has_library() -> bool:
 def forms() -> list[Binder]:
     """The ways to call it. Which is fastest depends on the problem."""
     if _has_library():
-        return [_from_library, functools.partial(_from_library, prepared=True)]
+        prepared = functools.partial(_from_library, prepared=True)
+        return [_from_library, prepared, functools.partial(prepared, splits=False)]
     return [_from_package]
 
 
 def _mask(problem: AttentionProblem) -> tuple[bool, tuple[int, int]]:
-    return problem.causal and problem.q_len > 1, problem.window or (UNBOUNDED, UNBOUNDED)
+    return problem.causal and (problem.q_len > 1 or problem.is_step), problem.window or (UNBOUNDED, UNBOUNDED)
 
 
 def _tensors(problem: AttentionProblem, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
     """It reads a cache's last tile whole, so the NaN in our inputs' unused slots would reach its output."""
+    if problem.is_step:
+        k, v = (_pool(cache) for cache in (call.k, call.v))
+        return call.q.to(k.dtype), k, v
     q, k, v = plain_tensors(call)
     return (q, k.nan_to_num(), v.nan_to_num()) if is_ragged(problem) and call.seqused_k is not None else (q, k, v)
+
+
+def _pool(cache: Tensor | QuantizedKV) -> Tensor:
+    """An fp8 pool's scale is 1 in our inputs."""
+    if isinstance(cache, Tensor):
+        return cache.nan_to_num()
+    return cache.dequantize(torch.float16).nan_to_num_().to(torch.float8_e4m3fn).contiguous()
 
 
 def _from_package(problem: AttentionProblem, call: AttentionCall) -> Runner:
@@ -55,6 +68,8 @@ def _from_package(problem: AttentionProblem, call: AttentionCall) -> Runner:
     except ImportError:
         raise UnsupportedError("flash_attn_interface is not installed, and --fa3-library names no library") from None
     refuse(problem, "sinks", "alibi", "mask")
+    if problem.is_step:
+        raise UnsupportedError("steps are timed on vLLM's build: name it with --fa3-library")
     causal, window = _mask(problem)
     shared = {"softmax_scale": call.softmax_scale, "causal": causal, "window_size": window, "softcap": call.softcap}
     q, k, v = _tensors(problem, call)
@@ -74,12 +89,16 @@ def _output_of(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: bool = False) -> Runner:
+def _from_library(
+    problem: AttentionProblem, call: AttentionCall, *, prepared: bool = False, splits: bool = True
+) -> Runner:
     """This build takes packed queries only.
 
     `prepared` spares it work in each call, as vLLM does: a cache's schedule is made ahead, and a prompt is not split.
     """
     refuse(problem, "alibi", "mask")
+    if not splits and not problem.is_step:
+        raise UnsupportedError("only a step is timed without splits")
     q, k, v = _tensors(problem, call)
     cu_seqlens_q, cu_seqlens_k, seqused_k = call.cu_seqlens_q, call.cu_seqlens_k, call.seqused_k
     if cu_seqlens_q is None:
@@ -88,16 +107,17 @@ def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: b
         if seqused_k is None:
             k, v, cu_seqlens_k = k.flatten(0, 1), v.flatten(0, 1), steps * problem.seqlen
     causal, (left, right) = _mask(problem)
+    max_seqlen_q, max_seqlen_k = bounds(problem, call)
     shared = {
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_k": cu_seqlens_k,
-        "max_seqlen_q": problem.q_len,
-        "max_seqlen_k": problem.seqlen,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
         "is_causal": causal,
         "window_size_left": left,
         "window_size_right": right,
         "seqused_k": seqused_k,
-        "num_splits": 1 if prepared and seqused_k is None else _AUTOMATIC_SPLITS,
+        "num_splits": _AUTOMATIC_SPLITS if splits and not (prepared and seqused_k is None) else 1,
         "sm_margin": 0,
     }
     schedule = None
@@ -105,7 +125,8 @@ def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: b
         schedule = _with_nones(
             torch.ops._vllm_fa3_C.get_scheduler_metadata.default,
             **shared,
-            batch_size=problem.batch,
+            batch_size=len(seqused_k),
+            page_size=problem.page_size,
             num_heads=problem.heads,
             num_heads_k=problem.kv_heads,
             headdim=problem.head_dim,
@@ -114,9 +135,12 @@ def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: b
             max_seqlen_k_new=0,
             has_softcap=problem.softcap,
         )()
+    scales = torch.ones(len(cu_seqlens_q) - 1, problem.kv_heads, device=q.device) if q.dtype != call.q.dtype else None
     run = _with_nones(
         torch.ops._vllm_fa3_C.fwd.default,
         **shared,
+        **dict.fromkeys(("q_descale", "k_descale", "v_descale"), scales),
+        page_table=None if call.block_table is None else call.block_table.clamp(min=0),
         q=q,
         k=k,
         v=v,
@@ -128,7 +152,8 @@ def _from_library(problem: AttentionProblem, call: AttentionCall, *, prepared: b
         cp_world_size=1,
         cp_rank=0,
     )
-    return Runner(lambda: run()[0], lambda out: out.reshape(call.out.shape))
+    coarseness = torch.finfo(q.dtype).eps / torch.finfo(call.q.dtype).eps
+    return Runner(lambda: run()[0], lambda out: out.reshape(call.out.shape), coarseness)
 
 
 def _with_nones(op: Any, **given: Any) -> Any:

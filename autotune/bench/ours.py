@@ -46,7 +46,7 @@ def dispatchers_choice(problem: AttentionProblem, gpu: Gpu) -> lookup.Choice:
         _load(problem, choice.config, gpu)
         return choice
 
-    return first_that_launches(ATTENTION, problem, gpu, load)
+    return first_that_launches(ATTENTION, problem.replace(mix=None), gpu, load)
 
 
 def first_that_fits(problem: AttentionProblem, configs: Iterable[Config], gpu: Gpu) -> Config:

@@ -28,13 +28,21 @@ def public_call(problem: AttentionProblem, call: AttentionCall) -> Callable[[], 
         "sinks": call.sinks,
     }
     if call.cu_seqlens_q is not None:
-        lengths = (call.cu_seqlens_q, call.cu_seqlens_k, problem.q_len, problem.seqlen)
+        lengths = (call.cu_seqlens_q, call.cu_seqlens_k, *bounds(problem, call))
         shared |= {"block_table": call.block_table, "seqused_k": call.seqused_k}
         return functools.partial(autotune.flash_attn_varlen_func, call.q, call.k, call.v, *lengths, **shared)
     if call.seqused_k is not None:
         shared |= {"block_table": call.block_table, "cache_seqlens": call.seqused_k, "max_seqlen": problem.seqlen}
         return functools.partial(autotune.flash_attn_with_kvcache, call.q, call.k, call.v, **shared)
     return functools.partial(autotune.flash_attn_func, call.q, call.k, call.v, **shared)
+
+
+def bounds(problem: AttentionProblem, call: AttentionCall) -> tuple[int, int]:
+    """`max_seqlen_q` and `max_seqlen_k`. A step's are those of its sequences and its block table."""
+    if not problem.is_step:
+        return problem.q_len, problem.seqlen
+    assert call.block_table is not None
+    return max(queries for queries, _ in problem.sequences), call.block_table.shape[1] * call.k.shape[1]
 
 
 def _int8_call(problem: AttentionProblem, call: AttentionCall) -> Callable[[], Tensor]:

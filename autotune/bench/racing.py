@@ -119,7 +119,8 @@ def _enter(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # SDPA says why each back end but the pinned one is off
         out.copy_(first.unpack(first.run()))
-    if not (verdict := check()).passed:
+    verdict = check()
+    if not (verdict := Check(verdict.error, verdict.tolerance * first.coarseness)).passed:
         raise AutotuneError(f"wrong: error {verdict.error:.3g}, against a tolerance of {verdict.tolerance:.3g}")
     extra_bytes = _extra_bytes(first.run) if out.is_cuda else None
     others = [bind(problem, call).run for call in inputs[1:]]

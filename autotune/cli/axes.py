@@ -12,7 +12,7 @@ from autotune_sweeps import Axes, Workload, load_workload, parse_axes, preset_na
 from autotune_sweeps.axes import parse_size
 
 _AXIS_FLAGS = {
-    "phase": ("LIST", "prefill or decode. Like every axis, it takes a comma list."),
+    "phase": ("LIST", "prefill, decode or step. Like every axis, it takes a comma list."),
     "dtype": ("LIST", "bf16, fp16 or int8."),
     "head_dim": ("LIST", "Size of a head."),
     "v_head_dim": ("LIST", "Size of a V head, where it differs."),
@@ -20,6 +20,7 @@ _AXIS_FLAGS = {
     "q_len": ("LIST", "Query tokens: 1 in decode, else seqlen."),
     "min_seqlen": ("LIST", "The shortest sequence of a ragged batch."),
     "batch": ("LIST", "Sequences in a batch."),
+    "mix": ("LIST", "A step's sequences, such as 60*1:~1500+1988:6000: 60 decodes and a chunk."),
     "heads": ("LIST", "Query and KV heads, such as 16/8."),
     "kv_heads": ("LIST", "KV heads alone."),
     "kv_quant": ("LIST", "KV format: none, q8_0, q4_0 and others. q8_0/q4_0 sets K and V each."),

@@ -27,7 +27,7 @@ if HAS_TRITON:
     from autotune_kernels.runtime.launching import DoesNotFitError, run_plan
 
 Views = Sequence[tuple[torch.Tensor, torch.Tensor]]
-Run = Callable[[Sequence[int]], None]
+Run = Callable[..., None]
 Loaded = TypeVar("Loaded")
 
 _INTERPRETED_GPU = Gpu.compile_only(KNOWN_TARGETS["sm86"])

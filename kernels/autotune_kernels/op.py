@@ -28,12 +28,20 @@ class Scratch:
 
 
 @dataclass(frozen=True)
+class Size:
+    """An integer that a bound plan may be given anew for each run, as the index-th of its sizes."""
+
+    value: int
+    index: int
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Any
     """A `triton.jit` or `gluon.jit` function."""
     grid: tuple[int, ...]
     arguments: Mapping[str, Any]
-    """By parameter name: tensors, `Scratch`, numbers, None, constants, and named tuples of those."""
+    """By parameter name: tensors, `Scratch`, `Size`, numbers, None, constants, and named tuples of those."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Triton's launch options, such as `num_warps`."""
 

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 from autotune_kernels.attention.problem import CHOICES, FIELD_NAMES, FLAGS, MAX_SIZE, UNBOUNDED
+from autotune_kernels.attention.step.mix import parse_mix
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_kernels.quant.formats import kv_format_named
@@ -19,7 +20,7 @@ Axes: TypeAlias = dict[str, tuple[Json, ...]]
 AXIS_NAMES = ("kv_quant", *FIELD_NAMES)
 LENGTHS = ("seqlen", "q_len", "min_seqlen")
 
-_OPTIONAL = ("window", "page_size", "min_seqlen")
+_OPTIONAL = ("window", "page_size", "min_seqlen", "mix")
 _ABSENT = ("none", "null", "off", "false")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16"}
@@ -58,6 +59,9 @@ def parse_value(name: str, value: Any) -> Json:
         return {name: None}
     if name == "window":
         return {name: _parse_window(text)}
+    if name == "mix":
+        parse_mix(text := "".join(text.split()))
+        return {name: text}
     if name in FLAGS:
         if text not in _BOOLEANS:
             raise InvalidInputError(f"{name} must be true or false, not {value!r}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from autotune_kernels.attention.problem import AttentionProblem, phase_of
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
-from autotune_sweeps.axes import Axes
+from autotune_sweeps.axes import LENGTHS, Axes
 from autotune_sweeps.grid import Grid, Reading, located
 from autotune_sweeps.sources import read_source
 
@@ -33,10 +33,10 @@ def load_workload(
 ) -> Workload:
     """A source is a preset's name, a file, or a model's folder or id. `axes` override the sources' own values.
 
-    With no source, axes that include head_dim and seqlen are the workload, and any others override `default`.
+    With no source, axes that include head_dim, and seqlen or mix, are the workload, and any others override `default`.
     """
     axes = axes or {}
-    if not sources and {"head_dim", "seqlen"} <= axes.keys():
+    if not sources and "head_dim" in axes and axes.keys() & {"seqlen", "mix"}:
         readings = {"": Reading([Grid({})])}
     else:
         readings = {name: read_source(name, context) for name in [os.fspath(each) for each in sources] or ["default"]}
@@ -72,6 +72,8 @@ def _with_overrides(grids: list[Grid], overrides: Axes) -> Iterator[tuple[Grid, 
 
 
 def _phases(grid: Grid) -> set[str]:
+    if "mix" in grid.axes:
+        return {"step"}
     if "phase" in grid.axes:
         return {fields["phase"] for fields in grid.axes["phase"]}
     if "q_len" in grid.axes:
@@ -82,6 +84,10 @@ def _phases(grid: Grid) -> set[str]:
 def _overridden(row: Json, override: Json) -> Json:
     """The row's own phase and lengths give way where they would contradict the override."""
     row = dict(row)
+    if "mix" in override:
+        return {name: value for name, value in row.items() if name not in ("batch", *LENGTHS)} | override
+    if "step" in (row.get("phase"), override.get("phase")):  # which takes any lengths
+        return row | override
     if "q_len" in override:
         row.pop("phase", None)
     if "q_len" in row and override.get("phase") not in (None, phase_of(row["q_len"])):

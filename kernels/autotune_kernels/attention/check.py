@@ -12,10 +12,11 @@ from torch import Tensor
 
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.reference import INT8_MAX, Rows, attend, query_counts, query_index
+from autotune_kernels.attention.reference import INT8_MAX, Rows, as_called, attend, query_counts, query_index
 from autotune_kernels.op import Check
 
 _SAMPLED_SEQUENCES = 32
+_SAMPLED_PROMPTS = 4
 _SAMPLED_ROWS = 96
 _SCORES_WORTH_SAMPLING = 2**24
 """A problem with fewer scores than this is checked whole."""
@@ -23,6 +24,7 @@ _SCORES_WORTH_SAMPLING = 2**24
 
 def checker(problem: AttentionProblem, call: AttentionCall) -> Callable[[], Check]:
     """Computes the reference now. The result compares `call.out` and `call.lse`, as they then stand, with it."""
+    problem = as_called(problem, call)
     chosen = _sample(problem, call)
     is_real = chosen.rows < query_counts(problem, call)[chosen.sequences]
     index = tuple(part.expand_as(is_real)[is_real] for part in query_index(call, chosen))
@@ -46,6 +48,9 @@ def _sample(problem: AttentionProblem, call: AttentionCall) -> Rows:
     is_small = problem.batch * problem.heads * problem.q_len * problem.seqlen < _SCORES_WORTH_SAMPLING
     device = call.q.device
     sequences = _spread(torch.tensor([problem.batch], device=device), problem.batch, is_small, _SAMPLED_SEQUENCES)[0]
+    if problem.is_step:  # its few prompts may be anywhere
+        longest = query_counts(problem, call).topk(min(problem.batch, _SAMPLED_PROMPTS)).indices
+        sequences = torch.cat([sequences, longest]).unique()
     rows = _spread(query_counts(problem, call)[sequences], problem.q_len, is_small, _SAMPLED_ROWS)
     return Rows(sequences[:, None], rows)
 

@@ -4,6 +4,7 @@ Among thousands of random keys no single one matters, and a kernel could skip a 
 edges that kernels get wrong, are planted to score high with every query. Unused slots hold NaN, and unused pages -1.
 """
 
+import dataclasses
 import itertools
 import math
 import random
@@ -15,6 +16,7 @@ from torch import Tensor
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.reference import INT8_MAX
+from autotune_kernels.attention.step.mix import seqlen_bucket
 from autotune_kernels.kv_cache.quantized import QuantizedKV, write_rows
 from autotune_kernels.quant.formats import UNQUANTIZED
 
@@ -40,7 +42,7 @@ def make_inputs(problem: AttentionProblem, device: str, seed: int) -> AttentionC
         out_factor=2.0 if problem.dtype == "int8" else 1.0,
         softcap=_SOFTCAP if problem.softcap else 0.0,
         **sequences.length_fields(),
-        **_bias_fields(problem, device, sequences.generator),
+        **_bias_fields(sequences.problem, device, sequences.generator),
     )
 
 
@@ -58,20 +60,30 @@ class _Sequences:
     """Where each sequence's queries and keys lie, and the random values that fill them."""
 
     def __init__(self, problem: AttentionProblem, device: str, seed: int) -> None:
-        self.problem, self.device = problem, device
-        self.is_meta = torch.device(device).type == "meta"
+        self.device, self.is_meta = device, torch.device(device).type == "meta"
         self.generator = None if self.is_meta else torch.Generator(device).manual_seed(seed)
         self.packs_queries = problem.varlen
         self.packs_keys = self.packs_queries and not problem.page_size
-        self.key_counts = key_counts(problem)
-        is_ragged = self.packs_queries and problem.q_len <= problem.seqlen
-        self.query_counts = [min(problem.q_len, keys) if is_ragged else problem.q_len for keys in self.key_counts]
+        capacity = problem.seqlen
+        if problem.is_step:
+            self.query_counts, self.key_counts = map(list, zip(*problem.sequences, strict=True))
+            longest = max(self.key_counts)
+            capacity = capacity if capacity > seqlen_bucket(longest) else longest
+            problem = dataclasses.replace(problem, batch=len(self.key_counts), seqlen=longest)
+        else:
+            self.query_counts, self.key_counts = [problem.q_len] * problem.batch, key_counts(problem)
+            if self.packs_queries and problem.q_len <= problem.seqlen:
+                self.query_counts = [min(problem.q_len, keys) for keys in self.key_counts]
+        self.problem = problem
         self.query_shape = (sum(self.query_counts),) if self.packs_queries else (problem.batch, problem.q_len)
         self.key_shape = (sum(self.key_counts),) if self.packs_keys else (problem.batch, problem.seqlen)
-        if problem.page_size:
-            pages = problem.batch * math.ceil(problem.seqlen / problem.page_size)
-            self.key_shape = (pages, problem.page_size)
-            self.pages = torch.randperm(pages, generator=self.generator, device=device).view(problem.batch, -1)
+        if page_size := problem.page_size:
+            # A step's pool has only the pages in use: its bound may be far above its lengths.
+            held = [math.ceil((keys if problem.is_step else capacity) / page_size) for keys in self.key_counts]
+            self.key_shape, counts = (sum(held), page_size), self._integers(held)[:, None]
+            order = torch.randperm(sum(held), generator=self.generator, device=device)
+            entries = torch.arange(math.ceil(capacity / page_size), device=device)
+            self.pages = order[counts.cumsum(0) - counts + entries.minimum(counts - 1)]
 
     def length_fields(self) -> dict[str, Any]:
         problem, fields = self.problem, {}
@@ -121,11 +133,12 @@ class _Sequences:
         k.flatten(0, -3)[self._rows(slots), :, :channels] = score * problem.head_dim**0.5 / channels
 
     def _spoil_unused(self, k: Tensor, v: Tensor) -> None:
-        rows = math.prod(self.key_shape)
-        if rows > sum(self.key_counts):
-            slots = torch.arange(rows // self.problem.batch, device=self.device).expand(self.problem.batch, -1)
-            unused = self._rows(slots)[slots >= self._integers(self.key_counts)[:, None]]
-            k.flatten(0, -3)[unused] = v.flatten(0, -3)[unused] = math.nan
+        if math.prod(self.key_shape) > sum(self.key_counts):
+            is_used = torch.zeros(math.prod(self.key_shape), dtype=torch.bool, device=self.device)
+            slots = torch.arange(self.problem.seqlen, device=self.device)
+            is_used[self._rows(slots.minimum(self._integers(self.key_counts)[:, None] - 1))] = True
+            for values in (k, v):
+                values.flatten(0, -3).masked_fill_(~is_used[:, None, None], math.nan)
 
     def _rows(self, slots: Tensor) -> Tensor:
         """From each sequence's slots, [batch, n], to rows of the flattened k."""

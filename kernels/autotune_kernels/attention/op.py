@@ -11,12 +11,15 @@ from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
 from autotune_kernels.attention.schedule.tiling import TILED, TRANSPOSED, register_limit, uses_stream_k
-from autotune_kernels.op import Check, Config, Launch, Op
+from autotune_kernels.attention.step import space as step_space
+from autotune_kernels.op import Check, Config, Launch, Op, Resources
 from autotune_kernels.runtime.source_hash import hash_package
 from autotune_kernels.runtime.targets import Target
 
 if TYPE_CHECKING:
     import torch
+
+_RAGGED_MIX = "3*1:~700+203:1499+0:5+2:1301+77:77+1:1+5:3"
 
 
 class _Attention:
@@ -26,20 +29,32 @@ class _Attention:
     describe = staticmethod(AttentionProblem.describe)
     kind = staticmethod(AttentionProblem.kind)
     distance = staticmethod(AttentionProblem.distance)
-    carries_over = staticmethod(carries_over)
-    is_legal = staticmethod(space.is_legal)
-    default_configs = staticmethod(space.default_configs)
     flops = staticmethod(work.flops)
     bytes_moved = staticmethod(work.bytes_moved)
-    estimate = staticmethod(estimate_cycles)
 
     def problem_from_json(self, fields: Mapping[str, Any]) -> AttentionProblem:
         return AttentionProblem.from_fields(fields)
 
     def space(self, problem: AttentionProblem, target: Target) -> Sequence[Config]:
-        return space.space(problem, target)
+        return (step_space.space if problem.is_step else space.space)(problem, target)
+
+    def is_legal(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
+        return (step_space.is_legal if problem.is_step else space.is_legal)(problem, config, target)
+
+    def default_configs(self, problem: AttentionProblem, target: Target) -> Sequence[Config]:
+        return (step_space.default_configs if problem.is_step else space.default_configs)(problem, target)
+
+    def carries_over(self, config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
+        if problem.is_step:  # its space holds all that suits its rows
+            return config in step_space.space(problem, target)
+        return carries_over(config, tuned, problem, target)
+
+    def estimate(self, problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
+        return (step_space.estimate if problem.is_step else estimate_cycles)(problem, config, target, resources)
 
     def compile_key(self, problem: AttentionProblem, config: Config) -> Hashable:
+        if problem.is_step:
+            return step_space.compile_key(problem, config)
         # Test inputs come with lengths on the device unless they are a plain prompt.
         has_lengths = problem.phase == "decode" or problem.q_len < problem.seqlen or problem.min_seqlen is not None
         layout = (problem.group_size, problem.page_size, has_lengths and not problem.varlen)
@@ -47,12 +62,14 @@ class _Attention:
         return (*sorted(problem.kind().items()), *layout, *schedule, *space.binary_key(config))
 
     def variant(self, config: Config) -> str:
-        return str(config["variant"])
+        return step_space.kernels_of(config) if config["variant"] == step_space.STEP else str(config["variant"])
 
     def source_hash(self, config: Config) -> str:
         return hash_package()
 
     def ragged_twin(self, problem: AttentionProblem) -> AttentionProblem:
+        if problem.is_step:
+            return problem.replace(mix=_RAGGED_MIX, batch=None, q_len=None, seqlen=None)
         seqlen = (problem.seqlen - 14 if problem.seqlen > 2 * MAX_DECODE_Q_LEN else problem.seqlen) | 1
         if problem.phase == "decode" and not _is_balanced_alike(problem, seqlen):
             seqlen = problem.seqlen | 1

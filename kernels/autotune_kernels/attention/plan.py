@@ -1,8 +1,6 @@
 """The launches that solve an attention problem under a config."""
 
 import dataclasses
-import functools
-import importlib
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ import torch
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.common import combine_splits
-from autotune_kernels.attention.common.arguments import AttentionSpec, Cache, CacheSpec, Outputs
+from autotune_kernels.attention.common.arguments import AttentionSpec, Cache, Outputs
 from autotune_kernels.attention.common.staging import stage_kv
 from autotune_kernels.attention.portable.kernel import portable_attention
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
@@ -27,17 +25,21 @@ from autotune_kernels.attention.schedule.tiling import (
     Tiling,
     ceil_div,
     math_warpgroups,
-    narrowest_tile,
     padded_width,
     query_stages,
     register_limit,
-    split_widths,
     staged_tokens,
 )
-from autotune_kernels.errors import NotInterpretedError, UnsupportedError
+from autotune_kernels.attention.specs import (
+    attention_spec,
+    cache_specs,
+    gluon_kernel,
+    is_dependent,
+    require_async_copies,
+)
+from autotune_kernels.attention.step.plan import plan_step
+from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.op import Config, Launch, Scratch
-from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
-from autotune_kernels.runtime.numerics import INTERPRETED
 from autotune_kernels.runtime.targets import Target
 
 _L2_BYTES_PER_SM = 64 * 1024
@@ -49,13 +51,13 @@ _GLUON_KERNELS = {
     HOPPER_TRANSPOSED: ("sm90.swap_ab.kernel", "sm90_swap_ab_attention"),
     TRANSPOSED: ("decode.swap_ab", "swap_ab_attention"),
     SLICED: ("decode.warp_split", "warp_split_attention"),
-    "stream_k": ("decode.stream_k", "stream_k_decode_attention"),
 }
+_STREAM_K_KERNEL = ("decode.stream_k", "stream_k_decode_attention")
 
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
+    launches = (plan_step if problem.is_step else _launches)(problem, config, call, target)
     # Triton 3.9 warns where this is left to its default, which is to change.
-    launches = _launches(problem, config, call, target)
     return [dataclasses.replace(each, options={**each.options, "enable_fp_fusion": True}) for each in launches]
 
 
@@ -120,7 +122,7 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
         share |= attend.arguments
         launches.append(Launch(attend.kernel, (programs, tiling.splits), share, {**attend.options, **options}))
     if tiling.workers:
-        kernel = stream_k_portable_attention if config["variant"] == TILED else _gluon_kernel("stream_k")
+        kernel = stream_k_portable_attention if config["variant"] == TILED else gluon_kernel(*_STREAM_K_KERNEL)
         return stream_k_plan.launches(problem, config, call, tiling, launches[0], kernel, options, target)
     if tiling.splits > 1:
         batch_tokens = rows // problem.heads if call.cu_seqlens_q is not None else problem.q_len
@@ -129,26 +131,9 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
 
 
 def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
-    k_quant, v_quant = (UNQUANTIZED, UNQUANTIZED) if config["staged"] else (problem.k_quant, problem.v_quant)
-    constants = {
-        "UNMASKED_LOOP": config["unmasked_loop"],
-        "K": _cache_spec(k_quant, problem.head_dim, narrowest_tile(problem, k_quant), True),
-        "V": _cache_spec(v_quant, problem.v_head_dim, narrowest_tile(problem, v_quant), False),
-    }
+    constants = {"UNMASKED_LOOP": config["unmasked_loop"], **cache_specs(problem, True, staged=config["staged"])}
     options = {"num_warps": config["warps"], "num_stages": config["stages"], "maxnreg": register_limit(problem, config)}
     return Launch(portable_attention, (), {**arguments, **constants}, options)
-
-
-def _gluon_kernel(variant: str) -> Any:
-    # Gluon is experimental. If a later Triton changes it, only these variants are lost.
-    path, name = _GLUON_KERNELS[variant]
-    try:
-        module = importlib.import_module(f"autotune_kernels.attention.{path}")
-    except (ImportError, AttributeError) as error:
-        raise UnsupportedError(f"the {variant} variant does not load under this Triton: {error}") from error
-    if INTERPRETED:
-        raise NotInterpretedError(f"the {variant} variant does not run in Triton's interpreter")
-    return getattr(module, name)
 
 
 def _warpgroup_options(problem: AttentionProblem, config: Config) -> dict[str, int]:
@@ -157,7 +142,7 @@ def _warpgroup_options(problem: AttentionProblem, config: Config) -> dict[str, i
 
 
 def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
-    kernel = _gluon_kernel(HOPPER)
+    kernel = gluon_kernel(*_GLUON_KERNELS[HOPPER])
     for name in "qkv":
         if not operands.suits_tma(arguments[name]):
             raise UnsupportedError(f"the hopper variant needs {name} in contiguous rows that are aligned to 16 bytes")
@@ -167,28 +152,20 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
         "STAGES": config["stages"],
         "Q_STAGES": query_stages(problem),
         "Q_HELD": min(padded_width(problem.head_dim, 16), 128) if config["hold_queries"] else 0,
-        "K": _cache_spec(UNQUANTIZED, problem.head_dim, 16, False),
-        "V": _cache_spec(UNQUANTIZED, problem.v_head_dim, 16, False),
+        **cache_specs(problem, False, staged=True),
     }
     return Launch(kernel, (), {**arguments, **constants}, _warpgroup_options(problem, config))
 
 
 def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
     variant = config["variant"]
-    kernel = _gluon_kernel(variant)
-    for name in "kv":
-        if not operands.suits_async_copies(arguments[name]):
-            raise UnsupportedError(
-                f"the {variant} variant needs contiguous rows of {name} that are 4n bytes apart, and start as aligned"
-            )
+    kernel = gluon_kernel(*_GLUON_KERNELS[variant])
+    require_async_copies(variant, arguments["k"], arguments["v"])
     if problem.page_size and arguments["lengths"].cache_leftpad is not None and problem.reach[0] == UNBOUNDED:
         # Tiles start where a run of a page does, so the padding before the first key has to be masked.
         spec = dataclasses.replace(arguments["SPEC"], left_bounded=True)
         arguments = {**arguments, "SPEC": spec, "window_left": problem.seqlen}
-    constants = {
-        "K": _cache_spec(problem.k_quant, problem.head_dim, 16, False),
-        "V": _cache_spec(problem.v_quant, problem.v_head_dim, 16, False),
-    }
+    constants = cache_specs(problem, False)
     if variant in STREAMING:
         options = {"num_warps": config["warps"], "maxnreg": register_limit(problem, config)}
         return Launch(kernel, (), {**arguments, **constants, "STAGES": config["stages"]}, options)
@@ -210,28 +187,17 @@ def _reset_claims(claimed: Scratch, options: dict[str, bool]) -> Launch:
 def _attention_spec(
     problem: AttentionProblem, config: Config, call: AttentionCall, tiling: Tiling, target: Target
 ) -> AttentionSpec:
-    left, right = problem.reach
-    return AttentionSpec(
-        group_size=problem.group_size,
+    return attention_spec(
+        problem,
+        call,
         packed_heads=tiling.packed_heads,
-        page_size=problem.page_size or 0,
-        left_bounded=left != UNBOUNDED,
-        right_bounded=right != UNBOUNDED,
-        top_left=call.top_left,
         staged=config["staged"],
         integer_values=config.get("integer_values", False),
         # Not `splits > 1`: a config keeps one binary at every length.
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
-        stream_k=False,
         claims_jobs=config.get("claims_jobs", False),
-        dependent_launch=target.capability >= 90 and not INTERPRETED,
+        dependent_launch=is_dependent(target),
     )
-
-
-@functools.cache
-def _cache_spec(kv_quant: str, dim: int, narrowest: int, allows_tail: bool) -> CacheSpec:
-    width, tail_width = split_widths(dim, narrowest) if allows_tail else (padded_width(dim, narrowest), 0)
-    return CacheSpec(kv_quant, dim, width, tail_width, KV_FORMATS[kv_quant].planes)
 
 
 def _sections(problem: AttentionProblem, config: Config, tiling: Tiling, target: Target, kv_heads: int) -> int:
@@ -254,8 +220,7 @@ def _staging_arguments(problem: AttentionProblem, call: AttentionCall, tiling: T
         "v_scratch": operands.staging_scratch(tiling.kv_heads_per_launch, tokens, problem.v_head_dim, call.q.dtype),
         "tiles": tokens // STAGING_TILE,
         "BLOCK_N": STAGING_TILE,
-        "K": _cache_spec(problem.k_quant, problem.head_dim, narrowest_tile(problem, problem.k_quant), False),
-        "V": _cache_spec(problem.v_quant, problem.v_head_dim, narrowest_tile(problem, problem.v_quant), False),
+        **cache_specs(problem, True, allows_tail=False),
     }
 
 

@@ -6,6 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune_kernels.attention.step.mix import (
+    Sequences,
+    batch_bucket,
+    parse_mix,
+    q_len_bucket,
+    seqlen_bucket,
+    typical_sequences,
+)
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_kernels.quant.formats import UNQUANTIZED, kv_format_named
@@ -14,11 +22,11 @@ MAX_DECODE_Q_LEN = 16
 MAX_HEAD_DIM = 576
 MAX_V_HEAD_DIM = 512
 MAX_SIZE = 2**30
-MIN_PAGE_SIZE = 16
 UNBOUNDED = -1
+_USUAL_PAGE_SIZE = 16
 _ONE_TILE = 128  # fewer keys than this all want the same config
 
-CHOICES = {"phase": ("prefill", "decode"), "dtype": ("bf16", "fp16", "int8"), "bias": ("none", "alibi", "mask")}
+CHOICES = {"phase": ("prefill", "decode", "step"), "dtype": ("bf16", "fp16", "int8"), "bias": ("none", "alibi", "mask")}
 FLAGS = ("causal", "softcap", "sinks", "varlen", "interleaved")
 SIZES = ("head_dim", "v_head_dim", "batch", "seqlen", "q_len", "heads", "kv_heads", "page_size", "min_seqlen")
 _KIND_FIELDS = ("phase", "dtype", "head_dim", "v_head_dim", "k_quant", "v_quant", "bias", *FLAGS)
@@ -35,12 +43,16 @@ _FIXED_DEFAULTS: Json = {
     "window": None,
     "page_size": None,
     "min_seqlen": None,
+    "mix": None,
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionProblem:
-    """Make one with `from_fields`, which checks it and gives equivalent problems one spelling."""
+    """Make one with `from_fields`, which checks it and gives equivalent problems one spelling.
+
+    Packed queries on pages are a *step*. Its `batch`, `q_len` and `seqlen` are buckets, which only pick a config.
+    """
 
     phase: str
     dtype: str
@@ -63,6 +75,8 @@ class AttentionProblem:
     """Keys seen before and after a query's own position. -1 is no bound."""
     page_size: int | None
     min_seqlen: int | None
+    mix: str | None
+    """The sequences that a step is timed on, where not typical ones. No call's problem has it."""
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "AttentionProblem":
@@ -72,9 +86,17 @@ class AttentionProblem:
             k_quant, _, v_quant = str(given.pop("kv_quant")).partition("/")
             given = {"k_quant": k_quant, "v_quant": v_quant or k_quant, **given}
         _check_each(given)
+        if "mix" in given:
+            given = _with_sizes_of_mix(given)
+        for name in ("head_dim", "seqlen"):
+            if name not in given:
+                raise InvalidInputError(f"a problem needs {name}")
         values = {**_FIXED_DEFAULTS, **_derived_defaults(given), **given}
         values.setdefault("phase", phase_of(values["q_len"]))
-        values["causal"], values["window"] = _canonical_mask(values["causal"], values["window"], values["q_len"])
+        if values["phase"] == "step" or (values["varlen"] and values["page_size"]):
+            values |= _step_fields(values)
+        has_lone_query = values["q_len"] == 1 and values["phase"] != "step"
+        values["causal"], values["window"] = _canonical_mask(values["causal"], values["window"], has_lone_query)
         values["varlen"] |= values["dtype"] == "int8"  # int8_attention takes packed sequences only
         if values["min_seqlen"] == values["seqlen"]:
             values["min_seqlen"] = None
@@ -100,6 +122,15 @@ class AttentionProblem:
         return kind | {name: True for name, value in (("window", self.window), ("paged", self.page_size)) if value}
 
     @property
+    def is_step(self) -> bool:
+        return self.phase == "step"
+
+    @property
+    def sequences(self) -> Sequences:
+        """Those that a step is timed on."""
+        return parse_mix(self.mix) if self.mix else typical_sequences(self.batch, self.q_len, self.seqlen)
+
+    @property
     def group_size(self) -> int:
         return self.heads // self.kv_heads
 
@@ -123,6 +154,9 @@ class AttentionProblem:
         return sum(abs(math.log2(a / b)) for a, b in zip(self._sizes(), other._sizes(), strict=True))
 
     def _sizes(self) -> tuple[float, ...]:
+        if self.is_step:  # the device schedules it, so its sizes matter less
+            sizes = (self.batch * self.kv_heads, self.q_len, self.seqlen**0.5, self.page_size or 1)
+            return (self.group_size, *(size**0.5 for size in sizes))
         # A prompt's queries and keys grow together, so each counts half.
         weight = 0.5 if self.phase == "prefill" else 1.0
         lengths = (max(self.keys_read, _ONE_TILE) ** weight, self.q_len**weight)
@@ -134,6 +168,8 @@ class AttentionProblem:
         words = [self.phase, self.dtype, f"b{self.batch}", f"h{self.heads}/{self.kv_heads}", dims, f"s{lengths}"]
         if "q_len" in self.to_json():
             words.append(f"q{self.q_len}")
+        if self.mix:
+            words.append(self.mix)
         if self.is_quantized:
             words.append(self.k_quant if self.k_quant == self.v_quant else f"{self.k_quant}/{self.v_quant}")
         if self.window:
@@ -144,7 +180,8 @@ class AttentionProblem:
             words.append(f"page {self.page_size}")
         if self.bias != "none":
             words.append(self.bias)
-        return " ".join(words + [flag for flag in FLAGS if flag != "causal" and getattr(self, flag)])
+        implied = ("causal", "varlen") if self.is_step else ("causal",)
+        return " ".join(words + [flag for flag in FLAGS if flag not in implied and getattr(self, flag)])
 
 
 FIELD_NAMES = tuple(field.name for field in dataclasses.fields(AttentionProblem))
@@ -157,13 +194,36 @@ def phase_of(q_len: int) -> str:
 def _derived_defaults(fields: Mapping[str, Any]) -> Json:
     return {
         "v_head_dim": fields["head_dim"],
-        "q_len": 1 if fields.get("phase") == "decode" else fields["seqlen"],
+        "q_len": 1 if fields.get("phase") in ("decode", "step") else fields["seqlen"],
     }
 
 
-def _canonical_mask(causal: bool, window: Any, q_len: int) -> tuple[bool, tuple[int, int] | None]:
+def _with_sizes_of_mix(given: Json) -> Json:
+    mix = "".join(str(given["mix"]).split())
+    queries, keys = zip(*parse_mix(mix), strict=True)
+    sizes = {"batch": (len(keys), batch_bucket), "q_len": (max(queries), q_len_bucket)}
+    for name, (size, bucket) in sizes.items():
+        if bucket(given.get(name, size)) != bucket(size):
+            raise InvalidInputError(f"{name} is {given[name]}, but in the mix {mix} it is {size}: leave one out")
+    seqlen = max(given.get("seqlen", 1), *keys)
+    return given | {"phase": "step", "mix": mix, "batch": len(keys), "q_len": max(queries), "seqlen": seqlen}
+
+
+def _step_fields(values: Json) -> Json:
+    return {
+        "phase": "step",
+        "varlen": True,
+        "page_size": values["page_size"] or _USUAL_PAGE_SIZE,
+        "min_seqlen": None,
+        "batch": batch_bucket(values["batch"]),
+        "q_len": q_len_bucket(values["q_len"]),
+        "seqlen": seqlen_bucket(values["seqlen"]),
+    }
+
+
+def _canonical_mask(causal: bool, window: Any, has_lone_query: bool) -> tuple[bool, tuple[int, int] | None]:
     left, right = window or (UNBOUNDED, UNBOUNDED)
-    if causal or q_len == 1:  # no key lies after a lone query
+    if causal or has_lone_query:  # no key lies after a lone query
         right = 0
     return right == 0, None if left == UNBOUNDED and right <= 0 else (min(left, MAX_SIZE), min(right, MAX_SIZE))
 
@@ -186,13 +246,10 @@ def _check_each(given: Mapping[str, Any]) -> None:
             isinstance(value, list | tuple) and len(value) == 2 and all(_is_int(side, UNBOUNDED) for side in value)
         ):
             raise InvalidInputError(f"window must be [left, right], with -1 for no bound, not {value!r}")
-    for name in ("head_dim", "seqlen"):
-        if name not in given:
-            raise InvalidInputError(f"a problem needs {name}")
 
 
 def _check_together(problem: AttentionProblem) -> None:
-    if problem.phase != phase_of(problem.q_len):
+    if problem.phase not in ("step", phase_of(problem.q_len)):
         raise InvalidInputError(
             f"{problem.q_len} query tokens are not {problem.phase}: decode is q_len up to {MAX_DECODE_Q_LEN}"
         )
@@ -205,8 +262,6 @@ def _check_together(problem: AttentionProblem) -> None:
         )
     kv_format_named(problem.k_quant).require_head_dim(problem.head_dim)
     kv_format_named(problem.v_quant).require_head_dim(problem.v_head_dim)
-    if problem.page_size and (problem.page_size < MIN_PAGE_SIZE or problem.page_size.bit_count() != 1):
-        raise InvalidInputError(f"page_size must be a power of two from {MIN_PAGE_SIZE}, not {problem.page_size}")
     if problem.min_seqlen and problem.min_seqlen > problem.seqlen:
         raise InvalidInputError(f"min_seqlen {problem.min_seqlen} is above seqlen {problem.seqlen}")
     if problem.varlen and problem.bias == "mask":

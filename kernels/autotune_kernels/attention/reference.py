@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,9 +28,20 @@ class Rows:
     """[n, r], counted within each sequence. A row past its sequence's end is padding."""
 
 
+def as_called(problem: AttentionProblem, call: AttentionCall) -> AttentionProblem:
+    """A step with its call's real sizes in place of its buckets. It waits for the device."""
+    if not problem.is_step:
+        return problem
+    assert call.block_table is not None
+    batch, width = call.block_table.shape
+    whole = replace(problem, batch=batch, seqlen=width * call.k.shape[1])
+    q_len, seqlen = (max(int(sizes.max()), 1) for sizes in (query_counts(whole, call), key_bounds(whole, call)[1]))
+    return replace(whole, q_len=q_len, seqlen=seqlen)
+
+
 def attention_reference(problem: AttentionProblem, call: AttentionCall) -> tuple[Tensor, Tensor]:
     """New fp32 tensors shaped like `call.out` and `call.lse`, which stay untouched. For an int8 `out` it is rounded."""
-    device = call.q.device
+    problem, device = as_called(problem, call), call.q.device
     sequences = torch.arange(problem.batch, device=device)[:, None]
     chosen = Rows(sequences, torch.arange(problem.q_len, device=device).expand(problem.batch, -1))
     out, lse = attend(problem, call, chosen, torch.float32)

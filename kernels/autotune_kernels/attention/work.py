@@ -1,6 +1,6 @@
 """The least work that solves a problem, from which TFLOP/s and GB/s are reported."""
 
-from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
+from autotune_kernels.attention.problem import MAX_SIZE, UNBOUNDED, AttentionProblem
 from autotune_kernels.quant.formats import KV_FORMATS
 
 
@@ -24,6 +24,8 @@ def pairs_seen(problem: AttentionProblem, q_len: int = 0, seqlen: int = 0) -> in
 
 def _lengths(problem: AttentionProblem) -> list[tuple[int, int]]:
     """(queries, keys) of sequences that stand for the batch: a full one, and the others spread evenly."""
+    if problem.is_step:
+        return [(queries, keys) for queries, keys in problem.sequences if queries]
     shortest, others = problem.min_seqlen or problem.seqlen, min(problem.batch - 1, 255)
     keys = [
         problem.seqlen,
@@ -33,9 +35,13 @@ def _lengths(problem: AttentionProblem) -> list[tuple[int, int]]:
     return [(min(problem.q_len, count) if is_ragged else problem.q_len, count) for count in keys]
 
 
+def _for_the_batch(problem: AttentionProblem, amounts: list[int]) -> int:
+    """From an amount for each of `_lengths`."""
+    return sum(amounts) if problem.is_step else sum(amounts) * problem.batch // len(amounts)
+
+
 def flops(problem: AttentionProblem) -> int:
-    lengths = _lengths(problem)
-    pairs = sum(pairs_seen(problem, q_len, seqlen) for q_len, seqlen in lengths) * problem.batch // len(lengths)
+    pairs = _for_the_batch(problem, [pairs_seen(problem, q_len, seqlen) for q_len, seqlen in _lengths(problem)])
     return 2 * pairs * problem.heads * (problem.head_dim + problem.v_head_dim)
 
 
@@ -46,6 +52,6 @@ def bytes_moved(problem: AttentionProblem) -> int:
         KV_FORMATS[problem.k_quant].row_bytes(problem.head_dim)
         + KV_FORMATS[problem.v_quant].row_bytes(problem.v_head_dim)
     )
-    lengths = _lengths(problem)
-    moved = sum(q_len * token_bytes + min(seqlen, problem.keys_read) * key_bytes for q_len, seqlen in lengths)
-    return moved * problem.batch // len(lengths) // (2 if problem.dtype == "int8" else 1)
+    left = MAX_SIZE if problem.reach[0] == UNBOUNDED else problem.reach[0]
+    moved = [q_len * token_bytes + min(seqlen, q_len + left) * key_bytes for q_len, seqlen in _lengths(problem)]
+    return _for_the_batch(problem, moved) // (2 if problem.dtype == "int8" else 1)

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from autotune_kernels.op import Launch, Scratch
+from autotune_kernels.op import Launch, Scratch, Size
 from autotune_kernels.runtime import torch_internals, triton_internals
 from autotune_kernels.runtime.launching import load_plan, tensors_of
 from autotune_kernels.runtime.targets import Target
 
-BoundPlan = Callable[[Sequence[int]], None]
+BoundPlan = Callable[..., None]
 Views = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 _SCRATCH_ALIGNMENT = 256
@@ -32,7 +32,8 @@ def bind_plan(
 
     The launches may name `tensors`, which are distinct objects, and the view in each `(view, its tensor)` pair. The
     result holds no tensor and no call changes it, so threads and streams may share it. The caller sees to it that later
-    tensors have the dtypes, shapes, strides and 16-byte alignment of these. Raises DoesNotFitError.
+    tensors have the dtypes, shapes, strides and 16-byte alignment of these. A second argument gives other values to the
+    plan's `Size`s, which Triton must specialize alike. Raises DoesNotFitError.
     """
     writer, calls = _Writer(tensors, views), []
     binaries = load_plan(launches, target)
@@ -47,7 +48,9 @@ def bind_plan(
     bind = _binder(tuple(calls), len(tensors), len(writer.constants), writer.scratch_bytes > 0)
     current_device = torch_internals.current_device_getter()
     device = current_device()
-    allocate = torch_internals.allocator((writer.scratch_bytes,), (1,), torch.uint8, tensors[0].device)
+    allocate = functools.partial(
+        torch_internals.allocator(tensors[0].device), (writer.scratch_bytes,), (1,), torch.uint8
+    )
     shared = (current_device, device, torch_internals.raw_stream_getter(), allocate, binaries)
     bound: BoundPlan = bind(*shared, *writer.constants)
     return bound
@@ -67,10 +70,10 @@ def _binder(calls: tuple[str, ...], addresses: int, constants: int, has_scratch:
     body = [f"{_names('a', addresses)}= addresses", "stream = raw_stream(device)", *scratch, *calls]
     lines = [
         f"def bind(current_device, device, raw_stream, allocate, binaries, {_names('c', constants)}):",
-        "    def launch(addresses):",
+        "    def launch(addresses, sizes=None):",
         "        if current_device() != device:",
         "            with on_device(device):",
-        "                return launch(addresses)",
+        "                return launch(addresses, sizes)",
         *(f"        {line}" for line in body),
         "    launch.binaries = binaries  # Triton unloads a binary that nothing refers to",
         "    return launch",
@@ -118,6 +121,8 @@ class _Writer:
     def _expression(self, value: Any) -> str:
         if isinstance(value, tuple):
             return f"({self.listing(value)})"
+        if type(value) is Size:
+            return f"(sizes[{value.index}] if sizes else {self.constant(value.value)})"
         if type(value) is Scratch:
             expression = self._known[id(value)] = self._after("start", self.scratch_bytes)
             self.scratch_bytes += -(-value.numel * value.dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from autotune_kernels.op import Launch, Resources, Scratch
+from autotune_kernels.op import Launch, Resources, Scratch, Size
 from autotune_kernels.runtime import triton_internals
 from autotune_kernels.runtime.targets import Target
 from autotune_kernels.runtime.triton_internals import DoesNotFitError
@@ -97,6 +97,8 @@ def _replace_scratch(members: Iterable[Any], tensor_for: Callable[[Scratch], tor
     for index, member in enumerate(replaced):
         if type(member) is Scratch:
             replaced[index] = tensor_for(member)
+        elif type(member) is Size:
+            replaced[index] = member.value
         elif isinstance(member, tuple):
             replaced[index] = tuple.__new__(type(member), _replace_scratch(member, tensor_for))
     return replaced

@@ -1,7 +1,6 @@
 """Every use of torch's private interfaces: the short ways to a device, a stream and a tensor, as Inductor takes."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -15,10 +14,7 @@ def raw_stream_getter() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
 
 
-def allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
     """`torch.empty_strided` without the dispatcher. Call the result only while `device` is the current one."""
-    if direct := getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None):
-        return functools.partial(direct, tuple(shape), tuple(strides), dtype)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    return direct or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))

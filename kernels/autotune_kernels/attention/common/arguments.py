@@ -8,6 +8,8 @@ A tuple that holds a tuple has a constant or a None after it: Triton 3.6 otherwi
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+PAGE_RUN = 16
+
 
 class Strided(NamedTuple):
     """A [batch, token, head, channel] tensor. Strides count elements; the batch of a paged cache is the page."""
@@ -102,6 +104,34 @@ class Sequence(NamedTuple):
     """The key position at which query 0 stands."""
 
 
+class WorkTile(NamedTuple):
+    """The keys [begin, end), in `tiles` tiles. Every row sees the whole of the tiles [clear_begin, clear_end).
+
+    In a paged cache `begin` is where a run starts, which may be before the `first_seen` key of any row.
+    """
+
+    sequence: Any
+    sizes: Any
+    kv_head: Any
+    first_row: Any
+    first_seen: Any
+    begin: Any
+    end: Any
+    tiles: Any
+    clear_begin: Any
+    clear_end: Any
+
+
+class Sums(NamedTuple):
+    """What a work tile comes to: [rows, channels] weighted values, each row's softmax state, and both indices."""
+
+    total: Any
+    row_max: Any
+    row_sum: Any
+    rows: Any
+    channels: Any
+
+
 @dataclass(frozen=True)
 class CacheSpec:
     """How to read K or V. A head is read as a tile of `width` channels and, for K, perhaps a second of `tail_width`."""
@@ -120,16 +150,18 @@ class AttentionSpec:
     packed_heads: int
     """The query heads that share a tile: a whole group, or 1."""
     page_size: int
+    page_run: int
+    """So many tokens, from a multiple of it on, lie in one page: PAGE_RUN, or 1 for other pages. 0 with no pages."""
     left_bounded: bool
     right_bounded: bool
     top_left: bool
-    staged: bool
+    staged: bool = False
     """Whether K and V are read from the scratch that `stage_kv` has filled."""
-    integer_values: bool
+    integer_values: bool = False
     """Whether int8 values meet int8 weights. Otherwise both are made bf16, and only Q·K is in integers."""
-    may_split: bool
-    stream_k: bool
+    may_split: bool = False
+    stream_k: bool = False
     """Whether the kernel is called for one piece after another, by `balancing`."""
-    claims_jobs: bool
+    claims_jobs: bool = False
     """Whether persistent programs claim their work tiles from a counter. Otherwise the order is fixed."""
-    dependent_launch: bool
+    dependent_launch: bool = False

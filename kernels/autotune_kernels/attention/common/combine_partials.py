@@ -20,15 +20,23 @@ MANY_ROWS = tl.constexpr(8)
 
 
 class Merging(NamedTuple):
-    """A sequence's pieces, and where its rows go. A row is one head of one token."""
+    """The pieces of some rows, and where those go. A row is one of `head_count` heads of one token."""
 
     batch: Any
-    first_piece: Any
+    first_place: Any
+    """Of row 0 in the first piece, but for `lead`. Each later piece lies `piece_rows` further on."""
+    lead: Any
     pieces: Any
     piece_rows: Any
     first_token: Any
+    first_head: Any
     head_count: Any
     end_row: Any
+
+
+@triton.jit
+def place_of(merging: Merging, piece: tl.tensor) -> tl.tensor:
+    return merging.first_place + piece * merging.piece_rows + tl.where(piece == 0, merging.lead, 0)
 
 
 @triton.jit
@@ -47,7 +55,7 @@ def store_merged(
     # Not sooner: the next kernel's programs would crowd whichever SMs had room.
     admit_next_kernel(DEPENDENT_LAUNCH)
     tokens, heads = divide(rows, merging.head_count)
-    tokens, wanted = tokens + merging.first_token, rows < merging.end_row
+    tokens, heads, wanted = tokens + merging.first_token, heads + merging.first_head, rows < merging.end_row
     for strip in tl.static_range(len(strips)):
         channels = tl.program_id(1) * CHANNELS + strip * WIDTH + tl.arange(0, WIDTH)
         # A packed output has a batch stride of 0.
@@ -70,7 +78,7 @@ def merge_row(
     await_earlier_kernels(DEPENDENT_LAUNCH)
     for first in tl.range(0, merging.pieces, PIECES, num_stages=1):
         pieces = first + tl.arange(0, PIECES)
-        places = rows[:, None] + ((merging.first_piece + pieces) * merging.piece_rows)[None, :]
+        places = rows[:, None] + place_of(merging, pieces)[None, :]
         present = (pieces < merging.pieces)[None, :]
         values = tl.load(
             shares.partials + places[:, :, None] * DIM + channels, present[:, :, None] & (channels < DIM), 0.0
@@ -101,7 +109,7 @@ def merge_many_rows(
     await_earlier_kernels(DEPENDENT_LAUNCH)
     for first in tl.range(0, merging.pieces, FEW_PIECES, num_stages=1):
         for step in tl.static_range(FEW_PIECES):  # their loads overlap
-            places = (merging.first_piece + first + step) * merging.piece_rows + rows[:, None]
+            places = place_of(merging, first + step) + rows[:, None]
             present = (rows < merging.end_row)[:, None] & (first + step < merging.pieces)
             lse = tl.load(shares.lse + places, present, float("inf"))
             weights, shrink, row_max, row_sum = weigh_pieces(lse, rows, row_max, row_sum)
@@ -141,7 +149,7 @@ def combine_partials(
         if tl.program_id(0) == 0:  # later kernels take this one's end for the end of the pieces too
             await_earlier_kernels(DEPENDENT_LAUNCH)
         return
-    merging = Merging(batch, first_piece, pieces, piece_rows, first_token, head_count, end_row)
+    merging = Merging(batch, first_piece * piece_rows, 0, pieces, piece_rows, first_token, 0, head_count, end_row)
     # Each branch waits for the pieces itself, so that the jump to its cold code is over by the time that they end.
     if rows_each > 1 and pieces <= SOME_PIECES:
         merge_many_rows(shares, outputs, merging, first_row, DIM, DEPENDENT_LAUNCH)

@@ -1,4 +1,4 @@
-"""Tiles of K or V for the transposed and sliced kernels: copied to shared memory as they are, dequantized in registers.
+"""Tiles of K or V for the Gluon kernels: copied to shared memory as they are, dequantized in registers.
 
 A tile is a tuple of its format's parts, each [keys, 16-bit words]: the codes or values, then such of the scales,
 minimums and fifth bits as there are.
@@ -10,13 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from autotune_kernels.attention.common import arguments
 from autotune_kernels.attention.common.addressing import key_rows, locate_pages, locate_tokens, row_offsets
-from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Lengths, Strided
+from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Lengths, Strided, WorkTile
 from autotune_kernels.attention.common.kv_loading import scaled_plane
-from autotune_kernels.attention.decode.work_tile import PAGE_RUN, WorkTile
 from autotune_kernels.quant.formats import UNQUANTIZED
 from autotune_kernels.runtime.async_copies import cp_async
 
+PAGE_RUN = gl.constexpr(arguments.PAGE_RUN)
 SCALES, FIFTH_BITS = gl.constexpr(32), gl.constexpr(16)
 """Parts are known by the channels that one of their words serves."""
 
@@ -72,10 +73,14 @@ def copy_layout(keys: int, words: int, warps: int) -> gl.DistributedLinearLayout
 
 
 @gluon.constexpr_function
-def runs_layout(keys: int, warps: int) -> gl.SliceLayout:
-    """Gives each thread the run that `copy_layout` does."""
-    of_warp = keys // PAGE_RUN.value // warps
-    return gl.SliceLayout(1, gl.BlockedLayout([1, 1], [of_warp, 32 // of_warp], [warps, 1], [1, 0]))
+def runs_layout(keys: int, warps: int, page_run: int) -> gl.SliceLayout:
+    """Gives each thread the run that `copy_layout` does. Runs of one key are only spread over the threads."""
+    if page_run == 1:
+        return gl.SliceLayout(1, gl.BlockedLayout([1, 1], [32, 1], [warps, 1], [1, 0]))
+    runs = keys // PAGE_RUN.value
+    of_warp, warps_a_run = max(runs // warps, 1), max(warps // runs, 1)
+    by_run = gl.BlockedLayout([1, 1], [of_warp, 32 // of_warp], [warps // warps_a_run, warps_a_run], [1, 0])
+    return gl.SliceLayout(1, by_run)
 
 
 @gluon.jit
@@ -104,14 +109,15 @@ def next_stage(buffers: gl.tuple, stage: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def run_steps(KEYS: gl.constexpr) -> gl.tensor:
+def run_steps(KEYS: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """Where each run starts in its tile."""
-    return PAGE_RUN * gl.arange(0, KEYS // PAGE_RUN, runs_layout(KEYS, gl.num_warps()))
+    RUN: gl.constexpr = 1 if SPEC.page_run == 1 else PAGE_RUN
+    return RUN * gl.arange(0, KEYS // RUN, runs_layout(KEYS, gl.num_warps(), SPEC.page_run))
 
 
 @gluon.jit
 def locate_runs(lengths: Lengths, work: WorkTile, tile: gl.tensor, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Runs:
-    first_key, steps = work.begin + tile * KEYS, run_steps(KEYS)
+    first_key, steps = work.begin + tile * KEYS, run_steps(KEYS, SPEC)
     present = steps < work.end - first_key
     pages = locate_pages(lengths.block_table, work.sizes.table_stride, work.sequence, first_key, steps, present, SPEC)
     return Runs(first_key, pages, locate_tokens(lengths.block_table, work.sequence, first_key, steps, SPEC))
@@ -136,18 +142,22 @@ def fetch_part(
 ) -> None:
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = copy_layout(KEYS, buffer.shape[1], gl.num_warps())
-    DISTANCE_BITS: gl.constexpr = PAGE_RUN - keys_at_once(KEYS, buffer.shape[1], gl.num_warps())
+    AT_ONCE: gl.constexpr = keys_at_once(KEYS, buffer.shape[1], gl.num_warps())
+    DISTANCE_BITS: gl.constexpr = 0 if SPEC.page_run == 1 else PAGE_RUN - AT_ONCE
     ALIGNMENT_BYTES: gl.constexpr = 2 * tensor.alignment
     steps = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     # A thread's keys are a constant distance apart. Kept apart from its first key, that needs no registers.
     first_steps, distances = steps & ~DISTANCE_BITS, steps & DISTANCE_BITS
     present = distances < work.end - runs.first_key - first_steps
     batch, token = runs.batch, runs.token
-    if SPEC.page_size > 0:
+    if SPEC.page_run == 1:
+        batch = gl.convert_layout(batch, steps.type.layout)
+        token = locate_tokens(True, work.sequence, runs.first_key, steps, SPEC)
+    elif SPEC.page_size > 0:
         batch, token = for_each_key(batch, steps), for_each_key(token & -PAGE_RUN, steps) + (first_steps & PAGE_RUN - 1)
         if MAY_LEAD and SPEC.left_bounded:
             present &= distances >= work.first_seen - runs.first_key - first_steps
-    rows = key_rows(tensor, tensor.data.to(gl.pointer_type(gl.int16)), batch, token, work.kv_head, first_steps)
+    rows = key_rows(tensor, tensor.data.to(gl.pointer_type(buffer.dtype)), batch, token, work.kv_head, first_steps)
     rows += row_offsets(tensor, 0, distances, 0)
     # A view may start at any token, and of an address Triton by itself notices only whether 16 divides it.
     # The hint is not on that sum: where the distances are all 0 it is folded away, and its hint with it.

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
-from autotune_kernels.attention.common.arguments import Cache, Lengths, Sizes, Strided
+from autotune_kernels.attention.common.arguments import Cache, Lengths, Sizes, Strided, WorkTile
 from autotune_kernels.attention.decode.kv_copy import (
     Runs,
     dequantize,
@@ -15,7 +15,7 @@ from autotune_kernels.attention.decode.kv_copy import (
     tile_at,
 )
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
-from autotune_kernels.attention.decode.work_tile import WorkTile, load_queries, locate_work
+from autotune_kernels.attention.decode.work_tile import load_queries, locate_work
 
 
 @gluon.jit

@@ -12,13 +12,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel
-from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
+from autotune_kernels.attention.common.arguments import (
+    Cache,
+    Lengths,
+    Outputs,
+    ScoreTerms,
+    Sizes,
+    Strided,
+    Sums,
+    WorkTile,
+)
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.decode.kv_copy import next_stage
 from autotune_kernels.attention.decode.page_lookahead import take_runs
 from autotune_kernels.attention.decode.pipeline import await_work, start_streams, take_planes
-from autotune_kernels.attention.decode.work_tile import has_rows, mask_scores, store_tile
+from autotune_kernels.attention.decode.work_tile import has_rows, mask_scores, store_tile, sums_of
 from autotune_kernels.quant.dequantize import merge_planes, split_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST, rows_to_fp16
 
@@ -60,34 +69,22 @@ def add_values(total: gl.tuple, shrink: gl.tensor, weights: gl.tensor, values: g
     return new_total
 
 
-@gluon.jit(do_not_specialize=Sizes._fields)
-def swap_ab_attention(
+@gluon.jit
+def attend_swap_ab(
     q: Strided,
     k: Cache,
     v: Cache,
-    outputs: Outputs,
     lengths: Lengths,
     terms: ScoreTerms,
     softmax_scale: gl.tensor,
-    q_len: gl.tensor,
-    seqlen: gl.tensor,
-    appended: gl.tensor,
-    window_left: gl.tensor,
-    window_right: gl.tensor,
-    table_stride: gl.tensor,
-    kv_heads: gl.tensor,
-    first_head: gl.tensor,
-    sections: gl.tensor,
-    row_tiles: gl.tensor,
-    section_heads: gl.tensor,
+    work: WorkTile,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
-) -> None:
-    """Takes its arguments as `portable_attention` does."""
+) -> Sums:
     PRODUCT: gl.constexpr = product_layout(gl.num_warps())
     LEFT: gl.constexpr = left_layout(gl.num_warps())
     RIGHT: gl.constexpr = right_layout(gl.num_warps())
@@ -97,14 +94,6 @@ def swap_ab_attention(
     ALL_SCORES: gl.constexpr = PRODUCT if gl.num_warps() == 1 else RIGHT
     SOFTMAX: gl.constexpr = gl.zeros([BLOCK_N, BLOCK_M], gl.float16, ALL_SCORES).T.type.layout
     ROWS: gl.constexpr = gl.SliceLayout(1, SOFTMAX)
-    sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
-        section_heads,
-    )  # fmt: skip
-    work = await_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
-        if not has_rows(work, SPEC):
-            return
     rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
 
     scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, ROWS)
@@ -134,4 +123,44 @@ def swap_ab_attention(
     async_copy.wait_group(0)
     admit_next_kernel(SPEC.dependent_launch)
     merged = merge_planes([plane.T for plane in total]) * tensor_scale(v, V)
-    store_tile(outputs, merged, row_max, row_sum, work, 0, 0, V.dim, SPEC)
+    return sums_of(merged, row_max, row_sum)
+
+
+@gluon.jit(do_not_specialize=Sizes._fields)
+def swap_ab_attention(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: gl.tensor,
+    q_len: gl.tensor,
+    seqlen: gl.tensor,
+    appended: gl.tensor,
+    window_left: gl.tensor,
+    window_right: gl.tensor,
+    table_stride: gl.tensor,
+    kv_heads: gl.tensor,
+    first_head: gl.tensor,
+    sections: gl.tensor,
+    row_tiles: gl.tensor,
+    section_heads: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    """Takes its arguments as `portable_attention` does."""
+    sizes = Sizes(
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
+        section_heads,
+    )  # fmt: skip
+    work = await_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
+        if not has_rows(work, SPEC):
+            return
+    sums = attend_swap_ab(q, k, v, lengths, terms, softmax_scale, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
+    store_tile(outputs, sums, work, 0, 0, V.dim, SPEC)

@@ -9,12 +9,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel
-from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
+from autotune_kernels.attention.common.arguments import (
+    Cache,
+    Lengths,
+    Outputs,
+    ScoreTerms,
+    Sizes,
+    Strided,
+    Sums,
+    WorkTile,
+)
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.decode.kv_copy import buffer_layout, next_stage
 from autotune_kernels.attention.decode.page_lookahead import take_runs
 from autotune_kernels.attention.decode.pipeline import await_work, start_streams, take_planes
-from autotune_kernels.attention.decode.work_tile import WorkTile, has_rows, mask_scores, store_tile
+from autotune_kernels.attention.decode.work_tile import has_rows, mask_scores, store_tile, sums_of
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 
@@ -81,6 +90,57 @@ def merge_slices(total: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor) -> tu
     return merged, largest, gl.sum(sums * shrink, 0)
 
 
+@gluon.jit
+def attend_warp_split(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: gl.tensor,
+    work: WorkTile,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> Sums:
+    WARPS: gl.constexpr = gl.num_warps()
+    KEYS: gl.constexpr = BLOCK_N // WARPS
+    K_DIM: gl.constexpr = K.dim
+    V_DIM: gl.constexpr = V.dim
+    RIGHT: gl.constexpr = operand_layout(1, WARPS)
+    K_LAYOUT: gl.constexpr = (
+        gl.zeros([WARPS, K_DIM, KEYS], gl.int16, RIGHT).permute(0, 2, 1).reshape(BLOCK_N, K_DIM).type.layout
+    )
+    V_LAYOUT: gl.constexpr = gl.zeros([WARPS, KEYS, V_DIM], gl.int16, RIGHT).reshape(BLOCK_N, V_DIM).type.layout
+    SOFTMAX: gl.constexpr = (
+        gl.zeros([WARPS, BLOCK_M, KEYS], gl.float32, product_layout(WARPS)).reshape(WARPS * BLOCK_M, KEYS).type.layout
+    )
+    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
+
+    queries, scale = for_each_warp(rows), softmax_scale * LOG2_E
+    scale_left = gl.full([WARPS * BLOCK_M], 1.0 if terms.scale_first else scale, gl.float32, gl.SliceLayout(1, SOFTMAX))
+    row_max, row_sum = gl.full_like(scale_left, LOWEST), gl.zeros_like(scale_left)
+    total = gl.zeros([WARPS, BLOCK_M, V_DIM], gl.float32, product_layout(WARPS))
+    stage = 0
+    for tile in range(work.tiles):
+        runs, entries = take_runs(entries, lengths, work, tile + STAGES, BLOCK_N, SPEC)
+        scores = score(queries, take_planes(k_buffers, stage, k, work, runs, K_LAYOUT, K, SPEC)[0])
+        if terms.scale_first:
+            scores *= scale
+        scores_by_slice = gl.convert_layout(mask_slices(scores, terms, work, tile, SPEC), SOFTMAX, True)
+        weights, shrink, row_max, row_sum = softmax_step(scores_by_slice, scale_left, row_max, row_sum)
+        total = add_values(total, shrink, weights, take_planes(v_buffers, stage, v, work, runs, V_LAYOUT, V, SPEC)[0])
+        stage = next_stage(k_buffers, stage)
+
+    async_copy.wait_group(0)
+    admit_next_kernel(SPEC.dependent_launch)
+    merged, largest, weight = merge_slices(total, row_max, row_sum)
+    return sums_of(merged, largest, weight)
+
+
 @gluon.jit(do_not_specialize=Sizes._fields)
 def warp_split_attention(
     q: Strided,
@@ -109,18 +169,6 @@ def warp_split_attention(
     SPEC: gl.constexpr,
 ) -> None:
     """Takes its arguments as `portable_attention` does."""
-    WARPS: gl.constexpr = gl.num_warps()
-    KEYS: gl.constexpr = BLOCK_N // WARPS
-    K_DIM: gl.constexpr = K.dim
-    V_DIM: gl.constexpr = V.dim
-    RIGHT: gl.constexpr = operand_layout(1, WARPS)
-    K_LAYOUT: gl.constexpr = (
-        gl.zeros([WARPS, K_DIM, KEYS], gl.int16, RIGHT).permute(0, 2, 1).reshape(BLOCK_N, K_DIM).type.layout
-    )
-    V_LAYOUT: gl.constexpr = gl.zeros([WARPS, KEYS, V_DIM], gl.int16, RIGHT).reshape(BLOCK_N, V_DIM).type.layout
-    SOFTMAX: gl.constexpr = (
-        gl.zeros([WARPS, BLOCK_M, KEYS], gl.float32, product_layout(WARPS)).reshape(WARPS * BLOCK_M, KEYS).type.layout
-    )
     sizes = Sizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
@@ -129,24 +177,5 @@ def warp_split_attention(
     if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
         if not has_rows(work, SPEC):
             return
-    rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
-
-    queries, scale = for_each_warp(rows), softmax_scale * LOG2_E
-    scale_left = gl.full([WARPS * BLOCK_M], 1.0 if terms.scale_first else scale, gl.float32, gl.SliceLayout(1, SOFTMAX))
-    row_max, row_sum = gl.full_like(scale_left, LOWEST), gl.zeros_like(scale_left)
-    total = gl.zeros([WARPS, BLOCK_M, V_DIM], gl.float32, product_layout(WARPS))
-    stage = 0
-    for tile in range(work.tiles):
-        runs, entries = take_runs(entries, lengths, work, tile + STAGES, BLOCK_N, SPEC)
-        scores = score(queries, take_planes(k_buffers, stage, k, work, runs, K_LAYOUT, K, SPEC)[0])
-        if terms.scale_first:
-            scores *= scale
-        scores_by_slice = gl.convert_layout(mask_slices(scores, terms, work, tile, SPEC), SOFTMAX, True)
-        weights, shrink, row_max, row_sum = softmax_step(scores_by_slice, scale_left, row_max, row_sum)
-        total = add_values(total, shrink, weights, take_planes(v_buffers, stage, v, work, runs, V_LAYOUT, V, SPEC)[0])
-        stage = next_stage(k_buffers, stage)
-
-    async_copy.wait_group(0)
-    admit_next_kernel(SPEC.dependent_launch)
-    merged, largest, weight = merge_slices(total, row_max, row_sum)
-    store_tile(outputs, merged, largest, weight, work, 0, 0, V_DIM, SPEC)
+    sums = attend_warp_split(q, k, v, lengths, terms, softmax_scale, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
+    store_tile(outputs, sums, work, 0, 0, V.dim, SPEC)

@@ -1,6 +1,4 @@
-"""What a program of a transposed or sliced kernel works on: a tile of a KV head's rows, and its share of the keys."""
-
-from typing import Any, NamedTuple
+"""What a program of a swap-AB or warp-split kernel works on: a tile of a KV head's rows, and its share of the keys."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,31 +11,9 @@ from autotune_kernels.attention.common.addressing import (
     row_offsets,
     tile_pointers,
 )
-from autotune_kernels.attention.common.arguments import Lengths, Outputs, ScoreTerms, Sizes, Strided
+from autotune_kernels.attention.common.arguments import Lengths, Outputs, ScoreTerms, Sizes, Strided, Sums, WorkTile
 from autotune_kernels.attention.common.epilogue import store_results
 from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
-from autotune_kernels.attention.problem import MIN_PAGE_SIZE
-
-PAGE_RUN = gl.constexpr(MIN_PAGE_SIZE)
-"""The smallest page. So a run of this many tokens, from a multiple of it on, lies in one page."""
-
-
-class WorkTile(NamedTuple):
-    """The keys [begin, end), in `tiles` tiles. Every row sees the whole of the tiles [clear_begin, clear_end).
-
-    In a paged cache `begin` is where a run starts, which may be before the `first_seen` key of any row.
-    """
-
-    sequence: Any
-    sizes: Any
-    kv_head: Any
-    first_row: Any
-    first_seen: Any
-    begin: Any
-    end: Any
-    tiles: Any
-    clear_begin: Any
-    clear_end: Any
 
 
 @gluon.jit
@@ -54,9 +30,9 @@ def locate_work(
     begin, end, clear_begin, clear_end = key_tiles(sequence, first_token, last_token, left, right, BLOCK_N, SPEC)
     clear_begin, clear_end = (clear_begin - begin) // BLOCK_N, (clear_end - begin) // BLOCK_N
     first_seen = visible_keys(sequence, first_token, left, right, SPEC)[0]
-    if SPEC.page_size > 0 and SPEC.left_bounded:
+    if SPEC.page_run > 1 and SPEC.left_bounded:
         # All splits move back alike, and the last one keeps its end.
-        lead = gl.where(begin < end, (sequence.k_start + begin) % PAGE_RUN, 0)
+        lead = gl.where(begin < end, (sequence.k_start + begin) % SPEC.page_run, 0)
         is_last = end == visible_keys(sequence, last_token, left, right, SPEC)[1]
         begin, end = begin - lead, gl.where(is_last, end, end - lead)
         clear_begin += (lead > 0).to(gl.int32)  # a tile now reaches into the one before it
@@ -105,20 +81,25 @@ def mask_scores(scores: gl.tensor, terms: ScoreTerms, work: WorkTile, tile: gl.t
 
 
 @gluon.jit
+def sums_of(total: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor) -> Sums:
+    LAYOUT: gl.constexpr = total.type.layout
+    ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    rows, channels = gl.arange(0, total.shape[0], ROWS), gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT))
+    return Sums(total, gl.convert_layout(row_max, ROWS), gl.convert_layout(row_sum, ROWS), rows, channels)
+
+
+@gluon.jit
 def store_tile(
     outputs: Outputs,
-    total: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
+    sums: Sums,
     work: WorkTile,
     FIRST_ROW: gl.constexpr,
     FIRST_CHANNEL: gl.constexpr,
     DIM: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    LAYOUT: gl.constexpr = total.type.layout
-    tokens, heads = rows_of(work, FIRST_ROW, total.shape[0], LAYOUT, SPEC)
-    channels = FIRST_CHANNEL + gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT))
-    row_max, row_sum = gl.convert_layout(row_max, tokens.type.layout), gl.convert_layout(row_sum, tokens.type.layout)
+    total, row_max, row_sum, rows, channels = sums
+    tokens, heads = locate_rows(work.first_row + FIRST_ROW + rows, work.kv_head, SPEC)
+    channels += FIRST_CHANNEL
     q_len, kv_heads = work.sizes.q_len, work.sizes.kv_heads
     store_results(outputs, total, row_max, row_sum, work.sequence, tokens, heads, channels, q_len, kv_heads, DIM, SPEC)

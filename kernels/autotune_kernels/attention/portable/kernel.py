@@ -20,7 +20,16 @@ from autotune_kernels.attention.common.addressing import (
     locate_tokens,
     row_offsets,
 )
-from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
+from autotune_kernels.attention.common.arguments import (
+    Cache,
+    Lengths,
+    Outputs,
+    ScoreTerms,
+    Sizes,
+    Strided,
+    Sums,
+    WorkTile,
+)
 from autotune_kernels.attention.common.epilogue import store_results
 from autotune_kernels.attention.common.kv_loading import load_columns, load_kv, tensor_scale
 from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
@@ -134,11 +143,68 @@ def attend_tile(
     return State(new_total, row_max, row_sum)
 
 
-SIZES = ["q_len", "seqlen", "appended", "window_left", "window_right", "table_stride", "kv_heads"]
-WORK = ["first_head", "sections", "row_tiles", "section_heads"]
+@triton.jit
+def attend_portably(
+    q: Strided,
+    k: Cache,
+    v: Cache,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    softmax_scale: tl.tensor,
+    work: WorkTile,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    UNMASKED_LOOP: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> Sums:
+    sequence, sizes, begin, end = work.sequence, work.sizes, work.begin, work.end
+    clear_begin, clear_end = begin + work.clear_begin * BLOCK_N, begin + work.clear_end * BLOCK_N
+    keys = Keys(sequence, work.kv_head, sizes.table_stride, None if SPEC.staged else lengths.block_table)
+
+    tokens, heads = locate_rows(work.first_row + tl.arange(0, BLOCK_M), work.kv_head, SPEC)
+    wanted = tokens < sequence.q_len
+    q_rows = q.data + row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
+    queries, scale = load_queries(q, q_rows, wanted, K)
+    scale *= softmax_scale * LOG2_E * tensor_scale(k, K)
+    row_begin, row_end = visible_keys(sequence, tokens, sizes.window_left, sizes.window_right, SPEC)
+    rows = Rows(queries, scale, tokens, heads, row_begin, row_end)
+
+    V_WIDTH: tl.constexpr = V.width
+    state = State(
+        split_planes(tl.zeros([BLOCK_M, V_WIDTH], tl.float32), V.planes),
+        tl.full([BLOCK_M], LOWEST, tl.float32),
+        tl.zeros([BLOCK_M], tl.float32),
+    )
+    # The loops count from 0: inside a `while`, Triton 3.7 and later vectorize no load after a computed start.
+    skipped = 0
+    if UNMASKED_LOOP:
+        pages = pages_of(keys, clear_begin, clear_end, BLOCK_N, SPEC)
+        for offset in range(0, clear_end - clear_begin, BLOCK_N):
+            first_key = clear_begin + offset
+            next_pages = pages_of(keys, first_key + BLOCK_N, clear_end, BLOCK_N, SPEC)
+            state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, None, BLOCK_N, K, V, SPEC)
+            pages = next_pages
+        skipped = clear_end - clear_begin
+    pages = pages_of(keys, tl.where(begin < clear_begin, begin, begin + skipped), end, BLOCK_N, SPEC)
+    for offset in range(0, end - skipped - begin, BLOCK_N):
+        step = begin + offset
+        next_key = tl.where(step + BLOCK_N < clear_begin, step, step + skipped) + BLOCK_N
+        next_pages = pages_of(keys, next_key, end, BLOCK_N, SPEC)
+        first_key = tl.where(step < clear_begin, step, step + skipped)
+        state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, end, BLOCK_N, K, V, SPEC)
+        pages = next_pages
+
+    admit_next_kernel(SPEC.dependent_launch)
+    total, row_max, row_sum = state
+    total = merge_planes(total) * tensor_scale(v, V)
+    if SPEC.integer_values:
+        total *= 1 / INT8_WEIGHT
+    return Sums(total, row_max, row_sum, tl.arange(0, BLOCK_M), tl.arange(0, V_WIDTH))
 
 
-@triton.jit(do_not_specialize=SIZES + WORK)
+@triton.jit(do_not_specialize=Sizes._fields)
 def portable_attention(
     q: Strided,
     k: Cache,
@@ -179,49 +245,18 @@ def portable_attention(
             return
     if SPEC.staged:
         sequence = staged_sequence(sequence, slot, window_left, SPEC)
-    keys = Keys(sequence, kv_head, table_stride, None if SPEC.staged else lengths.block_table)
-
-    tokens, heads = locate_rows(row_tile * BLOCK_M + tl.arange(0, BLOCK_M), kv_head, SPEC)
-    wanted = tokens < sequence.q_len
-    q_rows = q.data + row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
-    queries, scale = load_queries(q, q_rows, wanted, K)
-    scale *= softmax_scale * LOG2_E * tensor_scale(k, K)
-    row_begin, row_end = visible_keys(sequence, tokens, window_left, window_right, SPEC)
-    rows = Rows(queries, scale, tokens, heads, row_begin, row_end)
-
     last_token = tl.minimum((row_tile * BLOCK_M + BLOCK_M - 1) // SPEC.group_size, sequence.q_len - 1)
     begin, end, clear_begin, clear_end = key_tiles(
         sequence, first_token, last_token, window_left, window_right, BLOCK_N, SPEC
     )
-    V_WIDTH: tl.constexpr = V.width
-    state = State(
-        split_planes(tl.zeros([BLOCK_M, V_WIDTH], tl.float32), V.planes),
-        tl.full([BLOCK_M], LOWEST, tl.float32),
-        tl.zeros([BLOCK_M], tl.float32),
-    )
-    # The loops count from 0: inside a `while`, Triton 3.7 and later vectorize no load after a computed start.
-    skipped = 0
-    if UNMASKED_LOOP:
-        pages = pages_of(keys, clear_begin, clear_end, BLOCK_N, SPEC)
-        for offset in range(0, clear_end - clear_begin, BLOCK_N):
-            first_key = clear_begin + offset
-            next_pages = pages_of(keys, first_key + BLOCK_N, clear_end, BLOCK_N, SPEC)
-            state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, None, BLOCK_N, K, V, SPEC)
-            pages = next_pages
-        skipped = clear_end - clear_begin
-    pages = pages_of(keys, tl.where(begin < clear_begin, begin, begin + skipped), end, BLOCK_N, SPEC)
-    for offset in range(0, end - skipped - begin, BLOCK_N):
-        step = begin + offset
-        next_key = tl.where(step + BLOCK_N < clear_begin, step, step + skipped) + BLOCK_N
-        next_pages = pages_of(keys, next_key, end, BLOCK_N, SPEC)
-        first_key = tl.where(step < clear_begin, step, step + skipped)
-        state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, end, BLOCK_N, K, V, SPEC)
-        pages = next_pages
-
-    admit_next_kernel(SPEC.dependent_launch)
-    total, row_max, row_sum = state
-    total = merge_planes(total) * tensor_scale(v, V)
-    if SPEC.integer_values:
-        total *= 1 / INT8_WEIGHT
-    channels = tl.arange(0, V_WIDTH)
+    sizes = Sizes(
+        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
+        section_heads,
+    )  # fmt: skip
+    tiles = tl.cdiv(end - begin, BLOCK_N)
+    clear = (clear_begin - begin) // BLOCK_N, (clear_end - begin) // BLOCK_N
+    work = WorkTile(sequence, sizes, kv_head, row_tile * BLOCK_M, begin, begin, end, tiles, clear[0], clear[1])
+    sums = attend_portably(q, k, v, lengths, terms, softmax_scale, work, BLOCK_M, BLOCK_N, UNMASKED_LOOP, K, V, SPEC)
+    total, row_max, row_sum, rows, channels = sums
+    tokens, heads = locate_rows(work.first_row + rows, kv_head, SPEC)
     store_results(outputs, total, row_max, row_sum, sequence, tokens, heads, channels, q_len, kv_heads, V.dim, SPEC)

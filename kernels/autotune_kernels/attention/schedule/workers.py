@@ -62,7 +62,7 @@ class Worker(NamedTuple):
 @triton.jit
 def first_tile_key(sequence: Sequence, sizes: BatchSizes, BLOCK_N: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
     """The first key that is seen, moved back so that without left padding the pieces start where pages or tiles do."""
-    STEP: tl.constexpr = max(min(SPEC.page_size, BLOCK_N), 1)
+    STEP: tl.constexpr = max(min(SPEC.page_size & -SPEC.page_size, BLOCK_N), 1)
     return tl.maximum(sequence.diagonal - sizes.window_left, 0) // STEP * STEP
 
 

@@ -33,11 +33,16 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 @gluon.jit
 def make_ring(
-    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, READERS: gl.constexpr
+    dtype: gl.constexpr,
+    COUNT: gl.constexpr,
+    ROWS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    READERS: gl.constexpr,
+    WRITERS: gl.constexpr = 1,
 ) -> Ring:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16, rank=4)
     buffers = gl.allocate_shared_memory(dtype, [COUNT, 1, 1, ROWS, WIDTH], LAYOUT)
-    return Ring(buffers, barriers(COUNT, 1), barriers(COUNT, READERS))
+    return Ring(buffers, barriers(COUNT, WRITERS), barriers(COUNT, READERS))
 
 
 @gluon.jit
@@ -49,10 +54,15 @@ def place_in(ring: Ring, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
+def buffer_at(ring: Ring, index: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring.buffers.index(index).reshape([ring.buffers.shape[3], ring.buffers.shape[4]])
+
+
+@gluon.jit
 def await_tile(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
     index, phase = place_in(ring, turn)
     mbarrier.wait(ring.full.index(index), phase)
-    return ring.buffers.index(index).reshape([ring.buffers.shape[3], ring.buffers.shape[4]])
+    return buffer_at(ring, index)
 
 
 @gluon.jit

@@ -9,10 +9,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
-from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided
+from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided, WorkTile
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import make_buffers
-from autotune_kernels.attention.decode.work_tile import WorkTile, has_rows, locate_work
+from autotune_kernels.attention.decode.work_tile import has_rows, locate_work
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, STAGES, Handover, make_handover
 from autotune_kernels.attention.sm90.swap_ab.keys import operand_scale
 from autotune_kernels.attention.sm90.swap_ab.producer import produce

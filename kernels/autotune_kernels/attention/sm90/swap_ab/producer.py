@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from autotune_kernels.attention.common.addressing import row_offsets
-from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Lengths, Strided
+from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Lengths, Strided, WorkTile
 from autotune_kernels.attention.decode.kv_copy import (
     SCALES,
     fetch_tile,
@@ -20,7 +20,6 @@ from autotune_kernels.attention.decode.kv_copy import (
     parts_of,
     tile_at,
 )
-from autotune_kernels.attention.decode.work_tile import WorkTile
 from autotune_kernels.attention.sm90.rings import await_tile, await_vacancy, place_in, release_tile
 from autotune_kernels.attention.sm90.swap_ab.handover import STAGES, Handover
 from autotune_kernels.runtime.async_copies import tma_load

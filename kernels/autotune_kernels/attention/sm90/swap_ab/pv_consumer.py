@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from autotune_kernels.attention.common.arguments import Cache, Outputs
+from autotune_kernels.attention.common.arguments import Cache, Outputs, WorkTile
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import (
     SCALES,
@@ -20,7 +20,7 @@ from autotune_kernels.attention.decode.kv_copy import (
     some_channels,
     tile_at,
 )
-from autotune_kernels.attention.decode.work_tile import WorkTile, store_tile
+from autotune_kernels.attention.decode.work_tile import store_tile, sums_of
 from autotune_kernels.attention.sm90.rings import Ring, await_tile, place_in, product_layout, release_tile
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, ONE_EACH, Handover, side_by_side
 
@@ -197,4 +197,4 @@ def consume_values(
         total = gl.convert_layout(in_channel_order(evens[piece], odds[piece], V), STORE_LAYOUT) * tensor_scale(v, V)
         maxima = handover.row_max.slice(piece * STORED_ROWS, STORED_ROWS).load(gl.SliceLayout(1, STORE_LAYOUT))
         sums = handover.row_sum.slice(piece * STORED_ROWS, STORED_ROWS).load(gl.SliceLayout(1, STORE_LAYOUT))
-        store_tile(outputs, total, maxima, sums, work, piece * STORED_ROWS, FIRST_CHANNEL, V.dim, SPEC)
+        store_tile(outputs, sums_of(total, maxima, sums), work, piece * STORED_ROWS, FIRST_CHANNEL, V.dim, SPEC)

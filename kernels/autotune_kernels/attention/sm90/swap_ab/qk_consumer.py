@@ -17,10 +17,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from autotune_kernels.attention.common.arguments import Cache, CacheSpec, ScoreTerms, Strided
+from autotune_kernels.attention.common.arguments import Cache, CacheSpec, ScoreTerms, Strided, WorkTile
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import next_stage, read_tile, some_channels, tile_at
-from autotune_kernels.attention.decode.work_tile import WorkTile, mask_scores
+from autotune_kernels.attention.decode.work_tile import mask_scores
 from autotune_kernels.attention.sm90.rings import await_vacancy, place_in, product_layout
 from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, STAGES, Handover
 from autotune_kernels.attention.sm90.swap_ab.keys import RUN, half_of_run, offset_factors

@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from autotune_kernels.attention.common.arguments import Strided
+from autotune_kernels.attention.common.arguments import Strided, WorkTile
 from autotune_kernels.attention.decode.kv_copy import SCALES
-from autotune_kernels.attention.decode.work_tile import WorkTile, load_queries
+from autotune_kernels.attention.decode.work_tile import load_queries
 from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, make_vectors, side_by_side
 from autotune_kernels.attention.sm90.swap_ab.keys import RUN, SLIP_TERMS, slips
 

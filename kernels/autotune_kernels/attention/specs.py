@@ -1,0 +1,72 @@
+"""What every plan needs of a problem: the kernels' compile-time constants, and the Gluon kernels themselves."""
+
+import functools
+import importlib
+from typing import Any
+
+from autotune_kernels.attention import operands
+from autotune_kernels.attention.call import AttentionCall
+from autotune_kernels.attention.common.arguments import PAGE_RUN, AttentionSpec, Cache, CacheSpec
+from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
+from autotune_kernels.attention.schedule.tiling import narrowest_tile, padded_width, split_widths
+from autotune_kernels.errors import NotInterpretedError, UnsupportedError
+from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
+from autotune_kernels.runtime.numerics import INTERPRETED
+from autotune_kernels.runtime.targets import Target
+
+
+def is_dependent(target: Target) -> bool:
+    """Whether a launch may start while the one before it still runs."""
+    return target.capability >= 90 and not INTERPRETED
+
+
+def attention_spec(problem: AttentionProblem, call: AttentionCall, **scheduling: Any) -> AttentionSpec:
+    left, right = problem.reach
+    page_size = problem.page_size or 0
+    return AttentionSpec(
+        group_size=problem.group_size,
+        page_size=page_size,
+        page_run=page_size and (1 if page_size % PAGE_RUN else PAGE_RUN),
+        left_bounded=left != UNBOUNDED,
+        right_bounded=right != UNBOUNDED,
+        top_left=call.top_left,
+        **{"packed_heads": problem.group_size, **scheduling},
+    )
+
+
+def cache_specs(
+    problem: AttentionProblem, is_portable: bool, *, staged: bool = False, allows_tail: bool = True
+) -> dict[str, CacheSpec]:
+    """K and V. The portable kernel pads to a size that its matmuls take, and may read K as two tiles."""
+
+    def spec(kv_quant: str, dim: int, has_tail: bool) -> CacheSpec:
+        kv_quant = UNQUANTIZED if staged else kv_quant
+        return _cache_spec(kv_quant, dim, narrowest_tile(problem, kv_quant) if is_portable else 16, has_tail)
+
+    k = spec(problem.k_quant, problem.head_dim, is_portable and allows_tail)
+    return {"K": k, "V": spec(problem.v_quant, problem.v_head_dim, False)}
+
+
+@functools.cache
+def _cache_spec(kv_quant: str, dim: int, narrowest: int, allows_tail: bool) -> CacheSpec:
+    width, tail_width = split_widths(dim, narrowest) if allows_tail else (padded_width(dim, narrowest), 0)
+    return CacheSpec(kv_quant, dim, width, tail_width, KV_FORMATS[kv_quant].planes)
+
+
+def gluon_kernel(module: str, name: str) -> Any:
+    # Gluon is experimental. If a later Triton changes it, only these kernels are lost.
+    try:
+        kernel = getattr(importlib.import_module(f"autotune_kernels.attention.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(f"{name} does not load under this Triton: {error}") from error
+    if INTERPRETED:
+        raise NotInterpretedError(f"{name} does not run in Triton's interpreter")
+    return kernel
+
+
+def require_async_copies(variant: str, k: Cache, v: Cache) -> None:
+    for name, cache in (("k", k), ("v", v)):
+        if not operands.suits_async_copies(cache):
+            raise UnsupportedError(
+                f"the {variant} variant needs contiguous rows of {name} that are 4n bytes apart, and start as aligned"
+            )
