@@ -10,14 +10,18 @@ from autotune.cli import sweep as sweep_command
 from autotune.cli import sweep_display as display
 from autotune.cli.options import DbOption, OpOption
 from autotune.cli.output import JsonFlag, brief_config, counted, print_json, print_line, print_table
-from autotune.devices import select_gpu
+from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.lookup.answers import fields_of
+from autotune.lookup.inheriting import inherited_winners
+from autotune.lookup.tiers import Tuned
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.tuning.budget import RECHECK
+from autotune.tuning.restamping import restamped
 from autotune.tuning.rig import Rig
 from autotune.tuning.sweep import Sweep
 from autotune.tuning.verify import Verdict, stale_winners
-from autotune_db import Measurement, Store, Winner
+from autotune_db import Device, Measurement, Store, Winner
+from autotune_db.store import Filter
 from autotune_kernels.errors import AutotuneError, InvalidInputError
 
 
@@ -37,36 +41,69 @@ def verify(
     op: OpOption = ATTENTION_OP,
     db: DbOption = None,
 ) -> None:
-    """After an upgrade, time each stale winner again beside its runners-up, and retune those that slipped.
+    """After an upgrade, restamp the stale winners whose machine code and launches are the same. That needs no GPU.
 
-    A winner has slipped if it fails, or is over 5% slower than it was or than a runner-up now is.
+    The others are timed again beside their runners-up, and retuned if they have slipped: if they fail, or are over 5%
+    slower than they were or than a runner-up now is.
     """
-    loaded, selected, store = load_op(op), select_gpu(gpu), Store(db)
-    place = f"for {selected.device.label} in {store.name}"
-    has_winners = bool(store.winners(op=loaded.name, device=selected.device))
-    if check and not has_winners:  # or a CI with the wrong database or card would pass for ever
+    loaded, store = load_op(op), Store(db)
+    selected = select_gpu(gpu) if gpu is not None or local_gpus() else None
+    place = f"for {selected.device.label} in {store.name}" if selected else f"in {store.name}"
+    where = _scope(selected) | Filter(op=loaded.name)
+    inherited = inherited_winners(store, loaded, where)
+    winners = store.winners(**where) + inherited
+    if check and not winners:  # or a CI with the wrong database or card would pass for ever
         raise InvalidInputError(f"there is no winner to check {place}: name another --db or --gpu")
-    stale = stale_winners(store, loaded, selected)
-    changes: list[_Change] = []
-    if stale:
-        store = Store(db, writable=not check)
+    stale = stale_winners(loaded, winners)
+    if (stale or inherited) and not check:
+        store = Store(db, writable=True)
+        store.add(reversed(inherited))
+
+    changes = _restamp(op, stale, None if check else store)
+    done = {(change.problem, change.before.device) for change in changes}
+    stale = [tuned for tuned in stale if (tuned.problem, tuned.winner.device) not in done]
+    here = {problem: winner for problem, winner in stale if selected and winner.device == selected.device}
+    if here:
         with sweep_command.open_rigs(op, gpu) as (rig,):
-            changes = asyncio.run(_recheck_and_retune(loaded, rig, store, stale, check))
+            changes += asyncio.run(_recheck_and_retune(loaded, rig, store, here, check))
+    is_elsewhere = not (selected and any(winner.device == selected.device for winner in winners))
+    if is_elsewhere:
+        changes += [_Change(problem, _out_of_reach(winner.device), winner, None) for problem, winner in stale]
 
     if as_json:
         print_json([_to_json(loaded, change) for change in changes])
     elif changes:
         _print_changes(loaded, changes)
     if not changes:
-        print_line(f"{'No winner is stale' if has_winners else 'There is no winner'} {place}")
+        print_line(f"{'No winner is stale' if winners else 'There is no winner'} {place}")
     else:
         print_line(_summary(changes, check, store))
-        if not selected.device.is_card:
+        if here and selected and not selected.device.is_card:
             print_line("Nothing was timed: configs were compiled again, and ranked on the compiler's figures.")
+    if check and is_elsewhere and stale:
+        raise AutotuneError(f"{counted(len(stale), 'stale winner')} could not be checked: {changes[-1].verdict.detail}")
     if check and changes and all(change.verdict.state == "unchecked" for change in changes):
         raise AutotuneError(f"no stale winner could be checked: {changes[0].verdict.detail}")
     if any(check or not change.after for change in changes if change.verdict.has_slipped):
         raise typer.Exit(1)
+
+
+def _scope(selected: Gpu | None) -> Filter:
+    """An architecture stands for its cards too, whose winners can be restamped anywhere."""
+    if selected is None:
+        return {}
+    return {"device": selected.device} if selected.device.is_card else {"arch": selected.device.arch}
+
+
+def _restamp(op_reference: str, stale: Sequence[Tuned], store: Store | None) -> list[_Change]:
+    unchanged = asyncio.run(restamped(op_reference, stale))
+    if unchanged and store:
+        store.add(fresh for _, fresh in unchanged)
+    return [_Change(problem, Verdict("unchanged"), before, fresh) for (problem, before), fresh in unchanged]
+
+
+def _out_of_reach(device: Device) -> Verdict:
+    return Verdict("unchecked", f"verify it on {device.name}" if device.is_card else f"add --gpu {device.arch}")
 
 
 async def _recheck_and_retune(
@@ -90,6 +127,8 @@ def _summary(changes: Sequence[_Change], check: bool, store: Store) -> str:
     line = f"{len(slipped)} of {counted(len(changes), 'stale winner')} slipped"
     if unchecked := sum(change.verdict.state == "unchecked" for change in changes):
         line += f", and {unchecked} could not be checked"
+    if unchanged := sum(change.verdict.state == "unchanged" for change in changes):
+        line += f". The machine code and launches of {unchanged} are unchanged"
     if check:
         return f"{line}. Nothing was changed."
     if slipped:
@@ -121,6 +160,7 @@ def _to_json(op: AnyOp, change: _Change) -> dict[str, object]:
 
     return {
         "problem": fields_of(op, change.problem),
+        "device": change.before.device.label,
         "state": change.verdict.state,
         "reason": change.verdict.detail,
         "before": record(change.before),

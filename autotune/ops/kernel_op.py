@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -36,6 +36,10 @@ class KernelOp:
     """`autotune.tunable` says what the fields mean."""
 
     name: str
+    """What results are stored under."""
+    title: str
+    """What messages call it."""
+    other_names: Sequence[str] = ()
     kernel: Kernel
     configs: Sequence[Config]
     key: Sequence[str]
@@ -54,7 +58,7 @@ class KernelOp:
         self._unspecialized = self.kernel.unspecialized - self._constants
         self._ranks = {canonical(config): rank for rank, config in enumerate(self.configs)}
         self._meta = functools.lru_cache(256)(lambda problem: self.make_inputs(problem, "meta", 0))
-        self._source_hash = functools.cache(self.kernel.source_hash)
+        self._source_hash = functools.cache(lambda: self.kernel.source_hash(self.grid))
         self.defaults = {
             name: each.default for name, each in self._parameters.items() if each.default is not each.empty
         }
@@ -62,11 +66,19 @@ class KernelOp:
         self.given = [name for name in self._parameters if name not in chosen]
         """The parameters that a caller passes, in order."""
 
+    @functools.cached_property
+    def aliases(self) -> list["KernelOp"]:
+        return [replace(self, name=name, other_names=()) for name in self.other_names]
+
+    @functools.cached_property
+    def device_code_hash(self) -> str:
+        return self.kernel.device_code_hash()
+
     def problem_from_json(self, fields: Mapping[str, Any]) -> Problem:
         if wrong := set(fields) ^ set(self.key):
             name = min(wrong)
             what = f"has no field {name!r}" if name in fields else f"needs a value for {name}"
-            raise InvalidInputError(f"{self.name} {what}: its fields are {', '.join(self.key)}")
+            raise InvalidInputError(f"{self.title} {what}: its fields are {', '.join(self.key)}")
         return tuple(self.field(name, fields[name]) for name in self.key)
 
     def field(self, name: str, value: Any) -> int | str:
@@ -79,7 +91,7 @@ class KernelOp:
         if isinstance(value, int) or (isinstance(value, str) and name in self._constants):
             return value
         raise InvalidInputError(
-            f"{name} of {self.name} must be a whole number, true, false or a dtype such as bfloat16, not {value!r}"
+            f"{name} of {self.title} must be a whole number, true, false or a dtype such as bfloat16, not {value!r}"
         )
 
     def _is_dtype(self, name: str, value: Any) -> bool:
@@ -97,7 +109,7 @@ class KernelOp:
         return {name: getattr(torch, value) if self._is_dtype(name, value) else value for name, value in fields}
 
     def describe(self, problem: Problem) -> str:
-        return " ".join([self.name, *(f"{name}={value}" for name, value in self.problem_to_json(problem).items())])
+        return " ".join([self.title, *(f"{name}={value}" for name, value in self.problem_to_json(problem).items())])
 
     def kind(self, problem: Problem) -> Json:
         return {name: value for name, value in self.problem_to_json(problem).items() if not self._is_size(name, value)}
@@ -125,7 +137,7 @@ class KernelOp:
             return function(arguments)
         except Exception as error:
             raise InvalidInputError(
-                f"{argument} of {self.name} gets {', '.join(arguments)}, and raised {type(error).__name__}: {error}"
+                f"{argument} of {self.title} gets {', '.join(arguments)}, and raised {type(error).__name__}: {error}"
             ) from error
 
     def default_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
@@ -149,7 +161,7 @@ class KernelOp:
         )
 
     def variant(self, config: Config) -> str:
-        return self.name
+        return self.title
 
     def source_hash(self, config: Config) -> str:
         return self._source_hash()
@@ -185,11 +197,11 @@ class KernelOp:
             ) from error
         scalars = {name: value for name, value in fields.items() if not isinstance(value, torch.dtype)}
         if not isinstance(made, Mapping):
-            raise InvalidInputError(f"the inputs of {self.name} must be a dict by name, not a {type(made).__name__}")
-        arguments = self.complete({**scalars, **made}, f"the inputs of {self.name}")
+            raise InvalidInputError(f"the inputs of {self.title} must be a dict by name, not a {type(made).__name__}")
+        arguments = self.complete({**scalars, **made}, f"the inputs of {self.title}")
         for name in (*self.output_names, *self.in_place_names):
             if not isinstance(arguments[name], torch.Tensor):
-                raise InvalidInputError(f"{self.name} writes {name}, so its inputs must give a tensor for it")
+                raise InvalidInputError(f"{self.title} writes {name}, so its inputs must give a tensor for it")
         return Tensors(arguments)
 
     def complete(self, arguments: Arguments, origin: str) -> Arguments:
@@ -202,7 +214,7 @@ class KernelOp:
         for name in self.given:
             if name not in self._constants and not isinstance(arguments[name], torch.Tensor | int | float | None):
                 found = type(arguments[name]).__name__
-                raise InvalidInputError(f"{name} of {self.name} must be a tensor, a number or None, not a {found}")
+                raise InvalidInputError(f"{name} of {self.title} must be a tensor, a number or None, not a {found}")
         return {name: arguments[name] for name in self.given}
 
     def outputs(self, tensors: Tensors) -> Sequence[torch.Tensor]:
@@ -220,7 +232,7 @@ class KernelOp:
         results = [results] if isinstance(results, torch.Tensor) else list(results)
         shapes = [tuple(arguments[name].shape) for name in names]
         if (found := [tuple(result.shape) for result in results]) != shapes:
-            raise InvalidInputError(f"the reference of {self.name} must return {names}, shaped {shapes}, not {found}")
+            raise InvalidInputError(f"the reference of {self.title} must return {names}, shaped {shapes}, not {found}")
         checks = [
             _comparer(arguments[name], result, self.tolerance) for name, result in zip(names, results, strict=True)
         ]
@@ -236,9 +248,9 @@ class KernelOp:
         """The launcher would drop a fourth axis, and launch nothing for a negative one, both in silence."""
         sizes = grid if isinstance(grid, Sequence) else ()
         if not 1 <= len(sizes) <= 3 or any(not isinstance(size, numbers.Integral) or size < 0 for size in sizes):
-            raise InvalidInputError(f"the grid of {self.name} must be 1 to 3 whole numbers, as (8, 2), not {grid!r}")
+            raise InvalidInputError(f"the grid of {self.title} must be 1 to 3 whole numbers, as (8, 2), not {grid!r}")
         if any(size > limit for size, limit in zip(sizes, _GRID_LIMITS, strict=False)):  # a larger tile may do
-            raise UnsupportedError(f"the grid of {self.name} is {tuple(sizes)}, and CUDA allows {_GRID_LIMITS}")
+            raise UnsupportedError(f"the grid of {self.title} is {tuple(sizes)}, and CUDA allows {_GRID_LIMITS}")
         return tuple(map(int, sizes))
 
     def _launch_arguments(self, given: Arguments, config: Config) -> tuple[Arguments, Arguments]:

@@ -5,12 +5,14 @@ import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction
 
+from autotune.ops.dependencies import closure_of, label_of, named, scope_of, sources_of
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.runtime.source_hash import hash_sources
 
@@ -47,9 +49,39 @@ class Kernel:
         listed = getattr(self.jit, "do_not_specialize", None) or ()
         return frozenset(name for place, name in enumerate(self.parameters) if name in listed or place in listed)
 
-    def source_hash(self) -> str:
-        """Of the kernel and of the functions and constants that it uses, without comments or docstrings."""
+    @property
+    def names(self) -> list[str]:
+        """What its results are stored under, and then the shorter names that they may also be found under."""
+        name = self.function.__qualname__.replace(".<locals>", "")
+        if closure := closure_of(self.function):  # one of the kernels that a function makes
+            name += f"-{hash_sources([label_of([*closure.values()])])[:8]}"
+        qualified = (f"{module}.{name}" for module in _module_names(self.function))
+        return list(dict.fromkeys((*qualified, self.function.__name__)))
+
+    def source_hash(self, grid: Callable[..., Any]) -> str:
+        """Of all that decides a launch, and of the functions and values that it uses. Comments do not count."""
+        unaligned = getattr(self.jit, "do_not_specialize_on_alignment", None) or ()
+        parts = (self.function, grid, self.heuristics, self.unspecialized, frozenset(unaligned))
+        return hash_sources(text for part in parts for text in sources_of(part))
+
+    def device_code_hash(self) -> str:
+        """Of the kernel and its callees alone. Results that are stored under its bare name carry this one."""
         return hash_sources(_sources(self.function, set()))
+
+
+def _module_names(function: FunctionType) -> list[str]:
+    """By its file, so that it is the same in a script and under `--op file.py`. A namespace package's comes first."""
+    imported = getattr(function.__globals__.get("__spec__"), "name", function.__module__)
+    if not (file := function.__globals__.get("__file__")):
+        return [imported]
+    path = Path(file).absolute()
+    parts = [] if path.stem == "__init__" else [path.stem]
+    for folder in path.parents:
+        if not (folder / "__init__.py").is_file():
+            break
+        parts.insert(0, folder.name)
+    by_file = ".".join(parts)
+    return [imported, by_file] if imported.endswith(f".{by_file}") else [by_file]
 
 
 def _is_jit(value: Any) -> bool:
@@ -64,17 +96,10 @@ def _sources(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
     definition = ast.parse(source).body[0]
     assert isinstance(definition, ast.FunctionDef)
     yield "\n".join(source.splitlines()[definition.lineno - 1 :])  # the decorators hold the configs
-    scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    scope = scope_of(function)
     for node in (node for statement in definition.body for node in ast.walk(statement)):
-        used = _named(node, scope)
+        used = named(node, scope)
         if isinstance(used, tl.constexpr):
             yield f"value = {str(used.value)!r}" if isinstance(used.value, int | float | str | tl.dtype) else ""
         elif _is_jit(used) or isinstance(used, ConstexprFunction):
             yield from _sources(used.fn, seen)
-
-
-def _named(node: ast.AST, scope: Mapping[str, Any]) -> Any:
-    if isinstance(node, ast.Attribute):
-        owner = _named(node.value, scope)
-        return vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
-    return scope.get(node.id) if isinstance(node, ast.Name) else None

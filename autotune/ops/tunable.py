@@ -7,8 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from autotune.dispatch import Prepared, call_counts, prepare, warm_calls
-from autotune.dispatch.preparing import has_no_memory
+from autotune import lookup
+from autotune.dispatch import Prepared, call_counts, warm_calls
+from autotune.dispatch.preparing import first_that_launches, has_no_memory, prepare_launches, require_gpu
+from autotune.lookup.inheriting import with_inherited
 from autotune.ops.kernel_op import LAUNCH_OPTIONS, Arguments, KernelOp, Tensors
 from autotune.ops.kernel_source import Kernel
 from autotune_db import canonical
@@ -46,13 +48,16 @@ def tunable(
         legal: From the key and a config, by name: whether they go together.
         flops: From the key. Only for the table of results.
         tolerance: The largest error, as a share of the reference's largest magnitude.
-        name: What results are stored under. By default the kernel's name.
+        name: What results are stored under. By default the kernel's module and name.
     """
 
     def decorate(decorated: Any) -> TunableKernel:
         kernel = Kernel.of(decorated)
+        names = [name] if name else kernel.names
         op = KernelOp(
-            name=name or kernel.function.__name__,
+            name=names[0],
+            title=name or kernel.function.__name__,
+            other_names=names[1:],
             kernel=kernel,
             configs=list({canonical(flat): flat for flat in map(_flattened, _listed("configs", configs))}.values()),
             key=_names("key", key),
@@ -102,24 +107,31 @@ class TunableKernel:
         call_counts[prepared.source] += 1
 
     def __getitem__(self, grid: Any) -> NoReturn:
-        raise UnsupportedError(f"{self._op.name} knows its own grid: call it without [grid]")
+        raise UnsupportedError(f"{self._op.title} knows its own grid: call it without [grid]")
 
     def _prepare(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Prepared:
         op = self._op
         if len(arguments) > len(op.given) or keywords.keys() & op.given[: len(arguments)]:
-            raise InvalidInputError(f"{op.name} takes {', '.join(op.given)}, each once")
+            raise InvalidInputError(f"{op.title} takes {', '.join(op.given)}, each once")
         given = {**dict(zip(op.given, arguments, strict=False)), **keywords}
         for name, value in given.items():
             if isinstance(value, torch.Tensor) and has_no_memory(value):
-                raise UnsupportedError(f"{name} of {op.name} is a {type(value).__name__}, with no address: unwrap it")
+                raise UnsupportedError(f"{name} of {op.title} is a {type(value).__name__}, with no address: unwrap it")
         # Detached, so that one tensor given twice is two objects, which later calls may fill differently.
         given = {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in given.items()}
         tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
-        complete = op.complete(given, f"a call of {op.name}")
+        complete = op.complete(given, f"a call of {op.title}")
         if len(devices := {str(tensor.device) for tensor in tensors}) != 1:
-            raise InvalidInputError(f"{op.name} needs tensors on one device, not on {sorted(devices)}")
+            raise InvalidInputError(f"{op.title} needs tensors on one device, not on {sorted(devices)}")
         problem = op.problem_from_json({name: complete[name] for name in op.key})
-        return prepare(op, problem, Tensors(complete), tensors)
+        gpu = require_gpu(tensors[0].device)
+
+        def bind(choice: lookup.Choice) -> Prepared:
+            launches = op.plan(problem, choice.config, Tensors(complete), gpu.target)
+            return prepare_launches(launches, tensors, source=choice.source)
+
+        choices = with_inherited(op, lambda each: lookup.choices(each, problem, gpu))
+        return first_that_launches(op, problem, gpu, bind, choices)
 
 
 def _listed(argument: str, values: Any) -> list[Any]:
@@ -158,21 +170,21 @@ def _check(op: KernelOp) -> None:
         raise InvalidInputError("attention is the built-in op's name: give yours another with name=")
     for argument, function in (("grid", op.grid), ("inputs", op.inputs), ("reference", op.reference)):
         if not callable(function):
-            raise InvalidInputError(f"{argument} of {op.name} must be a function, not {function!r}")
+            raise InvalidInputError(f"{argument} of {op.title} must be a function, not {function!r}")
     if op.tolerance is not None and not (isinstance(op.tolerance, int | float) and op.tolerance >= 0):
-        raise InvalidInputError(f"tolerance of {op.name} must be a number from 0, not {op.tolerance!r}")
+        raise InvalidInputError(f"tolerance of {op.title} must be a number from 0, not {op.tolerance!r}")
     if not op.configs:
-        raise InvalidInputError(f"{op.name} needs at least one config")
+        raise InvalidInputError(f"{op.title} needs at least one config")
     if not (op.output_names or op.in_place_names):
-        raise InvalidInputError(f"{op.name} has nothing to check: name what it writes in outputs= or in_place=")
+        raise InvalidInputError(f"{op.title} has nothing to check: name what it writes in outputs= or in_place=")
     for name in (*op.key, *op.output_names, *op.in_place_names):
         if name not in op.given:
-            raise InvalidInputError(f"{op.name} has no argument {name!r}: it takes {', '.join(op.given)}")
+            raise InvalidInputError(f"{op.title} has no argument {name!r}: it takes {', '.join(op.given)}")
     parameters = op.kernel.parameters.keys()
     chosen = parameters - {*op.given, *op.kernel.heuristics, *op.defaults}
     for config in op.configs:
         if unknown := config.keys() - parameters - LAUNCH_OPTIONS:
-            raise InvalidInputError(f"a config sets {min(unknown)!r}, which is no parameter of {op.name}")
+            raise InvalidInputError(f"a config sets {min(unknown)!r}, which is no parameter of {op.title}")
         if missing := chosen - config.keys():
             raise InvalidInputError(f"the config {config} does not set {min(missing)}, as others do")
     for fields in op.problems:

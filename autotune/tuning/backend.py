@@ -62,6 +62,9 @@ class Compiler(Protocol):
     async def compile(self, problem: Hashable, config: Config) -> Outcome:
         """The resources, or a failure."""
 
+    async def fingerprint(self, problem: Hashable, config: Config) -> str:
+        """Of the config's machine code and launches on this very problem. Empty where it cannot be had."""
+
 
 class Measurer(Protocol):
     """Takes one call at a time."""

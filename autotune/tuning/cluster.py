@@ -44,11 +44,10 @@ class _Actor:
     async def identify(self) -> tuple[Gpu, int]:
         return self._rig.gpu, self._rig.compile_width
 
-    async def compile(self, problem: Hashable, config: Config, expected: Toolchain) -> Outcome:
+    async def compile(self, method: str, problem: Hashable, config: Config, expected: Toolchain) -> Any:
         if (found := toolchain_of(self._op, config)) != expected:
             raise BackendLostError(f"a node has {found}, but results are stored under this machine's {expected}")
-        outcome: Outcome = await self._rig.lanes[0].binaries.compiler.compile(problem, config)
-        return outcome
+        return await getattr(self._rig.lanes[0].binaries.compiler, method)(problem, config)
 
     async def measure(self, method: str, *arguments: Any) -> tuple[Any, int, set[str]]:
         async with self._rig.lanes[0].turn() as measurer:
@@ -66,9 +65,11 @@ class _Remote:
         self.troubles: set[str] = set()
 
     async def compile(self, problem: Hashable, config: Config) -> Outcome:
-        toolchain = toolchain_of(load_op(self._op_reference), config)
-        outcome: Outcome = await _result(self.actor.compile.remote(problem, config, toolchain))
+        outcome: Outcome = await self._compile("compile", problem, config)
         return outcome
+
+    async def fingerprint(self, problem: Hashable, config: Config) -> str:
+        return str(await self._compile("fingerprint", problem, config))
 
     async def screen(self, problem: Hashable, candidate: Candidate, best_us: float) -> Outcome:
         outcome: Outcome = await self._measure("screen", problem, candidate, best_us)
@@ -80,6 +81,10 @@ class _Remote:
 
     async def race(self, problem: Hashable, candidates: Sequence[Candidate]) -> list[Outcome]:
         return list(await self._measure("race", problem, candidates))
+
+    async def _compile(self, method: str, problem: Hashable, config: Config) -> Any:
+        toolchain = toolchain_of(load_op(self._op_reference), config)
+        return await _result(self.actor.compile.remote(method, problem, config, toolchain))
 
     async def _measure(self, *arguments: Any) -> Any:
         result, self.peak_bytes, self.troubles = await _result(self.actor.measure.remote(*arguments))

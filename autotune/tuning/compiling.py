@@ -5,8 +5,10 @@ import os
 from collections.abc import Hashable
 
 from autotune.ops import load_op
+from autotune.tuning.measuring import tensors_in
 from autotune_kernels.op import Config, Resources
 from autotune_kernels.runtime import triton_internals
+from autotune_kernels.runtime.fingerprint import fingerprint
 from autotune_kernels.runtime.launching import compile_plan
 from autotune_kernels.runtime.targets import Target
 
@@ -27,3 +29,7 @@ class PlanCompiler:
 
     def compile(self, problem: Hashable, config: Config) -> Resources:
         return compile_plan(self._op.plan(problem, config, self._inputs(problem), self._target), self._target)
+
+    def fingerprint(self, problem: Hashable, config: Config) -> str:
+        inputs = self._inputs(problem)
+        return fingerprint(self._op.plan(problem, config, inputs, self._target), self._target, tensors_in(inputs))

@@ -37,9 +37,11 @@ async def hold_finals(task: Task, default: Config | None) -> None:
             best = min(results, key=lambda name: cost_of(ledger.trials[name]))
             kept = (name for name in keepers if name in results and not _beats(results[best], results[name]))
             baseline = ledger.trials[keepers[-1]] if default is not None and keepers[-1] in results else None
-            ledger.crown(ledger.trials[next(kept, best)], baseline)
+            winner = ledger.trials[next(kept, best)]
+            ledger.crown(winner, baseline, await task.lane.binaries.compiler.fingerprint(task.problem, winner.config))
             return
-    if ledger.has_fresh_winner and keepers[0] in ledger.trials:
+    # A winner that only failed to compile stays: it has compiled before, so the fault is this machine's.
+    if ledger.has_fresh_winner and (failed := ledger.trials.get(keepers[0])) and failed.shared_memory is not None:
         ledger.depose()
 
 

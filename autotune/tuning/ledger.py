@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from autotune.devices import Gpu
-from autotune.lookup import Choice, choices_in, staleness, toolchain_of
+from autotune.lookup import Choice, choices_in, staleness, toolchain_of, triton_version
+from autotune.lookup.inheriting import inherited_winners
 from autotune.ops import AnyOp
 from autotune.tuning.backend import Candidate, Outcome
 from autotune_db import Measurement, Store, Winner, canonical
+from autotune_db.store import Filter
 from autotune_kernels.op import Config, Resources
 
 NEIGHBOURS = 3
@@ -21,6 +23,10 @@ def cost_of(trial: Measurement) -> float:
     return (trial.ok and (trial.latency_us or trial.estimate)) or math.inf
 
 
+def preferring_this_triton(winners: Iterable[Winner]) -> list[Winner]:
+    return sorted(winners, key=lambda winner: winner.toolchain.triton != triton_version())
+
+
 def candidate_of(trial: Measurement) -> Candidate:
     return Candidate(trial.config, Resources(trial.shared_memory or 0, trial.registers or 0, trial.spill_bytes or 0))
 
@@ -30,11 +36,12 @@ class Ledger:
         self._store, self._op, self._gpu, self._problem, self._writes = store, op, gpu, problem, writes
         self._kind, self._fields = op.kind(problem), op.problem_to_json(problem)
         self._unsaved: list[Measurement] = []
-        stored = store.measurements(op=op.name, kind=self._kind, problem=self._fields, device=gpu.device)
+        where = Filter(op=op.name, kind=self._kind, problem=self._fields, device=gpu.device)
+        stored = store.measurements(**where)
         self.trials = {canonical(trial.config): trial for trial in stored if self._is_fresh(trial)}
         """Under this toolchain, by canonical config."""
-        stored_winners = store.winners(op=op.name, kind=self._kind, problem=self._fields, device=gpu.device)
-        winners = [winner for winner in stored_winners if self._is_legal(winner)]
+        stored_winners = store.winners(**where) + inherited_winners(store, op, where)
+        winners = [winner for winner in preferring_this_triton(stored_winners) if self._is_legal(winner)]
         self.winner = next(itertools.chain(filter(self._is_fresh, winners), winners), None)
         """Stale if there is no other."""
 
@@ -75,8 +82,10 @@ class Ledger:
         self._unsaved.append(trial)
         return trial
 
-    def crown(self, best: Measurement, default: Measurement | None) -> None:
+    def crown(self, best: Measurement, default: Measurement | None, fingerprint: str) -> None:
         default_us = default.latency_us if default else None
+        toolchain = toolchain_of(self._op, best.config, fingerprint, self._gpu.target.memory_bandwidth)
+        best = dataclasses.replace(best, toolchain=toolchain)
         self.winner = Winner.of(best, default_latency_us=default_us, trials=len(self.trials))
         self._unsaved.append(self.winner)
 

@@ -57,25 +57,38 @@ class CompilePool:
         *,
         factory: str = "autotune.tuning.compiling:PlanCompiler",
         timeout_s: float = COMPILE_TIMEOUT_S,
+        cache: str | None = None,
     ) -> None:
         # Under an override the binary depends on the real card too. Asking for its capability makes no context.
         hidden = {} if os.environ.get("TRITON_OVERRIDE_ARCH") else {"CUDA_VISIBLE_DEVICES": ""}
         self.width = width
         self._timeout_s = timeout_s
-        self._forks = Forks(_ONE_THREAD | hidden, factory)
+        self._forks = Forks(_ONE_THREAD | hidden | ({"TRITON_CACHE_DIR": cache} if cache else {}), factory)
         self._workers = [Worker(factory, (op_reference, target), self._forks) for _ in range(width)]
+        self._compiling = asyncio.Semaphore(width)  # compiles queue here, so a winner's fingerprint overtakes them
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         for worker in self._workers:
             self._idle.put_nowait(worker)
 
     async def compile(self, problem: Hashable, config: Config) -> Outcome:
+        try:
+            async with self._compiling:
+                return Outcome(resources=await self._call("compile", problem, config))
+        except WorkerError as error:
+            return Outcome(error.outcome.status, f"while compiling: {error}")
+
+    async def fingerprint(self, problem: Hashable, config: Config) -> str:
+        try:
+            return str(await self._call("fingerprint", problem, config))
+        except WorkerError:
+            return ""
+
+    async def _call(self, method: str, problem: Hashable, config: Config) -> Any:
         worker = await self._idle.get()
         try:
             if worker.calls >= COMPILES_PER_WORKER:
                 worker.replace()
-            return Outcome(resources=await worker.call("compile", problem, config, timeout_s=self._timeout_s))
-        except WorkerError as error:
-            return Outcome(error.outcome.status, f"while compiling: {error}")
+            return await worker.call(method, problem, config, timeout_s=self._timeout_s)
         finally:
             self._idle.put_nowait(worker)
 

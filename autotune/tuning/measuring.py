@@ -167,11 +167,11 @@ def _poison(dtype: torch.dtype, run: int) -> float:
 
 
 def _bytes_in(tensors: Any) -> int:
-    storages = [tensor.untyped_storage() for tensor in _tensors_in(tensors, depth=4)]
+    storages = [tensor.untyped_storage() for tensor in tensors_in(tensors)]
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
 
-def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth:
@@ -181,4 +181,4 @@ def _tensors_in(value: Any, depth: int) -> Iterator[torch.Tensor]:
             names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
             value = [getattr(value, name, None) for name in names]
         for member in value:
-            yield from _tensors_in(member, depth - 1)
+            yield from tensors_in(member, depth - 1)

@@ -116,6 +116,9 @@ class Recording:
         outcome = self.spaces[problem][canonical(config)].outcome
         return Outcome(resources=outcome.resources) if outcome.resources else outcome
 
+    async def fingerprint(self, problem: Hashable, config: Config) -> str:
+        return ""  # a recording holds no machine code
+
     async def screen(self, problem: Hashable, candidate: Candidate, best_us: float) -> Outcome:
         return self.spaces[problem][canonical(candidate.config)].outcome
 

@@ -1,34 +1,36 @@
 """Rechecking winners that an upgrade or an edit has made stale."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from autotune.devices import Gpu
 from autotune.lookup import staleness
-from autotune.lookup.tiers import usable
+from autotune.lookup.answers import is_legal
+from autotune.lookup.tiers import Tuned, usable
 from autotune.ops import AnyOp
-from autotune.tuning.ledger import cost_of
+from autotune.tuning.ledger import cost_of, preferring_this_triton
 from autotune.tuning.sweep import Result
-from autotune_db import Store, Winner
+from autotune_db import Device, Winner
 
 SLIP = 1.05
 
 
-def stale_winners(store: Store, op: AnyOp, gpu: Gpu) -> dict[Hashable, Winner]:
-    """The latest winner of each problem that has no fresh one. A config that is no longer legal is stale too."""
-    latest: dict[Hashable, Winner] = {}
-    fresh = set()
-    for problem, winner in usable(op, store.winners(op=op.name, device=gpu.device)):
-        latest.setdefault(problem, winner)
-        if op.is_legal(problem, winner.config, gpu.target) and not staleness(op, winner):
-            fresh.add(problem)
-    return {problem: winner for problem, winner in reversed(latest.items()) if problem not in fresh}
+def stale_winners(op: AnyOp, winners: Iterable[Winner]) -> list[Tuned]:
+    """One for each problem and device that has no fresh winner. A config that is no longer legal is stale too."""
+    rivals: dict[tuple[Hashable, Device], list[Tuned]] = {}
+    for tuned in usable(op, preferring_this_triton(winners)):
+        rivals.setdefault((tuned.problem, tuned.winner.device), []).append(tuned)
+    stale = []
+    for own in reversed(rivals.values()):
+        legal = [tuned for tuned in own if is_legal(op, tuned)]
+        if all(staleness(op, tuned.winner) for tuned in legal):
+            stale.append((legal or own)[0])
+    return stale
 
 
 @dataclass(frozen=True)
 class Verdict:
-    state: Literal["holds", "slower", "beaten", "fails", "unchecked"]
+    state: Literal["unchanged", "holds", "slower", "beaten", "fails", "unchecked"]
     detail: str = ""
 
     @property

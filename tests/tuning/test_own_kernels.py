@@ -172,7 +172,7 @@ def test_the_source_hash_follows_helpers_and_constants_but_not_comments(tmp_path
         text = KERNEL_FILE.format(**{"scale": 2, "step": 1, "offset": 0, "shift": 0, "comment": ""} | edit)
         (tmp_path / f"edited_{number}.py").write_text(text)
         importlib.invalidate_caches()
-        hashes.append(Kernel.of(importlib.import_module(f"edited_{number}").kernel).source_hash())
+        hashes.append(Kernel.of(importlib.import_module(f"edited_{number}").kernel).source_hash(SETTINGS["grid"]))
     assert hashes[0] == hashes[1]
     assert len(set(hashes)) == 5
 

@@ -11,7 +11,7 @@ from toy_workers import CARD
 
 from autotune.devices import Gpu
 from autotune.lookup import choices_in
-from autotune.tuning.backend import BackendLostError
+from autotune.tuning.backend import BackendLostError, Outcome, Status
 from autotune.tuning.budget import MEASURED, Budget, parse_duration
 from autotune.tuning.lane import Binaries, Lane
 from autotune.tuning.local import Estimator
@@ -210,6 +210,17 @@ def test_a_problem_with_no_config_that_fits_fails_and_says_why(store):
     assert result.state == "failed"
     assert "bytes of shared memory, of 1,000" in result.reason
     assert not store.winners()
+
+
+def test_a_retune_on_a_machine_that_cannot_compile_keeps_the_winner(store):
+    class WithoutCompiler(Simulated):
+        async def compile(self, problem, config):
+            return Outcome(Status.ERROR, "while compiling: no space left on device")
+
+    run_sweep(store, [PROBLEM])
+    before = store.winners()
+    assert run_sweep(store, [PROBLEM], WithoutCompiler(), retune=True)[PROBLEM].state == "failed"
+    assert store.winners() == before != []
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("90s", 90), ("10m", 600), ("1h 30m", 5400), ("1.5min", 90)])

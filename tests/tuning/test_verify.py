@@ -1,5 +1,7 @@
 import contextlib
+import dataclasses
 import json
+from collections import Counter
 
 import pytest
 import toy_op
@@ -8,6 +10,7 @@ from toy_op import BEST, Problem, latency_us
 from toy_workers import CARD
 
 from autotune.cli import main
+from autotune.devices import Gpu
 from autotune.lookup import choices_in
 from autotune.tuning.backend import Outcome, ProblemSkippedError, Status
 from autotune.tuning.rig import Rig
@@ -21,6 +24,7 @@ def verify(store, monkeypatch, capsys):
     """Sweeps, edits the kernel, and then gives a function that verifies on a back end."""
     run_sweep(store, PROBLEMS)
     monkeypatch.setattr(toy_op.SOUND, "source", "second")
+    monkeypatch.setattr("autotune.cli.verify.local_gpus", lambda: [CARD])
     monkeypatch.setattr("autotune.cli.verify.select_gpu", lambda gpu: CARD)
 
     def run(backend, *flags):
@@ -121,3 +125,34 @@ def test_an_empty_database_is_not_created(isolated_database, capsys):
     assert main(["verify", "--gpu", "sm80"]) == 0
     assert "There is no winner" in capsys.readouterr().out
     assert not isolated_database.exists()
+
+
+def test_check_does_not_pass_where_a_stale_winners_card_is_missing(verify, monkeypatch):
+    monkeypatch.setattr("autotune.cli.verify.local_gpus", list)
+    status, rows = verify(Simulated(), "--check", "--json")
+    assert (status, rows[0]["state"], rows[0]["reason"]) == (2, "unchecked", "verify it on Toy card")
+
+
+@pytest.mark.parametrize("flags", [(), ("--check",)])
+def test_a_winner_with_the_same_fingerprint_is_restamped_and_only_the_other_is_timed(store, verify, monkeypatch, flags):
+    class Fingerprinting(Simulated):
+        edited = None
+
+        async def fingerprint(self, problem, config):
+            return "other" if problem == self.edited else "same"
+
+    card = Gpu(CARD.device, dataclasses.replace(CARD.target, memory_bandwidth=360 * 10**9))
+    run_sweep(store, PROBLEMS, backend := Fingerprinting(), gpu=card)
+    monkeypatch.setattr(toy_op.SOUND, "source", "third")
+    backend.edited, backend.screened, targets = SLIPPED, Counter(), []
+
+    def local_rigs(op, gpus):
+        targets.append(gpus[0].target)
+        return contextlib.nullcontext([Rig(gpus[0], [lane_of(backend)])])
+
+    monkeypatch.setattr("autotune.tuning.restamping.local_rigs", local_rigs)
+    status, rows = verify(backend, "--json", *flags)
+    assert (status, rows[0]["state"], rows[1]["state"]) == (0, "unchanged", "holds")
+    assert {key[0] for key in backend.screened} == {SLIPPED}
+    assert targets == [card.target]
+    assert next(choices_in(store, toy_op.SOUND, PROBLEMS[0], CARD)).stale == bool(flags)

@@ -46,6 +46,9 @@ class Simulated:
         self.compiled.append(toy_op.SOUND.compile_key(problem, config))
         return Outcome(resources=toy_op.resources(config))
 
+    async def fingerprint(self, problem, config):
+        return ""
+
     async def screen(self, problem, candidate, best_us):
         self.screened[problem, *(candidate.config[name] for name in toy_op.DEFAULT)] += 1
         return Outcome(timing=time_briefly(self._calls(problem, candidate), self._clock, best_us), error=0.0)

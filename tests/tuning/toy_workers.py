@@ -38,6 +38,9 @@ class Compiler:
             raise ValueError("no such instruction")
         return toy_op.resources(config)
 
+    def fingerprint(self, problem, config):
+        return ""
+
 
 class Bench:
     def __init__(self, op_reference, target, index):
