@@ -1,6 +1,7 @@
 # make sweep [GPU=sm86] [WORKLOAD=gemma3-12b]    tune on the local GPU; with none, compile for sm86
 # make test                                      run the tests
 # make lint                                      run ruff, mypy and import-linter
+# make tritons                                   compile the kernels under the oldest and newest Triton, and compare
 # Each builds its virtual environment first, where needed.
 
 VENV ?= .venv
@@ -8,8 +9,9 @@ BIN := $(VENV)/bin
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 GPU ?= $(shell $(BIN)/python -c 'from autotune.devices import local_gpus; print("" if local_gpus() else "sm86")')
+TRITONS := .venv-tritons/3.6.0 .venv-tritons/3.9.0
 
-.PHONY: sweep test lint
+.PHONY: sweep test lint tritons
 
 sweep: $(VENV)/.installed
 	$(BIN)/autotune sweep $(WORKLOAD) $(addprefix --gpu ,$(GPU))
@@ -22,6 +24,14 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+tritons: $(VENV)/.installed $(addsuffix /.installed,$(TRITONS))
+	$(BIN)/python .ci/tritons.py $(TRITONS)
+
+# Each by itself, since torch pins its own.
+.venv-tritons/%/.installed: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
 
 $(BIN)/pip:
 	$(or $(PYTHON),$(error Python 3.11 or later is needed: install it, or name it with PYTHON=)) -m venv $(VENV)

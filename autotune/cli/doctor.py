@@ -20,12 +20,14 @@ from autotune.cli import output
 from autotune.cli.options import DbOption
 from autotune.devices import OLDEST_CAPABILITY, local_gpus
 from autotune.lookup import triton_version
+from autotune.requirements import DISTRIBUTION, supported
 from autotune_db import Store, StoreError
 from autotune_kernels.errors import AutotuneError
+from autotune_kernels.runtime.targets import target_named
 
-_OLDEST = {"torch": "2.11", "Triton": "3.6"}
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _COMPILE_TIMEOUT_S = 60
+_COMMON_ARCHES = ("sm86", "sm90")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,11 @@ class Finding:
 
 
 def doctor(db: DbOption = None, as_json: output.JsonFlag = False) -> None:
-    """Check the GPU, the versions, the database, and the C compiler and cache that Triton needs.
+    """Check the GPU, the versions, the database, what Triton needs, and which kernel variants compile.
 
     Changes nothing. Exits with 1 if a check fails.
     """
-    findings = [*_gpus(), *_versions(), _database(db), _compiler(), _cache()]
+    findings = [*_gpus(), *_versions(), _database(db), _compiler(), _cache(), *_variants()]
     if as_json:
         output.print_json([asdict(finding) for finding in findings])
     else:
@@ -86,13 +88,16 @@ def _torch_cuda() -> Finding:
 
 def _versions() -> Iterator[Finding]:
     yield Finding("Python", "ok", platform.python_version())
-    yield Finding("autotune", "ok", _installed("triton-attention-autotune") or "run from its source, not installed")
+    yield Finding("autotune", "ok", _installed(DISTRIBUTION) or "run from its source, not installed")
     for name, version in (("torch", _installed("torch")), ("Triton", triton_version())):
-        fix = f"pip install '{name.lower()}>={_OLDEST[name]}'"
+        requirement, floor, cap = supported(name.lower())
+        fix = f"pip install '{requirement}'"
         if not version:
             yield Finding(name, "failed", f"not installed: kernels need it ({fix}, on Linux)")
-        elif Version(version).release < Version(_OLDEST[name]).release:
+        elif Version(version).release < floor.release:
             yield Finding(name, "failed", f"{version} is too old: {fix}")
+        elif cap and Version(version).release >= cap.release:
+            yield Finding(name, "warning", f"{version} is newer than any that autotune has run on: {fix}")
         else:
             yield Finding(name, "ok", version)
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -146,6 +151,21 @@ def _cache() -> Finding:
     if os.path.isfile(folder) or not _is_writable(folder):
         return Finding("Triton cache", "failed", f"{folder} is not a writable folder: name one with TRITON_CACHE_DIR")
     return Finding("Triton cache", "ok", str(folder))
+
+
+def _variants() -> Iterator[Finding]:
+    """For the local cards, or else for two common architectures."""
+    if not triton_version():
+        return
+    from autotune.tuning.variants import obstacles_by_variant
+
+    try:
+        local = {gpu.target.arch: gpu.target for gpu in local_gpus() if gpu.target.capability >= OLDEST_CAPABILITY}
+        for target in local.values() or map(target_named, _COMMON_ARCHES):
+            for variant, obstacle in obstacles_by_variant(target).items():
+                yield Finding(f"{variant} on {target.arch}", "failed" if obstacle else "ok", obstacle or "compiles")
+    except AutotuneError as error:
+        yield Finding("variants", "failed", str(error).partition("\n")[0])
 
 
 def _is_writable(path: Path) -> bool:

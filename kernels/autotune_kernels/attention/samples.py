@@ -1,0 +1,30 @@
+"""A few problems whose defaults reach every variant, and every kernel. `autotune doctor` and CI compile them."""
+
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.op import Config, Json
+from autotune_kernels.runtime.targets import Target
+
+SAMPLE_PROBLEMS: tuple[Json, ...] = (
+    {"head_dim": 128, "seqlen": 4096},
+    {"head_dim": 128, "seqlen": 4096, "kv_quant": "q8_0", "page_size": 16, "varlen": True, "batch": 4},  # staged
+    {"head_dim": 256, "seqlen": 8192, "q_len": 64, "kv_quant": "q8_0"},  # a short chunk
+    {"head_dim": 128, "seqlen": 512, "q_len": 1, "kv_quant": "q4_0"},  # split
+    {"head_dim": 128, "seqlen": 32768, "q_len": 1, "batch": 4, "kv_quant": "q8_0", "page_size": 16},  # stream-K
+    {"head_dim": 128, "seqlen": 700, "q_len": 1},
+    {"head_dim": 128, "seqlen": 700, "q_len": 1, "heads": 128},  # 16 rows for each KV head
+    {"head_dim": 128, "seqlen": 8192, "q_len": 8, "batch": 32, "page_size": 16},  # drafts
+    {"head_dim": 576, "v_head_dim": 512, "seqlen": 8192, "q_len": 1, "batch": 32, "heads": 16, "kv_heads": 1},  # MLA
+)
+
+
+def sample_defaults(target: Target) -> list[tuple[AttentionProblem, Config]]:
+    """Each problem with its first default, and with its first of any variant that no problem starts with."""
+    problems = map(ATTENTION.problem_from_json, SAMPLE_PROBLEMS)
+    defaults = {problem: ATTENTION.default_configs(problem, target) for problem in problems}
+    samples = [(problem, configs[0]) for problem, configs in defaults.items()]
+    for problem, configs in defaults.items():
+        for config in configs:
+            if all(ATTENTION.variant(config) != ATTENTION.variant(other) for _, other in samples):
+                samples.append((problem, config))
+    return samples
