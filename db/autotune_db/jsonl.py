@@ -5,6 +5,7 @@ Lines are sorted, and the frame holds no count or date, so that exports diff and
 
 import io
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -145,6 +146,10 @@ def _parse(line: str) -> dict[str, Any]:
         fields = _decode(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON ({error.msg}, column {error.colno})") from error
+    except ValueError as error:
+        if "integer string conversion" in str(error):
+            raise ValueError(f"a number is longer than the limit of {sys.get_int_max_str_digits():,} digits") from None
+        raise
     except RecursionError:
         raise ValueError(codec.TOO_DEEP) from None
     if not isinstance(fields, dict):

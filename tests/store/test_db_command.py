@@ -130,6 +130,7 @@ def test_a_database_url_in_place_of_a_file_keeps_its_password(cli, command):
         (lambda text: text.replace('"size":1', '"size":' + "[" * 31 + "]" * 31), "limit of 32 levels"),
         (lambda text: text.replace('"size":1', '"size":' + "[" * 100_000 + "]" * 100_000), "limit of 32 levels"),
         (lambda text: text.replace("\\u00e9", "e" * 2**22), "limit of 4 MiB"),
+        (lambda text: text.replace(":132", ":" + "9" * 5000), "limit of 4,300 digits"),
         (lambda text: text.replace("bf16", "f" * 2600), "limit of 2,600 bytes"),
         (lambda text: text.replace('{"end', '<<<<<<< HEAD\n{"end'), "line 7"),
     ],
