@@ -22,8 +22,8 @@ def tiled(kernel, m, n, warps=4, stages=2, per_sm=2):
     return {"kernel": kernel, "m": m, "n": n, "warps": warps, "stages": stages, "per_sm": per_sm}
 
 
-def sm90(m=128, n=128, stages=2, holds_queries=True):
-    return {"kernel": "sm90", "m": m, "n": n, "stages": stages, "holds_queries": holds_queries}
+def sm90(m=128, n=128, stages=2, staged=False):
+    return {"kernel": "sm90", "m": m, "n": n, "stages": stages, "staged": staged}
 
 
 SHORT, LONG = tiled("portable", 4, 32), tiled("portable", 32, 32)
@@ -111,7 +111,7 @@ def test_gluon_at_each_head_size(card, head_dim, kv_quant):
 
 
 @ON_GPU
-@pytest.mark.parametrize("long", [sm90(192, 128, 3, False), sm90(128, 64, 4)], ids=["three groups", "four stages"])
+@pytest.mark.parametrize("long", [sm90(), sm90(128, 64, 4)], ids=["two stages", "four stages"])
 def test_the_hopper_kernel_alone_splits_a_short_turn(card, long):
     solve(step("60:9000+1:50", heads=8), joined(NONE, long), "cuda", card)
 

@@ -54,6 +54,10 @@ def cache(kv: torch.Tensor | QuantizedKV, interleaved: bool) -> Cache:
     return Cache(_quantized_rows(kv.codes), _quantized_rows(kv.scales), None)
 
 
+def with_constant_token_stride(cache: Cache) -> Cache:
+    return cache._replace(rows=cache.rows._replace(token_stride=tl.constexpr(cache.rows.token_stride)))
+
+
 def staging_scratch(heads: int, tokens: int, dim: int, dtype: torch.dtype) -> Strided:
     return strided(Scratch(heads * tokens * dim, dtype), (tokens * dim, dim, 0, 1), dtype.itemsize)
 

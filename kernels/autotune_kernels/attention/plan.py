@@ -24,10 +24,11 @@ from autotune_kernels.attention.schedule.tiling import (
     TRANSPOSED,
     Tiling,
     ceil_div,
+    held_channels,
     math_warpgroups,
-    padded_width,
     query_stages,
     register_limit,
+    room_for_tiles,
     staged_tokens,
 )
 from autotune_kernels.attention.specs import (
@@ -151,7 +152,9 @@ def _hopper(problem: AttentionProblem, config: Config, arguments: dict[str, Any]
     constants = {
         "STAGES": config["stages"],
         "Q_STAGES": query_stages(problem),
-        "Q_HELD": min(padded_width(problem.head_dim, 16), 128) if config["hold_queries"] else 0,
+        "Q_HELD": held_channels(
+            problem, config["block_n"], room_for_tiles(config["block_m"]) if config["hold_queries"] else 0
+        ),
         **cache_specs(problem, False, staged=True),
     }
     return Launch(kernel, (), {**arguments, **constants}, _warpgroup_options(problem, config))
@@ -197,6 +200,7 @@ def _attention_spec(
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
         claims_jobs=config.get("claims_jobs", False),
         dependent_launch=is_dependent(target),
+        x=config.get("x", 0),
     )
 
 

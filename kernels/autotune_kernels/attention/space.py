@@ -21,11 +21,14 @@ from autotune_kernels.attention.schedule.tiling import (
     Tiling,
     buffer_bytes,
     has_few_rows,
+    held_channels,
     may_leave_whole,
     next_power_of_two,
     padded_width,
     query_stages,
     register_limit,
+    room_for_tiles,
+    tile_registers,
     tile_widths,
     uses_stream_k,
 )
@@ -78,6 +81,7 @@ def is_legal(problem: AttentionProblem, config: Mapping[str, Any], target: Targe
         is_plain = not is_int8 and problem.bias != "mask" and config["staged"] == _needs_gathering(problem)
         fits = problem.head_dim <= 512 and problem.head_dim % 8 == problem.v_head_dim % 8 == 0
         fits &= (config["block_m"] == 64) == (problem.v_head_dim > 256)
+        fits &= tile_registers(problem, config["block_n"]) <= room_for_tiles(config["block_m"])
         return target.capability == 90 and problem.phase == "prefill" and is_plain and fits
     return not is_int8 or bool(config["block_n"] >= 32)
 
@@ -126,7 +130,8 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
         # A whole prompt has work tiles enough, and a binary that may split is a little slower.
         splits_per_sm = int(problem.q_len < problem.seqlen)
         schedule = (True, _has_uneven_work(problem), _needs_gathering(problem), splits_per_sm)
-        hopper = _hopper(*tile, 2, width <= 128, *schedule, _can_pack_heads(problem, tile[0]))
+        holds_queries = width <= 128 and held_channels(problem, tile[1], room_for_tiles(tile[0])) > 0
+        hopper = _hopper(*tile, 2, holds_queries, *schedule, _can_pack_heads(problem, tile[0]))
         if is_legal(problem, hopper, target):
             configs.insert(0, hopper)
     transposed = [config for config in decode_space.defaults(problem, target) if is_legal(problem, config, target)]
@@ -242,7 +247,8 @@ def _hopper_configs(problem: AttentionProblem, target: Target) -> Iterator[Confi
             continue
         if (claims_jobs and not _has_uneven_work(problem)) or (block_n == 32 and max(k_width, v_width) <= 256):
             continue
-        tile_registers = min(v_width, 256) // 2 + block_n * 3 // 4 + holds_queries * min(k_width, 128) // 4
+        if holds_queries and not held_channels(problem, block_n, room_for_tiles(block_m)):
+            continue
         buffers = 2 * (query_stages(problem) * block_m * k_width + stages * block_n * (k_width + v_width))
-        if tile_registers <= (128 if block_m == 192 else 208) and buffers < target.shared_memory - 4096:
+        if buffers < target.shared_memory - 4096:
             yield _hopper(*values)

@@ -66,6 +66,19 @@ def byte_in_mantissa(words: tl.tensor, BYTE: tl.constexpr, CONSTANT: tl.constexp
 
 
 @triton.jit
+def signed_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """The low or the high byte of each word, with its sign extended."""
+    if INTERPRETED:
+        extended = (words << (8 - 8 * BYTE)) >> 8
+    else:
+        PICKS: tl.constexpr = 0xA280 + 0x1111 * BYTE
+        extended = tl.inline_asm_elementwise(
+            f"prmt.b32 $0, $1, 0, {PICKS};", "=r,r", [words], dtype=tl.int16, is_pure=True, pack=2
+        )
+    return extended
+
+
+@triton.jit
 def as_fp16(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float16, bitcast=True)
 
@@ -98,7 +111,7 @@ def code_plane(words: tl.tensor, fifth_bits: tl.tensor, PLANE: tl.constexpr, CAC
     elif CACHE.format == "fp8_e5m2":
         plane = as_fp16(bit_field(words, 8 * PLANE - 8, 0xFF00, 0))
     elif CACHE.format == "fp8_e4m3":
-        plane = as_fp16(bit_field(words, 8 * PLANE - 8, 0x8000, 0) | bit_field(words, 8 * PLANE - 7, 0x3F80, 0))
+        plane = as_fp16(bit_field(signed_byte(words, PLANE), -7, 0xBF80, 0))
     else:
         ODD: tl.constexpr = PLANE % 2
         bits = bit_field(words, PLANE // 2 * 8, 0xF << 4 * ODD, FP16_64 if ODD else FP16_1024)

@@ -139,6 +139,7 @@ def fetch_part(
     FIRST_WORD: gl.constexpr,
     MAY_LEAD: gl.constexpr,
     SPEC: gl.constexpr,
+    MASKED: gl.constexpr = True,
 ) -> None:
     KEYS: gl.constexpr = buffer.shape[0]
     LAYOUT: gl.constexpr = copy_layout(KEYS, buffer.shape[1], gl.num_warps())
@@ -163,7 +164,7 @@ def fetch_part(
     # The hint is not on that sum: where the distances are all 0 it is folded away, and its hint with it.
     rows = gl.multiple_of(rows[:, None], [ALIGNMENT_BYTES, ALIGNMENT_BYTES])
     words = FIRST_WORD + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))
-    cp_async(buffer, rows + words[None, :], present[:, None])
+    cp_async(buffer, rows + words[None, :], present[:, None] if MASKED else None)
 
 
 @gluon.jit

@@ -139,6 +139,22 @@ def math_warps(problem: AttentionProblem, config: Config) -> int:
     return int(config["warps"])
 
 
+def tile_registers(problem: AttentionProblem, block_n: int) -> int:
+    """Of a Hopper consumer's thread: its sums, a tile's scores, and the weights of this tile and the last."""
+    return min(padded_width(problem.v_head_dim, 16), 256) // 2 + block_n
+
+
+def held_channels(problem: AttentionProblem, block_n: int, registers: int) -> int:
+    """Of Q, that fit in so many registers beside the tiles: up to 128, or none."""
+    channels = min(padded_width(problem.head_dim, 16), 128)
+    return channels if tile_registers(problem, block_n) + channels // 4 <= registers else 0
+
+
+def room_for_tiles(block_m: int) -> int:
+    """Of the registers of a consumer in the `hopper` variant."""
+    return 128 if block_m == 3 * WARPGROUP_ROWS else 208
+
+
 def query_stages(problem: AttentionProblem) -> int:
     """The Hopper variant's buffers for Q. Narrow heads make short work tiles, so the next one's Q has to load early."""
     return 2 if problem.head_dim <= 64 else 1

@@ -4,6 +4,7 @@ It starts this tile's Q·K and the previous tile's P·V together, and does its s
 Where a row's sums are too many for one warpgroup's registers, two take the same 64 rows and half of V's channels each.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -12,14 +13,15 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from autotune_kernels.attention.common.arguments import ScoreTerms
 from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, visible_keys
-from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_tile, product_layout, release_tile
 from autotune_kernels.runtime.numerics import LOWEST
 
-# Never sleeps, as a sum of weights is not negative. But ptxas must now finish the softmax before it waits for P·V.
-FINISH_FIRST = gl.constexpr("{ .reg .pred p; setp.lt.f32 p, $1, 0.0; @p nanosleep.u32 0; mov.b32 $0, $1; }")
-
 GROUP_CHANNELS = gl.constexpr(256)
+CAST_VOTE = gl.constexpr("max.f32 $0, $2, $3; setp.gt.f32 too_large, $0, 8192.0; mov.b32 $1, 0;")
+READ_VOTE = gl.constexpr("vote.sync.any.pred too_large, too_large, -1; selp.b32 $0, 1, 0, too_large;")
+SUMS_LAYOUT = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
 
 
 class Rows(NamedTuple):
@@ -36,7 +38,6 @@ class State(NamedTuple):
     total: Any
     weights: Any
     """Those of the tile whose V has yet to be multiplied."""
-    shrink: Any
     row_max: Any
     row_sum: Any
     turn: Any
@@ -49,17 +50,60 @@ def store_layout(columns: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
+@dataclass(frozen=True)
+class Group:
+    """One of a program's consumers."""
+
+    index: int
+    count: int
+    first_row: int
+    first_channel: int
+
+
+@gluon.constexpr_function
+def group_of(index: int, block_m: int) -> Group:
+    row_groups = block_m // GROUP_ROWS.value
+    place = index % row_groups * GROUP_ROWS.value, index // row_groups * GROUP_CHANNELS.value
+    return Group(index, max(row_groups, 2), *place)
+
+
 @gluon.jit
-def weigh(
-    scores: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
-    first_key: gl.tensor,
-    rows: Rows,
-    terms: ScoreTerms,
-    ON_EDGE: gl.constexpr,
-    SPEC: gl.constexpr,
-) -> gl.tuple:
+def meet(HOW: gl.constexpr, INDEX: gl.constexpr) -> None:
+    BARRIER: gl.constexpr = 15 - INDEX
+    gl.inline_asm_elementwise(f"bar.{HOW} {BARRIER}, 256; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def start_consuming(GROUP: gl.constexpr, SPEC: gl.constexpr) -> None:
+    if SPEC.x & 2 and GROUP.index == GROUP.count - 1:
+        meet("arrive", 0)
+
+
+@gluon.jit
+def declare_vote() -> None:
+    gl.inline_asm_elementwise(".reg .pred too_large; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def any_is_too_large(sums: gl.tensor) -> gl.tensor:
+    """In this warp. Gluon has no vote: one statement leaves it in a named register, where another finds a scalar."""
+    gl.inline_asm_elementwise(CAST_VOTE, "=r,=r,r,r", [sums], gl.float32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise(READ_VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
+def sum_in_each_thread(weights: gl.tensor) -> gl.tensor:
+    """[rows, 4]: the four threads of a row add theirs up only after the last tile."""
+    COLUMNS: gl.constexpr = weights.shape[1]
+    by_thread = weights.reshape(GROUP_ROWS, COLUMNS // 8, 4, 2).permute(0, 2, 1, 3).reshape(GROUP_ROWS, 4, COLUMNS // 4)
+    return gl.convert_layout(gl.sum(by_thread, 2), SUMS_LAYOUT, True)
+
+
+@gluon.jit
+def finish_scores(
+    scores: gl.tensor, first_key: gl.tensor, rows: Rows, terms: ScoreTerms, ON_EDGE: gl.constexpr, SPEC: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Applies the score terms and the mask. Also returns the scale that is left to apply."""
     sequence, sizes, tokens, heads, scale = rows
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     if terms.scale_first:
@@ -68,7 +112,17 @@ def weigh(
     if ON_EDGE:
         row_begin, row_end = visible_keys(sequence, tokens, sizes.window_left, sizes.window_right, SPEC)
         scores = hide_unseen(scores, columns, row_begin - first_key, row_end - first_key, SPEC)
-    return softmax_step(scores, scale, row_max, row_sum)
+    return scores, scale
+
+
+@gluon.jit
+def weigh(scores: gl.tensor, scale: gl.tensor, row_max: gl.tensor) -> gl.tensor:
+    return gl.exp2(scores * scale[:, None] - row_max[:, None])
+
+
+@gluon.jit
+def shrunk(sums: gl.tensor, shrink: gl.tensor) -> gl.tensor:
+    return sums * gl.convert_layout(shrink, gl.SliceLayout(1, sums.type.layout), True)[:, None]
 
 
 @gluon.jit
@@ -81,8 +135,10 @@ def pack_pairs(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_operand(pairs: gl.tensor, total: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    halves = gl.join(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).reshape(pairs.shape[0], 2 * pairs.shape[1])
-    return gl.convert_layout(halves.to(dtype, bitcast=True), gl.DotOperandLayout(0, total.type.layout, 2), True)
+    twice = gl.join(pairs, pairs).reshape(pairs.shape[0], 2 * pairs.shape[1])
+    twice = gl.convert_layout(twice, gl.DotOperandLayout(0, total.type.layout, 2), True)
+    halves = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.int16, is_pure=True, pack=2)
+    return halves.to(dtype, bitcast=True)
 
 
 @gluon.jit
@@ -121,11 +177,6 @@ def await_values(ring: Ring, turn: gl.tensor, FIRST_CHANNEL: gl.constexpr) -> gl
 
 
 @gluon.jit
-def rescale(total: gl.tensor, shrink: gl.tensor) -> gl.tensor:
-    return total * gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
-
-
-@gluon.jit
 def attend_tile(
     state: State,
     queries: gl.tuple,
@@ -134,24 +185,43 @@ def attend_tile(
     rows: Rows,
     terms: ScoreTerms,
     ON_EDGE: gl.constexpr,
-    FIRST_CHANNEL: gl.constexpr,
+    GROUP: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
-    total, weights, shrink, row_max, row_sum, turn = state
+    total, weights, row_max, row_sum, turn = state
     k_ring, v_ring = rings[1], rings[2]
-    weights = as_operand(weights, total, v_ring.buffers.dtype)
+    DTYPE: gl.constexpr = v_ring.buffers.dtype
+    weights = as_operand(weights, total, DTYPE)
     keys = await_tile(k_ring, turn + 1)
-    values = await_values(v_ring, turn, FIRST_CHANNEL)
+    if SPEC.x & 1 == 0:
+        values = await_values(v_ring, turn, GROUP.first_channel)
+    if SPEC.x & 2:
+        meet("sync", GROUP.index)
     pending_scores = start_scores(queries, keys)
-    pending_total = warpgroup_mma(weights, values, rescale(total, shrink), is_async=True)
+    if SPEC.x & 1:
+        values = await_values(v_ring, turn, GROUP.first_channel)
+    pending_total = warpgroup_mma(weights, values, total, is_async=True)
+    if SPEC.x & 2:
+        meet("arrive", (GROUP.index + 1) % GROUP.count)
     scores = warpgroup_mma_wait(1, deps=[pending_scores])
     release_tile(k_ring, turn + 1)
+    scores, scale = finish_scores(scores, first_key, rows, terms, ON_EDGE, SPEC)
 
-    new_weights, shrink, row_max, row_sum = weigh(scores, row_max, row_sum, first_key, rows, terms, ON_EDGE, SPEC)
-    gl.inline_asm_elementwise(FINISH_FIRST, "=r,r", [row_sum], gl.float32, is_pure=False, pack=1)
+    new_weights = weigh(scores, scale, row_max)
+    pairs, sums = pack_pairs(new_weights, DTYPE), sum_in_each_thread(new_weights)
+    is_too_large, new_max = any_is_too_large(sums), row_max
+    if is_too_large:
+        new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
+        new_weights = weigh(scores, scale, new_max)
+        pairs, sums = pack_pairs(new_weights, DTYPE), sum_in_each_thread(new_weights)
     total, weights = warpgroup_mma_wait(0, deps=[pending_total, weights])
     release_tile(v_ring, turn)
-    return State(total, pack_pairs(new_weights, weights.dtype), shrink, row_max, row_sum, turn + 1)
+    pairs = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], gl.uint32, is_pure=False, pack=1)
+    if is_too_large:
+        factor = gl.exp2(row_max - new_max)
+        total, row_sum = shrunk(total, factor), shrunk(row_sum, factor)
+    row_sum += sums
+    return State(total, pairs, new_max, row_sum, turn + 1)
 
 
 @gluon.jit
@@ -169,25 +239,28 @@ def attend_first_tile(
     q_ring, k_ring, v_ring = rings[0], rings[1], rings[2]
     V_WIDTH: gl.constexpr = min(v_ring.buffers.shape[4], GROUP_CHANNELS)
     queries = hold_queries(await_tile(q_ring, q_turn), k_ring.buffers.shape[3], Q_HELD)
-    scores = warpgroup_mma_wait(0, deps=[start_scores(queries, await_tile(k_ring, turn))])
+    keys = await_tile(k_ring, turn)
+    scores = warpgroup_mma_wait(0, deps=[start_scores(queries, keys)])
     release_tile(k_ring, turn)
     if q_ring.buffers.shape[4] == Q_HELD:
         release_tile(q_ring, q_turn)
-    row_max = gl.full_like(rows.scale, LOWEST)
-    weights, shrink, row_max, row_sum = weigh(scores, row_max, row_max * 0, first_key, rows, terms, True, SPEC)
+    scores, scale = finish_scores(scores, first_key, rows, terms, True, SPEC)
+    row_max = gl.maximum(gl.max(scores, 1) * scale, LOWEST)
+    weights = weigh(scores, scale, row_max)
+    row_sum = sum_in_each_thread(weights)
     total = gl.zeros([GROUP_ROWS, V_WIDTH], gl.float32, product_layout(V_WIDTH))
-    return State(total, pack_pairs(weights, v_ring.buffers.dtype), shrink, row_max, row_sum, turn), queries
+    return State(total, pack_pairs(weights, v_ring.buffers.dtype), row_max, row_sum, turn), queries
 
 
 @gluon.jit
 def add_last_values(
-    state: State, q_turn: gl.tensor, rings: gl.tuple, Q_HELD: gl.constexpr, FIRST_CHANNEL: gl.constexpr
-) -> gl.tensor:
+    state: State, q_turn: gl.tensor, rings: gl.tuple, Q_HELD: gl.constexpr, GROUP: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
     q_ring, v_ring = rings[0], rings[2]
     if q_ring.buffers.shape[4] != Q_HELD:
         release_tile(q_ring, q_turn)
     weights = as_operand(state.weights, state.total, v_ring.buffers.dtype)
-    values = await_values(v_ring, state.turn, FIRST_CHANNEL)
-    total = warpgroup_mma(weights, values, rescale(state.total, state.shrink))
+    values = await_values(v_ring, state.turn, GROUP.first_channel)
+    total = warpgroup_mma(weights, values, state.total)
     release_tile(v_ring, state.turn)
-    return total
+    return total, gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout, True)

@@ -18,11 +18,13 @@ from autotune_kernels.attention.schedule.persistent import (
     work_count,
 )
 from autotune_kernels.attention.sm90.mainloop import (
-    GROUP_CHANNELS,
     Rows,
     add_last_values,
     attend_first_tile,
     attend_tile,
+    declare_vote,
+    group_of,
+    start_consuming,
     store_layout,
 )
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, make_ring, product_layout
@@ -81,8 +83,10 @@ def consume(
     k_ring, tickets = rings[1], rings[3]
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
+    OWN: gl.constexpr = group_of(GROUP, BLOCK_M)
+    FIRST_CHANNEL: gl.constexpr = OWN.first_channel
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
+    start_consuming(OWN, SPEC)
     turn, lap = 0, 0
     q_turn = turn + GROUP % ROW_GROUPS
     index = next_work(tickets, lap, SPEC)
@@ -97,13 +101,13 @@ def consume(
             state, queries = attend_first_tile(turn, q_turn, first_key, rings, rows, terms, Q_HELD, SPEC)
             for tile in range(1, work.edge_tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
-                state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, True, OWN, SPEC)
             for tile in range(gl.maximum(work.edge_tiles, 1), work.tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
-                state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
-            total = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, False, OWN, SPEC)
+            total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, OWN)
             store_results(
-                outputs, total, state.row_max, state.row_sum, work, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
+                outputs, total, state.row_max, row_sum, work, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
             )
             turn = state.turn + 1
             q_turn += ROW_GROUPS
@@ -154,13 +158,14 @@ def sm90_attention(
         make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.width, GROUPS // ROW_GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
-        make_tickets(GROUPS + LOADERS),
+        make_tickets(GROUPS + LOADERS if SPEC.claims_jobs else 0),
     )
     sizes = Sizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
     )  # fmt: skip
     scale = softmax_scale * LOG2_E
+    declare_vote()
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
     # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.

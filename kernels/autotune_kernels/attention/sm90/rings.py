@@ -25,8 +25,12 @@ def product_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Those that go unused must have no ARRIVALS, which leaves them uninitialized.
+
+    Triton gives their memory to other data, and the hardware may write an initialized barrier back there at any time.
+    """
     made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
+    for index in gl.static_range(COUNT if ARRIVALS > 0 else 0):
         mbarrier.init(made.index(index), count=ARRIVALS)
     return made
 

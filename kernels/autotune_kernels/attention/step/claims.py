@@ -11,16 +11,16 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels, divide
-from autotune_kernels.attention.common.arguments import Lengths, Sequence
+from autotune_kernels.attention.common.arguments import Cache, Lengths
 from autotune_kernels.attention.common.partials import Shares
 from autotune_kernels.attention.schedule.workers import LANES
+from autotune_kernels.attention.step.staging import Staging, stage_share
 from autotune_kernels.attention.step.work import (
     HEADER_WORDS,
     WHOLE,
     Piece,
     StepSizes,
-    count_rows,
-    most_tiles,
+    measure_long,
     one_in_each_lane,
     sequence_at,
     store_header,
@@ -52,18 +52,6 @@ SCHEDULE_WORDS = tl.constexpr(len(Schedule._fields))
 
 
 @triton.jit
-def measure(
-    sequence: Sequence, sizes: StepSizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its tiles of rows, or 0 if it is short; and the most and the mean tiles of keys that those see."""
-    rows, most = count_rows(sequence, SPEC), most_tiles(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
-    mean = most
-    if SPEC.right_bounded:
-        mean = tl.minimum(most, tl.cdiv(tl.maximum(sequence.k_len - sequence.q_len // 2, 1), BLOCK_N))
-    return tl.where(rows > sizes.short_rows, tl.cdiv(rows, BLOCK_M), 0), most, mean
-
-
-@triton.jit
 def measure_many(
     batches: tl.tensor,
     lengths: Lengths,
@@ -72,10 +60,10 @@ def measure_many(
     BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As `measure`, but with the tiles of rows of all KV heads."""
+    """As `measure_long`, but with the tiles of rows of all KV heads."""
     exist = batches < sizes.batch_size
     sequences = sequence_at(tl.where(exist, batches, 0), lengths, sizes, SPEC)
-    row_tiles, most, mean = measure(sequences, sizes, BLOCK_M, BLOCK_N, SPEC)
+    row_tiles, most, mean = measure_long(sequences, sizes, BLOCK_M, BLOCK_N, SPEC)
     return tl.where(exist, row_tiles * sizes.kv_heads, 0), most, mean
 
 
@@ -88,6 +76,9 @@ def splits_of(mean_tiles: tl.tensor, splits_a_tile: tl.tensor) -> tl.tensor:
 def schedule_step(
     schedule: tl.tensor,
     headers: tl.tensor,
+    k: Cache,
+    v: Cache,
+    staging: Staging,
     lengths: Lengths,
     capacity: tl.tensor,
     window_left: tl.tensor,
@@ -101,14 +92,26 @@ def schedule_step(
     section_tiles: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
     SPEC: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """Tries pieces so small that they would fill from none to MOST_WAVES waves, and takes those that end soonest."""
+    """Tries pieces so small that they would fill from none to MOST_WAVES waves, and takes those that end soonest.
+
+    That is its first program's work. Any others fill `staging`, which spares a launch.
+    """
     sizes = StepSizes(capacity, window_left, window_right, table_stride, kv_heads, batch_size, short_rows, start_tiles)
     lanes, waves = tl.arange(0, SEQUENCES_AT_ONCE), tl.arange(0, MOST_WAVES + 1)
     await_earlier_kernels(DEPENDENT_LAUNCH)
     admit_next_kernel(DEPENDENT_LAUNCH)
+    if staging is not None:
+        if tl.program_id(0) > 0:
+            stagers = tl.num_programs(0) - 1
+            stage_share(
+                tl.program_id(0) - 1, stagers, lanes, k, v, staging, lengths, sizes, BLOCK_M, BLOCK_N, K, V, SPEC
+            )
+            return
     totals, firsts, lasts = tl.zeros(lanes.shape, tl.float32), lanes * 0 + batch_size, lanes * 0 - 1
     for first in tl.range(0, batch_size, SEQUENCES_AT_ONCE, num_stages=1):
         row_tiles, _most, mean = measure_many(first + lanes, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
@@ -195,7 +198,7 @@ def locate_claim(
 
     # Counted from the end, since under a causal mask the last rows take longest, and go first.
     sequence = sequence_at(batch, lengths, sizes, SPEC)
-    row_tiles, most, mean = measure(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
+    row_tiles, most, mean = measure_long(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
     splits = splits_of(mean, rate)
     tile, later_splits = divide(from_end, splits)
     split = splits - 1 - later_splits

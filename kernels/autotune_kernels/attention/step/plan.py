@@ -4,13 +4,14 @@ import dataclasses
 from typing import Any
 
 import torch
+import triton.language as tl
 
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.common.combine_partials import CHANNELS
 from autotune_kernels.attention.common.partials import Shares
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import WARPGROUP_ROWS, ceil_div, query_stages
+from autotune_kernels.attention.schedule.tiling import STAGING_BYTES, ceil_div, held_channels, query_stages
 from autotune_kernels.attention.schedule.whole_sequences import START_TILES
 from autotune_kernels.attention.specs import (
     attention_spec,
@@ -24,6 +25,7 @@ from autotune_kernels.attention.step.combine import ROWS_FOR_A_PROGRAM, combine_
 from autotune_kernels.attention.step.mix import sizes_of
 from autotune_kernels.attention.step.portable import portable_step_attention
 from autotune_kernels.attention.step.space import NONE, PORTABLE, WARP_SPLIT, part
+from autotune_kernels.attention.step.staging import Staging
 from autotune_kernels.attention.step.work import HEADER_WORDS
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.op import Config, Launch, Scratch, Size
@@ -31,6 +33,9 @@ from autotune_kernels.runtime.targets import Target
 
 _SECTION_BYTES_PER_SM = 128 * 1024
 """Of K and V. Programs go through those side by side, so the L2 cache need not hold them all at once."""
+_ROOM_FOR_TILES = 192
+"""Of a consumer's registers."""
+_STAGERS_PER_SM = 4
 _ALL_ROWS = 2**31 - 1
 
 
@@ -38,7 +43,6 @@ def plan_step(problem: AttentionProblem, config: Config, call: AttentionCall, ta
     short, long = part(config, "short"), part(config, "long")
     common = _common_arguments(problem, call, target)
     common["short_rows"] = _ALL_ROWS if long["kernel"] == NONE else short.get("m", 0)
-    common["start_tiles"] = config.get("gap", START_TILES)
     launches: list[Launch] = []
     kinds = {}
     if long["kernel"] != NONE:
@@ -46,7 +50,6 @@ def plan_step(problem: AttentionProblem, config: Config, call: AttentionCall, ta
         kinds["long"] = _Kind(problem, long["m"], MOST_WAVES.value * programs, places_each=1)
         arguments = {
             **common,
-            "start_tiles": START_TILES,
             "schedule": Scratch(SCHEDULE_WORDS.value, torch.int32),
             "shares": kinds["long"].shares,
         }
@@ -94,6 +97,7 @@ def _common_arguments(problem: AttentionProblem, call: AttentionCall, target: Ta
         "table_stride": table_stride,
         "kv_heads": problem.kv_heads,
         "batch_size": batch,
+        "start_tiles": START_TILES,
         "follows_long": 0,
         "schedule": None,
         "SPEC": attention_spec(problem, call),
@@ -115,14 +119,22 @@ def _attend(problem: AttentionProblem, kernel: Config, grid: tuple[int, ...], ar
         return _launch(gluon_kernel("step.decode", "decode_step_attention"), grid, arguments, _occupancy(kernel))
     if not operands.suits_tma(arguments["q"]._replace(token_stride=1)):
         raise UnsupportedError("the sm90 kernel needs q in contiguous rows that are aligned to 16 bytes")
-    groups = max(kernel["m"] // WARPGROUP_ROWS, 2)
+    arguments["SPEC"] = dataclasses.replace(arguments["SPEC"], x=kernel.get("x", 0))
+    if not problem.is_quantized:  # a thread's keys are then constant offsets apart, which need no instructions
+        arguments |= {name: operands.with_constant_token_stride(arguments[name]) for name in "kv"}
     arguments |= {
+        "staging": _staging(problem, kernel["n"]) if kernel["staged"] else None,
         "Q_STAGES": query_stages(problem),
-        "Q_HELD": min(problem.head_dim, 128) if kernel["holds_queries"] else 0,
-        "PRODUCER_REGISTERS": kernel.get("regs") or (32 if groups == 3 else 72 if problem.is_quantized else 56),
+        "Q_HELD": held_channels(problem, kernel["n"], _ROOM_FOR_TILES),
+        "PRODUCER_REGISTERS": 56 if problem.is_quantized else 40,
     }
-    options = {"num_warps": 4, "maxnreg": 512 // (groups + 1) // 8 * 8}
-    return _launch(gluon_kernel("step.sm90", "sm90_step_attention"), grid, arguments, options)
+    return _launch(gluon_kernel("step.sm90", "sm90_step_attention"), grid, arguments, {"num_warps": 4, "maxnreg": 168})
+
+
+def _staging(problem: AttentionProblem, block_n: int) -> Staging:
+    tiles = STAGING_BYTES // (2 * block_n * (problem.head_dim + problem.v_head_dim))
+    k, v = (Scratch(tiles * block_n * dim, torch.float16) for dim in (problem.head_dim, problem.v_head_dim))
+    return Staging(k, v, tl.constexpr(tiles))
 
 
 def _occupancy(kernel: Config) -> dict[str, int]:
@@ -142,7 +154,12 @@ def _schedule(problem: AttentionProblem, attend: Launch, target: Target) -> Laun
         "programs": attend.grid[0],
         "section_tiles": _SECTION_BYTES_PER_SM * target.multiprocessors // tile_bytes,
     }
-    return _launch(schedule_step, (1,), {**attend.arguments, **own}, {"num_warps": 4})
+    arguments = {**attend.arguments, **own}
+    if arguments.get("staging"):
+        grid = (_STAGERS_PER_SM * target.multiprocessors,)
+        return _launch(schedule_step, grid, arguments, {"num_warps": 4, "maxnreg": 512 // _STAGERS_PER_SM})
+    # It then reads no cache, and so has one binary for every format.
+    return _launch(schedule_step, (1,), arguments | dict.fromkeys(("k", "v", "staging", "K", "V")), {"num_warps": 4})
 
 
 def _combine(problem: AttentionProblem, kinds: dict[str, _Kind], common: dict[str, Any]) -> Launch:

@@ -1,4 +1,4 @@
-"""A step's long sequences on Hopper: one warpgroup fetches pages, and two or three run the `mainloop`.
+"""A step's long sequences on Hopper: one warpgroup fetches pages, and two run the `mainloop`.
 
 A tile's rows are a KV head's whole group for one token after another, so a short turn reads its history once.
 """
@@ -10,9 +10,11 @@ from autotune_kernels.attention.common.addressing import admit_next_kernel, awai
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.partials import Shares
+from autotune_kernels.attention.sm90.mainloop import declare_vote
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, barriers, make_ring
 from autotune_kernels.attention.step.sm90_consumer import consume
 from autotune_kernels.attention.step.sm90_producer import PRODUCER_THREADS, make_tickets, produce
+from autotune_kernels.attention.step.staging import Staging
 from autotune_kernels.attention.step.work import StepSizes
 from autotune_kernels.runtime.numerics import LOG2_E
 
@@ -36,6 +38,7 @@ def sm90_step_attention(
     short_rows: gl.tensor,
     start_tiles: gl.tensor,
     schedule: gl.tensor,
+    staging: Staging,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
@@ -48,41 +51,27 @@ def sm90_step_attention(
     DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    GROUPS: gl.constexpr = max(ROW_GROUPS, 2)
-    REGISTERS: gl.constexpr = (512 // (GROUPS + 1) // 8 * 8 * (GROUPS + 1) - PRODUCER_REGISTERS) // GROUPS // 8 * 8
+    GROUPS: gl.constexpr = 2
     dtype: gl.constexpr = q.data.dtype.element_ty if K.planes == 1 else gl.float16
-    # Each thread reports its own copies. Dequantized tiles are reported once.
-    WRITERS: gl.constexpr = PRODUCER_THREADS if K.planes == 1 else 1
     rings = (
         make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.dim, GROUPS // ROW_GROUPS, PRODUCER_THREADS),
-        make_ring(dtype, STAGES, BLOCK_N, K.dim, GROUPS, WRITERS),
-        make_ring(dtype, STAGES, BLOCK_N, V.dim, GROUPS, WRITERS),
+        make_ring(dtype, STAGES, BLOCK_N, K.dim, GROUPS, PRODUCER_THREADS),
+        make_ring(dtype, STAGES, BLOCK_N, V.dim, GROUPS, PRODUCER_THREADS),
         make_tickets(GROUPS),
-        barriers(1, GROUPS),
+        barriers(1, GROUPS if ROW_GROUPS == 1 and K.planes > 1 else 0),
     )
     sizes = StepSizes(capacity, window_left, window_right, table_stride, kv_heads, batch_size, short_rows, start_tiles)
+    declare_vote()
     await_earlier_kernels(DEPENDENT_LAUNCH)
     admit_next_kernel(DEPENDENT_LAUNCH)
     scale = softmax_scale * LOG2_E * tensor_scale(k, K)
     # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 0, BLOCK_M, Q_HELD, K, V, SPEC)),
-                (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 1, BLOCK_M, Q_HELD, K, V, SPEC)),
-                (produce, (rings, q, k, v, schedule, shares, lengths, sizes, BLOCK_M, K, V, SPEC)),
-            ],
-            [4, 4],
-            [REGISTERS, PRODUCER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 0, BLOCK_M, Q_HELD, K, V, SPEC)),
-                (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 1, BLOCK_M, Q_HELD, K, V, SPEC)),
-                (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 2, BLOCK_M, Q_HELD, K, V, SPEC)),
-                (produce, (rings, q, k, v, schedule, shares, lengths, sizes, BLOCK_M, K, V, SPEC)),
-            ],
-            [4, 4, 4],
-            [REGISTERS, REGISTERS, PRODUCER_REGISTERS],
-        )
+    gl.warp_specialize(
+        [
+            (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 0, BLOCK_M, Q_HELD, K, V, SPEC)),
+            (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 1, BLOCK_M, Q_HELD, K, V, SPEC)),
+            (produce, (rings, q, k, v, staging, schedule, shares, lengths, sizes, BLOCK_M, K, V, SPEC)),
+        ],
+        [4, 4],
+        [(504 - PRODUCER_REGISTERS) // GROUPS, PRODUCER_REGISTERS],
+    )

@@ -12,15 +12,17 @@ from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.partials import Shares
 from autotune_kernels.attention.decode.work_tile import rows_of, sums_of
 from autotune_kernels.attention.sm90.mainloop import (
-    GROUP_CHANNELS,
     Rows,
     add_last_values,
     attend_first_tile,
     attend_tile,
+    group_of,
+    start_consuming,
     store_layout,
 )
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, await_tile, product_layout
-from autotune_kernels.attention.step.sm90_producer import NO_PIECE, by_plane, take_ticket
+from autotune_kernels.attention.step.sm90_producer import NO_PIECE, take_ticket
+from autotune_kernels.attention.step.staging import by_plane
 from autotune_kernels.attention.step.work import WHOLE, StepSizes, sequence_at, store_piece, work_of
 from autotune_kernels.runtime.numerics import rows_to_fp16
 
@@ -115,9 +117,11 @@ def consume(
     q_ring, k_ring, _, tickets, all_read = rings
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    FIRST_ROW: gl.constexpr = GROUP % ROW_GROUPS * GROUP_ROWS
-    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
+    OWN: gl.constexpr = group_of(GROUP, BLOCK_M)
+    FIRST_ROW: gl.constexpr = OWN.first_row
+    FIRST_CHANNEL: gl.constexpr = OWN.first_channel
     SCORES: gl.constexpr = product_layout(BLOCK_N)
+    start_consuming(OWN, SPEC)
     turn, lap = 0, 0
     piece = take_ticket(tickets, lap)
     while tl.condition(piece.batch != NO_PIECE, disable_licm=True):
@@ -134,17 +138,17 @@ def consume(
         if SPEC.left_bounded:
             for tile in range(1, clear_begin):
                 first_key = work.begin + tile * BLOCK_N
-                state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, True, OWN, SPEC)
         for tile in range(clear_begin, clear_end):
             first_key = work.begin + tile * BLOCK_N
-            state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
+            state = attend_tile(state, queries, first_key, rings, rows, terms, False, OWN, SPEC)
         for tile in range(clear_end, work.tiles):
             first_key = work.begin + tile * BLOCK_N
-            state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
-        total = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+            state = attend_tile(state, queries, first_key, rings, rows, terms, True, OWN, SPEC)
+        total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, OWN)
         if V.planes > 1:
             total = in_channel_order(total, V.planes) * tensor_scale(v, V)
-        sums = sums_of(total, state.row_max, state.row_sum)
+        sums = sums_of(total, state.row_max, row_sum)
         store_result(outputs, shares, sums, work, piece.place, FIRST_ROW, FIRST_CHANNEL, V, SPEC)
         turn, lap = state.turn + 1, lap + 1
         piece = take_ticket(tickets, lap)

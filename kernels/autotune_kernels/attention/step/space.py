@@ -19,6 +19,7 @@ from autotune_kernels.runtime.targets import Target
 STEP = "step"
 NONE, PORTABLE, SWAP_AB, WARP_SPLIT, SM90 = "none", "portable", "swap_ab", "warp_split", "sm90"
 
+_FEWEST_ROWS_TO_STAGE = 2048
 _PER_SM = (1, 2, 3, 4, 6, 8, 12)
 _TILE = {"m": (4, 8, 16, 32, 64, 128), "n": (16, 32, 64, 128), "warps": (1, 2, 4, 8), "stages": (1, 2, 3, 4)}
 _DECODE = {"n": (16, 32, 64, 128), "stages": (1, 2, 3), "per_sm": _PER_SM}
@@ -32,7 +33,7 @@ _CHOICES: dict[str, dict[str, dict[str, Sequence[Any]]]] = {
     "long": {
         NONE: {},
         PORTABLE: {**_TILE, "per_sm": _PER_SM},
-        SM90: {"m": (64, 128, 192), "n": (32, 64, 128), "stages": (2, 3, 4), "holds_queries": (False, True)},
+        SM90: {"m": (64, 128), "n": (32, 64, 128), "stages": (2, 3, 4), "staged": (False, True)},
     },
 }
 
@@ -73,8 +74,9 @@ def _can_run(problem: AttentionProblem, kind: str, kernel: Config, target: Targe
         return True
     dims, plain_sides = {problem.head_dim, problem.v_head_dim}, (problem.k_quant, problem.v_quant).count(UNQUANTIZED)
     if kernel["kernel"] == SM90:
-        suits_rows = (kernel["m"] == 64) == (problem.v_head_dim > 256) and (kernel["m"] < 192 or plain_sides == 2)
-        return target.capability == 90 and dims <= {64, 128, 256, 512} and plain_sides != 1 and suits_rows
+        suits_rows = (kernel["m"] == 64) == (problem.v_head_dim > 256)
+        sides = (0,) if kernel["staged"] else (0, 2)
+        return target.capability == 90 and dims <= {64, 128, 256, 512} and plain_sides in sides and suits_rows
     suits_dims = dims <= ({64, 128} if kernel["kernel"] == WARP_SPLIT else {64, 128, 256})
     return (
         suits_dims and plain_sides == (0 if kernel["warps"] == 1 else 2) and 16 <= kernel["n"] // kernel["warps"] <= 64
@@ -99,7 +101,13 @@ def space(problem: AttentionProblem, target: Target) -> Sequence[Config]:
 
 
 def compile_key(problem: AttentionProblem, config: Config) -> Hashable:
-    return (*sorted(problem.kind().items()), problem.group_size, problem.page_size, *sorted(config.items()))
+    return (
+        *sorted(problem.kind().items()),
+        problem.heads,
+        problem.kv_heads,
+        problem.page_size,
+        *sorted(config.items()),
+    )
 
 
 def estimate(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
@@ -157,13 +165,17 @@ def _plain_shorts(rows: int, width: int) -> Iterator[Config]:
 def _longs(problem: AttentionProblem, target: Target) -> list[Config]:
     """The likely best first."""
     width = max(tile_widths(problem))
-    tiles = {
-        64: [(128, 128, 3, True), (192, 128, 3, False)],
-        128: [(128, 128, 2, True), (128, 128, 2, False)],
-        256: [(128, 64, 2, False)],
-        512: [(64, 32, 2, False)],
-    }.get(width, [])
-    candidates = [dict(zip(("kernel", *_CHOICES["long"][SM90]), (SM90, *tile), strict=True)) for tile in tiles]
+    tile = (
+        (128, 128, 3)
+        if width <= 64
+        else (128, 128, 2)
+        if width <= 128
+        else (128, 64, 2)
+        if width <= 256
+        else (64, 32, 2)
+    )
+    staged = (True, False) if problem.q_len * problem.group_size >= _FEWEST_ROWS_TO_STAGE else (False,)
+    candidates = [{"kernel": SM90, **dict(zip(_CHOICES["long"][SM90], (*tile, each), strict=True))} for each in staged]
     if width <= 128:
         portable = [(64, 64, 4, 3, 2), (128, 64, 8, 3, 1), (128, 32, 4, 2, 2), (64, 32, 4, 2, 3)]
     elif width <= 256:

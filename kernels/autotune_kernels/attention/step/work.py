@@ -74,17 +74,34 @@ def start_of_run(key: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_key_seen(sequence: Sequence, sizes: StepSizes, SPEC: tl.constexpr) -> tl.tensor:
+    return visible_keys(sequence, 0, sizes.window_left, sizes.window_right, SPEC)[0]
+
+
+@triton.jit
 def most_tiles(
     sequence: Sequence, sizes: StepSizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
     """The most tiles of keys that any tile of the sequence's rows sees, and at least one."""
     keys = sequence.k_len
     if SPEC.left_bounded:
-        keys -= start_of_run(visible_keys(sequence, 0, sizes.window_left, sizes.window_right, SPEC)[0], SPEC)
+        keys -= start_of_run(first_key_seen(sequence, sizes, SPEC), SPEC)
         if SPEC.right_bounded:
             reach = tl.minimum(sizes.window_left, keys) + tl.minimum(sizes.window_right, keys)
             keys = tl.minimum(keys, reach + (BLOCK_M // SPEC.group_size + 1 + SPEC.page_run))
     return tl.cdiv(tl.maximum(keys, 1), BLOCK_N)
+
+
+@triton.jit
+def measure_long(
+    sequence: Sequence, sizes: StepSizes, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its tiles of rows, or 0 if it is short; and the most and the mean tiles of keys that those see."""
+    rows, most = count_rows(sequence, SPEC), most_tiles(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
+    mean = most
+    if SPEC.right_bounded:
+        mean = tl.minimum(most, tl.cdiv(tl.maximum(sequence.k_len - sequence.q_len // 2, 1), BLOCK_N))
+    return tl.where(rows > sizes.short_rows, tl.cdiv(rows, BLOCK_M), 0), most, mean
 
 
 @triton.jit
