@@ -75,6 +75,7 @@ class _Int8Arguments(Arguments):
             out_factor=checks.finite("v_scale", self.v_scale) / float(self.out_scale or 1),
             cu_seqlens_q=self.cu_seqlens,
             cu_seqlens_k=self.cu_seqlens,
+            capacity=q.shape[0],
         )
         problem = AttentionProblem.from_fields(
             {

@@ -84,7 +84,8 @@ class _CacheArguments(FlashArguments):
 
     def _seqlen(self) -> int:
         capacity = self._capacity()
-        return capacity if self.max_seqlen is None else min(capacity, checks.count("max_seqlen", self.max_seqlen))
+        bound = capacity if self.max_seqlen is None else checks.count("max_seqlen", self.max_seqlen) or 1
+        return capacity if self.cache_seqlens is None else min(capacity, bound)
 
     def results(self) -> dict[str, Result]:
         results = super().results()
@@ -96,11 +97,13 @@ class _CacheArguments(FlashArguments):
         sizes = {"batch": self.q.shape[0], "q_len": self.q.shape[1], "seqlen": self._seqlen()}
         if self.block_table is not None:
             sizes["page_size"] = self.k.shape[1]
+        positions = MAX_SIZE if self.rotary_cos is None else self.rotary_cos.shape[0]
         work = self.attention(
             self.q if self.rotated_q is None else self.rotated_q,
             sizes,
             seqused_k=self.cache_seqlens,
             appended=0 if self.new_k is None else self.new_k.shape[1],
+            capacity=min(self._capacity(), positions),
             cache_batch_idx=self.cache_batch_idx,
             cache_leftpad=self.cache_leftpad,
             block_table=self.block_table,

@@ -10,6 +10,7 @@ from autotune.api import checks
 from autotune.api.arguments import Cache, Work, split_cache
 from autotune.api.flash import FlashArguments
 from autotune.api.function import Function, Layouts
+from autotune_kernels.attention.problem import MAX_SIZE
 from autotune_kernels.attention.step.mix import batch_bucket, q_len_bucket, seqlen_bucket, sizes_of
 from autotune_kernels.errors import InvalidInputError
 
@@ -43,8 +44,8 @@ class _VarlenArguments(FlashArguments):
             raise InvalidInputError(f"max_seqlen_q is 0, but q has {self.q.shape[0]} tokens")
 
     def work(self) -> Work:
-        sizes = {"batch": self.cu_seqlens_q.shape[0] - 1, "q_len": self.max_seqlen_q, "seqlen": self.max_seqlen_k}
-        cu_seqlens_k = self.cu_seqlens_k
+        sizes = {"batch": self.cu_seqlens_q.shape[0] - 1, "q_len": self.max_seqlen_q, "seqlen": self.max_seqlen_k or 1}
+        cu_seqlens_k, capacity = self.cu_seqlens_k, self.k.shape[0]
         if self.block_table is not None:
             page_size, bounds = self.k.shape[1], (self.max_seqlen_q, self.max_seqlen_k)
             capacity = self.block_table.shape[1] * page_size
@@ -59,6 +60,7 @@ class _VarlenArguments(FlashArguments):
             cu_seqlens_k=cu_seqlens_k,
             seqused_k=self.seqused_k,
             block_table=self.block_table,
+            capacity=min(capacity, MAX_SIZE),
         )
 
 

@@ -92,6 +92,9 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
 
 def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProblem]:
     """A decode's binary depends on its batch too, and in another way from the length at which it is balanced."""
+    if problem.is_step:
+        yield from problem.buckets_up_to()
+        return
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:
@@ -154,10 +157,11 @@ def _load(problem: AttentionProblem, call: AttentionCall, gpu: Gpu) -> None:
 
 def _forms(problem: AttentionProblem, call: AttentionCall) -> list[AttentionCall]:
     """A problem does not say whether lengths come with the call, and the binaries differ."""
+    with_room = dataclasses.replace(call, capacity=problem.seqlen + 1)  # which may need a launch for overruns
     if call.cu_seqlens_q is not None or problem.page_size:
-        return [call]
+        return [with_room]
     lengths = torch.empty(problem.batch, dtype=torch.int32, device="meta")
-    return [dataclasses.replace(call, seqused_k=given) for given in (None, lengths)]
+    return [dataclasses.replace(call, seqused_k=None), dataclasses.replace(with_room, seqused_k=lengths)]
 
 
 def _appends(problem: AttentionProblem, call: AttentionCall) -> Iterator[AppendCall]:

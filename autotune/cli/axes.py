@@ -45,15 +45,17 @@ def with_axes(command: Command) -> Command:
 
 
 def with_workload(command: Command) -> Command:
-    """Turns a command's parameter `workload: Workload` into WORKLOAD arguments, the axis flags, --tp and --context."""
+    """Turns a command's parameter `workload: Workload` into WORKLOAD arguments, the axis flags, --tp and the like."""
     kinds = f"A preset ({', '.join(preset_names())}), a file, or a model's folder or id."
     sources = typer.Argument(metavar="WORKLOAD", help=kinds, show_default=False)
     tp = typer.Option("--tp", min=1, metavar="N", help="Divide the heads among N tensor-parallel ranks.")
     context = typer.Option("--context", metavar="TOKENS", help="The longest sequence, such as 32k.")
+    engine = typer.Option("--engine", metavar="vllm", help="Take the steps that this engine makes of the workload.")
     parameters = [
         _parameter("sources", Annotated[list[str] | None, sources]),
         _parameter("tp", Annotated[int, tp], default=1),
         _parameter("context", Annotated[str | None, context]),
+        _parameter("engine", Annotated[str | None, engine]),
     ]
     return _with_flags(command, "workload", parameters + _axis_parameters(), _workload)
 
@@ -62,9 +64,11 @@ def _axes(**flags: list[str] | None) -> Axes:
     return parse_axes({name: ",".join(texts) for name, texts in flags.items() if texts})
 
 
-def _workload(sources: list[str] | None, tp: int, context: str | None, **flags: list[str] | None) -> Workload:
+def _workload(
+    sources: list[str] | None, tp: int, context: str | None, engine: str | None, **flags: list[str] | None
+) -> Workload:
     longest = None if context is None else parse_size("--context", context)
-    workload = load_workload(sources or (), _axes(**flags), tp=tp, context=longest)
+    workload = load_workload(sources or (), _axes(**flags), tp=tp, context=longest, engine=engine)
     for note in workload.notes:
         print_note(note)
     return workload

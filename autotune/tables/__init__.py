@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune_db import StoreError, Winner, jsonl
 
-PRESETS = ("gemma3-12b", "llama3-8b", "default")
+PRESETS = ("gemma3-12b", "llama3-8b", "default", "engines")
 MEASURED_PRESETS = (*PRESETS, "benchmark", "fmha")
 """Timed winners also serve other head counts and sizes, so more shapes and formats pay."""
 

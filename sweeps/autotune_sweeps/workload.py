@@ -10,6 +10,7 @@ from autotune_kernels.attention.problem import AttentionProblem, phase_of
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps.axes import LENGTHS, Axes
+from autotune_sweeps.engines import check_engine, steps_of
 from autotune_sweeps.grid import Grid, Reading, located
 from autotune_sweeps.sources import read_source
 
@@ -29,12 +30,18 @@ class Workload:
 
 
 def load_workload(
-    sources: Sequence[str | os.PathLike[str]] = (), axes: Axes | None = None, *, tp: int = 1, context: int | None = None
+    sources: Sequence[str | os.PathLike[str]] = (),
+    axes: Axes | None = None,
+    *,
+    tp: int = 1,
+    context: int | None = None,
+    engine: str | None = None,
 ) -> Workload:
     """A source is a preset's name, a file, or a model's folder or id. `axes` override the sources' own values.
 
     With no source, axes that include head_dim, and seqlen or mix, are the workload, and any others override `default`.
     """
+    check_engine(engine)
     axes = axes or {}
     if not sources and "head_dim" in axes and axes.keys() & {"seqlen", "mix"}:
         readings = {"": Reading([Grid({})])}
@@ -54,6 +61,8 @@ def load_workload(
                 problem = _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
                 notes |= dict.fromkeys(_window_notes(fields))
                 calls[problem] = calls.get(problem, 0) + (grid.calls or 0)
+    if engine:
+        calls = dict.fromkeys(steps_of(list(calls)), 0)
     typical = statistics.median([count for count in calls.values() if count] or [1.0])
     return Workload({problem: count or typical for problem, count in calls.items()}, tuple(notes))
 

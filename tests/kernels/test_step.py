@@ -134,3 +134,25 @@ def test_launches_and_scratch_do_not_grow_with_the_batch_or_the_bounds():
         shapes.append(([launch.grid for launch in plan], sum(scratch.values())))
     assert shapes[0] == shapes[1]
     assert len(shapes[0][0]) == 4
+
+
+@ON_GPU
+@pytest.mark.ragged
+@pytest.mark.parametrize("room", [2**28, 2**21], ids=["all staged", "some staged"])
+@pytest.mark.parametrize("features", [{}, {"window": [1500, 0], "page_size": 1}], ids=["causal", "window"])
+def test_heads_that_find_no_room_are_dequantized_in_place(monkeypatch, card, features, room):
+    monkeypatch.setattr("autotune_kernels.attention.step.plan.STAGING_BYTES", room)
+    problem = step("1:90+1100:1101+40:700+900:2777", heads=8, head_dim=128, kv_quant="q8_0/q4_0", **features)
+    solve(problem, joined(NONE, sm90(staged=True)), "cuda", card)
+
+
+@ON_GPU
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("rise", [3.0, 400.0], ids=["slowly", "past what a float holds"])
+def test_scores_may_rise_from_tile_to_tile(card, dtype, rise):
+    """The Hopper consumers weigh a tile by an earlier maximum."""
+    problem = step("700:1500", head_dim=128, dtype=dtype, page_size=2048)
+    call = ATTENTION.make_inputs(problem, "cuda", 0)
+    call.q[..., 0] = 16
+    call.k[0, :1500, :, 0] = (torch.arange(1500, device="cuda") // 128 * rise)[:, None]
+    assert_solves(problem, ATTENTION.default_configs(problem, card)[0], call, card)

@@ -39,7 +39,9 @@ class AttentionCall:
     seqused_k: Tensor | None = None
     """[batch]: where each sequence's keys end. Without it or `cu_seqlens_k`, they end at the problem's seqlen."""
     appended: int = 0
-    """Added to `seqused_k`. The sum is cut to the problem's seqlen."""
+    """Added to `seqused_k`."""
+    capacity: int = 0
+    """The most keys that a sequence has room for, where the problem's seqlen is only a hint. With more it gets NaN."""
     cache_batch_idx: Tensor | None = None
     cache_leftpad: Tensor | None = None
     """[batch]: where each sequence's keys start."""

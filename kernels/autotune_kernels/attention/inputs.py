@@ -91,6 +91,7 @@ class _Sequences:
             fields["cu_seqlens_q"] = self._integers([0, *itertools.accumulate(self.query_counts)])
         if self.packs_keys:
             fields["cu_seqlens_k"] = self._integers([0, *itertools.accumulate(self.key_counts)])
+            fields["capacity"] = self.key_shape[0]
         elif problem.phase == "decode" or problem.page_size or problem.q_len < problem.seqlen or problem.min_seqlen:
             fields["seqused_k"] = self._integers(self.key_counts)
         if problem.page_size:

@@ -10,6 +10,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.common import combine_splits
 from autotune_kernels.attention.common.arguments import AttentionSpec, Cache, Outputs
 from autotune_kernels.attention.common.staging import stage_kv
+from autotune_kernels.attention.overruns import overrun_attention
 from autotune_kernels.attention.portable.kernel import portable_attention
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.schedule import stream_k_plan
@@ -57,7 +58,10 @@ _STREAM_K_KERNEL = ("decode.stream_k", "stream_k_decode_attention")
 
 
 def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
-    launches = (plan_step if problem.is_step else _launches)(problem, config, call, target)
+    if problem.is_step:
+        launches = plan_step(problem, config, call, target)
+    else:
+        launches = [*_launches(problem, config, call, target), *_overruns(problem, config, call, target)]
     # Triton 3.9 warns where this is left to its default, which is to change.
     return [dataclasses.replace(each, options={**each.options, "enable_fp_fusion": True}) for each in launches]
 
@@ -71,16 +75,7 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
     outputs = operands.outputs(problem, call, partial_rows if spec.may_split else None)
 
     k, v = operands.cache(call.k, problem.interleaved), operands.cache(call.v, problem.interleaved)
-    common = {
-        "lengths": operands.lengths(call),
-        "q_len": problem.q_len,
-        "seqlen": problem.seqlen,
-        "appended": call.appended,
-        "window_left": problem.reach[0],
-        "table_stride": 0 if call.block_table is None else call.block_table.stride(0),
-        "kv_heads": problem.kv_heads,
-        "SPEC": spec,
-    }
+    common = {**_sizes(problem, config, call), "SPEC": spec}
     staging: dict[str, Any] = {}
     if spec.staged:
         staging = {**common, **_staging_arguments(problem, call, tiling), "k": k, "v": v}
@@ -131,6 +126,46 @@ def _launches(problem: AttentionProblem, config: Config, call: AttentionCall, ta
     return launches
 
 
+def _sizes(problem: AttentionProblem, config: Config, call: AttentionCall) -> dict[str, Any]:
+    capacity = call.capacity or problem.seqlen
+    return {
+        "lengths": operands.lengths(call),
+        "q_len": problem.q_len,
+        # Only staging is sized by the bound on the keys. Without it, the kernels take all that there is room for.
+        "seqlen": min(problem.seqlen, capacity) if config["staged"] else capacity,
+        "appended": call.appended,
+        "window_left": problem.reach[0],
+        "table_stride": 0 if call.block_table is None else call.block_table.stride(0),
+        "kv_heads": problem.kv_heads,
+    }
+
+
+def _overruns(problem: AttentionProblem, config: Config, call: AttentionCall, target: Target) -> list[Launch]:
+    """None where the tensors' shapes show that no sequence can be longer than the other launches take."""
+    sizes, capacity = _sizes(problem, config, call), call.capacity or problem.seqlen
+    if sizes["seqlen"] == capacity and (call.cu_seqlens_q is None or call.q.shape[0] <= problem.q_len):
+        return []
+    arguments = {
+        **sizes,
+        **cache_specs(problem, True),
+        "q": operands.token_rows(call.q, problem.interleaved),
+        "k": operands.cache(call.k, problem.interleaved),
+        "v": operands.cache(call.v, problem.interleaved),
+        "outputs": operands.outputs(problem, call, None),
+        "terms": operands.score_terms(call),
+        "softmax_scale": float(call.softmax_scale),
+        "capacity": capacity,
+        "window_right": problem.reach[1],
+        "batch_size": problem.batch,
+        "BLOCK_M": 16,
+        "BLOCK_N": 32,
+        "SPEC": dataclasses.replace(attention_spec(problem, call), page_run=1),
+        "DEPENDENT_LAUNCH": is_dependent(target),
+    }
+    options = {"num_stages": 1, **({"launch_pdl": True} if is_dependent(target) else {})}
+    return [Launch(overrun_attention, (target.multiprocessors,), arguments, options)]
+
+
 def _tiled(problem: AttentionProblem, config: Config, arguments: dict[str, Any]) -> Launch:
     constants = {"UNMASKED_LOOP": config["unmasked_loop"], **cache_specs(problem, True, staged=config["staged"])}
     options = {"num_warps": config["warps"], "num_stages": config["stages"], "maxnreg": register_limit(problem, config)}
@@ -167,7 +202,7 @@ def _transposed(problem: AttentionProblem, config: Config, arguments: dict[str, 
     if problem.page_size and arguments["lengths"].cache_leftpad is not None and problem.reach[0] == UNBOUNDED:
         # Tiles start where a run of a page does, so the padding before the first key has to be masked.
         spec = dataclasses.replace(arguments["SPEC"], left_bounded=True)
-        arguments = {**arguments, "SPEC": spec, "window_left": problem.seqlen}
+        arguments = {**arguments, "SPEC": spec, "window_left": arguments["seqlen"]}
     constants = cache_specs(problem, False)
     if variant in STREAMING:
         options = {"num_warps": config["warps"], "maxnreg": register_limit(problem, config)}

@@ -1,6 +1,7 @@
 """An attention problem: all that the host knows about a call and that bears on which config is fastest."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from autotune_kernels.attention.step.mix import (
     Sequences,
     batch_bucket,
+    buckets_up_to,
     parse_mix,
     q_len_bucket,
     seqlen_bucket,
@@ -95,7 +97,7 @@ class AttentionProblem:
         values.setdefault("phase", phase_of(values["q_len"]))
         if values["phase"] == "step" or (values["varlen"] and values["page_size"]):
             values |= _step_fields(values)
-        has_lone_query = values["q_len"] == 1 and values["phase"] != "step"
+        has_lone_query = values["q_len"] == 1 and not values["varlen"]  # where it is a bound, it may be too low
         values["causal"], values["window"] = _canonical_mask(values["causal"], values["window"], has_lone_query)
         values["varlen"] |= values["dtype"] == "int8"  # int8_attention takes packed sequences only
         if values["min_seqlen"] == values["seqlen"]:
@@ -129,6 +131,17 @@ class AttentionProblem:
     def sequences(self) -> Sequences:
         """Those that a step is timed on."""
         return parse_mix(self.mix) if self.mix else typical_sequences(self.batch, self.q_len, self.seqlen)
+
+    def buckets_up_to(self) -> list["AttentionProblem"]:
+        """The problems of all the steps that are no larger than this one."""
+        axes = (
+            buckets_up_to(batch_bucket, self.batch),
+            buckets_up_to(q_len_bucket, self.q_len),
+            buckets_up_to(seqlen_bucket, self.seqlen),
+        )
+        return [
+            self.replace(mix=None, batch=b, q_len=q, seqlen=s) for b, q, s in itertools.product(*axes) if q <= 2 * s
+        ]
 
     @property
     def group_size(self) -> int:

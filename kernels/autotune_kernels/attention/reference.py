@@ -29,14 +29,13 @@ class Rows:
 
 
 def as_called(problem: AttentionProblem, call: AttentionCall) -> AttentionProblem:
-    """A step with its call's real sizes in place of its buckets. It waits for the device."""
-    if not problem.is_step:
-        return problem
-    assert call.block_table is not None
-    batch, width = call.block_table.shape
-    whole = replace(problem, batch=batch, seqlen=width * call.k.shape[1])
-    q_len, seqlen = (max(int(sizes.max()), 1) for sizes in (query_counts(whole, call), key_bounds(whole, call)[1]))
-    return replace(whole, q_len=q_len, seqlen=seqlen)
+    """With the call's real sizes in place of its bounds, or a step's buckets. It waits for the device."""
+    if call.cu_seqlens_q is not None:
+        problem = replace(problem, batch=len(call.cu_seqlens_q) - 1, q_len=max(int(call.cu_seqlens_q.diff().max()), 1))
+    capacity = call.capacity or problem.seqlen
+    if problem.is_step and call.block_table is not None:
+        capacity = call.block_table.shape[1] * call.k.shape[1]
+    return replace(problem, seqlen=min(max(int(_claimed_keys(problem, call).max()), 1), capacity))
 
 
 def attention_reference(problem: AttentionProblem, call: AttentionCall) -> tuple[Tensor, Tensor]:
@@ -91,6 +90,8 @@ def attend(
             scores = scores.masked_fill(~(is_key[:, None, None] & _in_reach(problem, offsets)), -math.inf)
             chunk_out, chunk_lse = _weigh(scores, None if call.sinks is None else call.sinks[heads], v, precision)
             out[some, rows, heads], lse[some, rows, heads] = chunk_out.transpose(1, 2), chunk_lse.transpose(1, 2)
+    overflows = (_claimed_keys(problem, call) > problem.seqlen)[chosen.sequences[:, 0]]
+    out[overflows] = lse[overflows] = math.nan
     out *= call.out_factor
     return (out.clamp(-INT8_MAX, INT8_MAX) if call.out.dtype == torch.int8 else out), lse
 
@@ -110,14 +111,17 @@ def query_index(call: AttentionCall, chosen: Rows) -> tuple[Tensor, ...]:
 
 def key_bounds(problem: AttentionProblem, call: AttentionCall) -> tuple[Tensor, Tensor]:
     """The slots at which each sequence's keys start and end."""
-    if call.seqused_k is not None:
-        ends = call.seqused_k.long() + call.appended
-    elif call.cu_seqlens_k is not None:
-        ends = call.cu_seqlens_k.diff().long()
-    else:
-        ends = torch.full((problem.batch,), problem.seqlen, device=call.q.device)
+    ends = _claimed_keys(problem, call)
     starts = torch.zeros_like(ends) if call.cache_leftpad is None else call.cache_leftpad.long()
     return starts, ends.clamp(0, problem.seqlen)
+
+
+def _claimed_keys(problem: AttentionProblem, call: AttentionCall) -> Tensor:
+    if call.seqused_k is not None:
+        return call.seqused_k.long() + call.appended
+    if call.cu_seqlens_k is not None:
+        return call.cu_seqlens_k.diff().long()
+    return torch.full((problem.batch,), call.capacity or problem.seqlen, device=call.q.device)
 
 
 def _slices(size: int, step: int) -> list[slice]:

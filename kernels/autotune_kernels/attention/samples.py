@@ -7,7 +7,7 @@ from autotune_kernels.runtime.targets import Target
 
 SAMPLE_PROBLEMS: tuple[Json, ...] = (
     {"head_dim": 128, "seqlen": 4096},
-    {"head_dim": 128, "seqlen": 4096, "kv_quant": "q8_0", "page_size": 16, "varlen": True, "batch": 4},  # staged
+    {"head_dim": 128, "seqlen": 4096, "kv_quant": "q8_0", "varlen": True, "batch": 4},  # staged, with overruns
     {"head_dim": 256, "seqlen": 8192, "q_len": 64, "kv_quant": "q8_0"},  # a short chunk
     {"head_dim": 128, "seqlen": 512, "q_len": 1, "kv_quant": "q4_0"},  # split
     {"head_dim": 128, "seqlen": 32768, "q_len": 1, "batch": 4, "kv_quant": "q8_0", "page_size": 16},  # stream-K
@@ -15,6 +15,9 @@ SAMPLE_PROBLEMS: tuple[Json, ...] = (
     {"head_dim": 128, "seqlen": 700, "q_len": 1, "heads": 128},  # 16 rows for each KV head
     {"head_dim": 128, "seqlen": 8192, "q_len": 8, "batch": 32, "page_size": 16},  # drafts
     {"head_dim": 576, "v_head_dim": 512, "seqlen": 8192, "q_len": 1, "batch": 32, "heads": 16, "kv_heads": 1},  # MLA
+    {"head_dim": 128, "mix": "60*1:~1500+1988:6000"},
+    {"head_dim": 128, "mix": "60*1:~1500+1988:6000", "kv_quant": "q8_0"},
+    {"head_dim": 128, "mix": "32*4:~2500", "heads": 64},  # a step of drafts
 )
 
 

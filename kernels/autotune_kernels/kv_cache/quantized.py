@@ -137,7 +137,7 @@ def allocate(
     *leading, head_dim = shape
 
     def rows(width: int, dtype: torch.dtype) -> Tensor:
-        if len(leading) != 3:
+        if len(leading) != 3 or leading[1] == 1:  # pages of one token would be mostly padding
             return fill((*leading, width), dtype=dtype, device=device)
         # Head-major, because decode streams the rows of one head.
         batch, tokens, heads = leading

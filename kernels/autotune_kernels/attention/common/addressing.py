@@ -6,6 +6,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from autotune_kernels.attention.common.arguments import Lengths, Sequence, Strided
 
+ANY_LENGTH = tl.constexpr(2**31 - 1)
+
 
 @triton.jit
 def await_earlier_kernels(DEPENDENT_LAUNCH: tl.constexpr) -> None:
@@ -60,7 +62,8 @@ def locate_sequence(
     q_batch, q_start = batch, 0
     if lengths.cu_seqlens_q is not None:
         q_batch, q_start = 0, tl.load(lengths.cu_seqlens_q + batch)
-        q_len = tl.load(lengths.cu_seqlens_q + batch + 1) - q_start
+        queries = tl.load(lengths.cu_seqlens_q + batch + 1) - q_start
+        q_len = tl.where(queries > q_len, 0, queries)  # `overruns` takes those
 
     k_batch, k_start, k_len = batch, 0, seqlen
     if lengths.cu_seqlens_k is not None:
@@ -70,6 +73,9 @@ def locate_sequence(
             k_batch, k_start = 0, first_token
     if lengths.seqused_k is not None:
         k_len = tl.load(lengths.seqused_k + batch) + appended
+    first_sum = 0.0
+    if lengths.seqused_k is not None or lengths.cu_seqlens_k is not None:
+        first_sum = tl.where(k_len > seqlen, float("nan"), 0.0)
     k_len = tl.minimum(k_len, seqlen)
     if lengths.cache_batch_idx is not None:
         k_batch = tl.load(lengths.cache_batch_idx + batch)
@@ -80,7 +86,7 @@ def locate_sequence(
     k_len = tl.maximum(k_len, 0)
 
     diagonal = 0 if SPEC.top_left else k_len - q_len
-    return Sequence(batch, q_batch, q_start, q_len, k_batch, k_start, k_len, diagonal)
+    return Sequence(batch, q_batch, q_start, q_len, k_batch, k_start, k_len, diagonal, first_sum)
 
 
 @triton.jit

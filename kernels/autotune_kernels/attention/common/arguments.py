@@ -102,6 +102,8 @@ class Sequence(NamedTuple):
     k_len: Any
     diagonal: Any
     """The key position at which query 0 stands."""
+    first_sum: Any
+    """Where its rows' sums of weights start: 0, or NaN if it claims more keys than there is room for."""
 
 
 class WorkTile(NamedTuple):

@@ -25,7 +25,7 @@ def staged_sequence(sequence: Sequence, slot: tl.tensor, window_left: tl.tensor,
     begin, _ = visible_keys(sequence, 0, window_left, 0, SPEC)
     return Sequence(
         sequence.batch, sequence.q_batch, sequence.q_start, sequence.q_len, slot, -begin, sequence.k_len,
-        sequence.diagonal,
+        sequence.diagonal, sequence.first_sum,
     )  # fmt: skip
 
 

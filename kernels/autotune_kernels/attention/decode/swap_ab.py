@@ -103,7 +103,7 @@ def attend_swap_ab(
         scale *= gl.convert_layout(powers, ROWS)
     queries = [gl.convert_layout(piece.T, RIGHT) for piece in split_planes(rows, K.planes)]
 
-    row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale)
+    row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale) + work.sequence.first_sum
     total: gl.tuple = ()
     for _ in gl.static_range(V_PLANES):
         total += (gl.zeros([V_WORDS, BLOCK_M], gl.float32, PRODUCT),)

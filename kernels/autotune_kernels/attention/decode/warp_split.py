@@ -122,7 +122,7 @@ def attend_warp_split(
 
     queries, scale = for_each_warp(rows), softmax_scale * LOG2_E
     scale_left = gl.full([WARPS * BLOCK_M], 1.0 if terms.scale_first else scale, gl.float32, gl.SliceLayout(1, SOFTMAX))
-    row_max, row_sum = gl.full_like(scale_left, LOWEST), gl.zeros_like(scale_left)
+    row_max, row_sum = gl.full_like(scale_left, LOWEST), gl.zeros_like(scale_left) + work.sequence.first_sum
     total = gl.zeros([WARPS, BLOCK_M, V_DIM], gl.float32, product_layout(WARPS))
     stage = 0
     for tile in range(work.tiles):

@@ -175,7 +175,7 @@ def attend_portably(
     state = State(
         split_planes(tl.zeros([BLOCK_M, V_WIDTH], tl.float32), V.planes),
         tl.full([BLOCK_M], LOWEST, tl.float32),
-        tl.zeros([BLOCK_M], tl.float32),
+        tl.zeros([BLOCK_M], tl.float32) + sequence.first_sum,
     )
     # The loops count from 0: inside a `while`, Triton 3.7 and later vectorize no load after a computed start.
     skipped = 0

@@ -117,8 +117,7 @@ def attend_to_worker(
         is_whole = (first_tile <= 0) & (first_tile + worker_tiles >= tiles)
         next_first_tile = first_tile - tiles - START_TILES
         has_piece = (batch + 1 < end_batch) & (next_first_tile + worker_tiles > 0)
-        # More queries than the call's bound would overrun the piece's rows.
-        if (first_token < sequence.q_len) & (sequence.q_len <= sizes.q_len):
+        if first_token < sequence.q_len:
             if MAY_MERGE:  # read now, so that its latency is hidden
                 counted_earlier = tl.load(counter_of(shares, batch), merges & ~is_whole, 0, volatile=True)
             # Built in place: in a variable, a tuple's constants would become tensors.

@@ -64,7 +64,7 @@ def launches(
         # The first wave, if its programs are likely to start at a sequence's first key.
         "prefetching_workers": workers if tiling.stays_whole and left == UNBOUNDED else 0,
         "last_page": call.k.shape[0] - 1 if problem.page_size else 0,
-        "window_left": problem.seqlen if left == UNBOUNDED else left,
+        "window_left": even.arguments["seqlen"] if left == UNBOUNDED else left,
         "window_right": problem.q_len if right == UNBOUNDED else right,
         "batch_size": problem.batch,
         "SPEC": spec,

@@ -247,7 +247,7 @@ def attend_first_tile(
     scores, scale = finish_scores(scores, first_key, rows, terms, True, SPEC)
     row_max = gl.maximum(gl.max(scores, 1) * scale, LOWEST)
     weights = weigh(scores, scale, row_max)
-    row_sum = sum_in_each_thread(weights)
+    row_sum = sum_in_each_thread(weights) + rows.sequence.first_sum
     total = gl.zeros([GROUP_ROWS, V_WIDTH], gl.float32, product_layout(V_WIDTH))
     return State(total, pack_pairs(weights, v_ring.buffers.dtype), row_max, row_sum, turn), queries
 

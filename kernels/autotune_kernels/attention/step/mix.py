@@ -4,6 +4,7 @@ import functools
 import math
 import random
 import re
+from collections.abc import Callable
 from statistics import NormalDist
 
 from autotune_kernels.errors import InvalidInputError
@@ -36,6 +37,13 @@ def q_len_bucket(q_len: int) -> int:
 def seqlen_bucket(seqlen: int) -> int:
     """Coarse, since an engine's bound says little of the real lengths."""
     return 2048 if seqlen <= 2048 else min(_power_of_four(2 * seqlen) // 2, 2**29)
+
+
+def buckets_up_to(bucket: Callable[[int], int], size: int) -> list[int]:
+    buckets = [bucket(1)]
+    while buckets[-1] < bucket(size):
+        buckets.append(bucket(buckets[-1] + 1))
+    return buckets
 
 
 def sizes_of(batch: int, table_width: int, page_size: int, table_stride: int, lse_stride: int) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from autotune_kernels.attention.common.arguments import PAGE_RUN
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import next_power_of_two, tile_widths
 from autotune_kernels.attention.step.mix import MOST_DRAFTS
@@ -86,8 +87,9 @@ def _can_run(problem: AttentionProblem, kind: str, kernel: Config, target: Targe
 @functools.lru_cache(maxsize=256)
 def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Config]:
     """The likely best, then plain Triton in ever smaller tiles."""
-    shorts, longs = _shorts(problem, target), _longs(problem, target)
-    pairs = [(shorts[0], longs[0]), *zip(_shrinking(shorts), _shrinking(longs), strict=True)]
+    best = _shorts(problem, target)[0], _longs(problem, target)[0]
+    plain = _portable_shorts(problem)[0], _portable_longs(problem, target)[0]
+    pairs = [best, *zip(_shrinking(plain[0]), _shrinking(plain[1]), strict=True)]
     return _distinct([_needed(problem, short, long) for short, long in pairs])
 
 
@@ -136,58 +138,70 @@ def _tiled(kernel: str, m: int, n: int, warps: int, stages: int, per_sm: int) ->
 
 
 def _shorts(problem: AttentionProblem, target: Target) -> list[Config]:
-    """The likely best first."""
+    """The likely best first. Plain Triton is among them only where it may win."""
     rows, width = _short_rows(problem), max(tile_widths(problem))
-    candidates = [*_quantized_shorts(problem, rows, width), *_plain_shorts(rows, width)]
-    m, n = min(max(next_power_of_two(rows), 4), 64), min(max(8192 // width // 16 * 16, 16), 128)
-    n = next_power_of_two(n)
-    candidates += [_tiled(PORTABLE, m, n, 4, 3, 3 if problem.is_quantized and m <= 16 else 2)]
-    candidates += [_tiled(PORTABLE, m, max(n // 2, 16), 4, 3, 3), _tiled(PORTABLE, m, n, 4, 2, 2)]
-    return [kernel for kernel in candidates if _can_run(problem, "short", kernel, target)]
+    candidates = _quantized_shorts(problem, rows, width) if problem.is_quantized else _plain_shorts(rows, width)
+    gluon = [kernel for kernel in candidates if _can_run(problem, "short", kernel, target)]
+    if gluon and rows <= gluon[0]["m"]:
+        return gluon
+    # Two tiles of rows read the keys twice, which only the narrowest formats make up for.
+    portable, is_narrow = _portable_shorts(problem), KV_FORMATS[problem.v_quant].code_bits < 8
+    return gluon[:1] + portable if is_narrow else portable + gluon[:1]
 
 
 def _quantized_shorts(problem: AttentionProblem, rows: int, width: int) -> Iterator[Config]:
     m = 16 if rows > 8 and width <= 128 else 8  # a warp has registers for 16 rows of up to 128 channels
     has_fifth_bits = 5 in (KV_FORMATS[problem.k_quant].code_bits, KV_FORMATS[problem.v_quant].code_bits)
     n = min((8192 if m == 8 and not has_fifth_bits else 4096) // width, 64)
-    if rows <= m:
-        yield from (_tiled(SWAP_AB, m, *tile) for tile in ((n, 1, 1, 8), (n // 2, 1, 2, 8), (n // 2, 1, 1, 12)))
+    tiles = [(n, 1, 1, 8), (n // 2, 1, 1, 12), (n // 2, 1, 2, 8)]
+    if rows <= 2 * m:  # a page for each key takes registers too
+        yield from (
+            _tiled(SWAP_AB, m, *tile) for tile in (tiles[::-1] if (problem.page_size or 0) % PAGE_RUN else tiles)
+        )
 
 
 def _plain_shorts(rows: int, width: int) -> Iterator[Config]:
     n = 4096 // width
     if rows <= 16:
-        yield from (_tiled(WARP_SPLIT, 16, *tile) for tile in ((n, 2, 2, 2), (n, 2, 3, 2), (n, 2, 2, 4)))
+        yield from (_tiled(WARP_SPLIT, 16, *tile) for tile in ((n, 2, 2, 2), (n, 2, 2, 4)))
     if rows <= 8:
         yield from (_tiled(SWAP_AB, 8, *tile) for tile in ((64, 4, 1, 2), (2 * n, 2, 1, 4)))
+
+
+def _portable_shorts(problem: AttentionProblem) -> list[Config]:
+    m = min(max(next_power_of_two(_short_rows(problem)), 4), 64)
+    n = min(next_power_of_two(max(8192 // max(tile_widths(problem)), 16)), 128)
+    per_sm = 3 if problem.is_quantized and m <= 16 and n >= 32 else 2
+    return [
+        _tiled(PORTABLE, m, n, 4, 3, per_sm),
+        _tiled(PORTABLE, m, max(n // 2, 16), 4, 3, 3),
+        _tiled(PORTABLE, m, n, 4, 2, 2),
+    ]
 
 
 def _longs(problem: AttentionProblem, target: Target) -> list[Config]:
     """The likely best first."""
     width = max(tile_widths(problem))
-    tile = (
-        (128, 128, 3)
-        if width <= 64
-        else (128, 128, 2)
-        if width <= 128
-        else (128, 64, 2)
-        if width <= 256
-        else (64, 32, 2)
+    m, n = (128, 128) if width <= 128 else (128, 64) if width <= 256 else (64, 32)
+    staging = (True, False) if problem.q_len * problem.group_size >= _FEWEST_ROWS_TO_STAGE else (False,)
+    candidates = [{"kernel": SM90, "m": m, "n": n, "stages": 2 + (width <= 64), "staged": each} for each in staging]
+    return [kernel for kernel in candidates if _can_run(problem, "long", kernel, target)] or _portable_longs(
+        problem, target
     )
-    staged = (True, False) if problem.q_len * problem.group_size >= _FEWEST_ROWS_TO_STAGE else (False,)
-    candidates = [{"kernel": SM90, **dict(zip(_CHOICES["long"][SM90], (*tile, each), strict=True))} for each in staged]
+
+
+def _portable_longs(problem: AttentionProblem, target: Target) -> list[Config]:
+    width = max(tile_widths(problem))
     if width <= 128:
-        portable = [(64, 64, 4, 3, 2), (128, 64, 8, 3, 1), (128, 32, 4, 2, 2), (64, 32, 4, 2, 3)]
+        tiles = [(64, 64, 4, 3, 2), (128, 64, 8, 3, 1), (128, 32, 4, 2, 2), (64, 32, 4, 2, 3)]
     elif width <= 256:
-        portable = [(64, 32, 4, 2, 2), (128, 32, 8, 2, 1), (64, 16, 4, 2, 2)]
+        tiles = [(64, 32, 4, 2, 2), (128, 32, 8, 2, 1), (64, 16, 4, 2, 2)]
     else:
-        portable = [(64 if target.shared_memory > 200_000 else 32, 32, 8, 2, 1), (32, 16, 8, 2, 1)]
-    warp_specialized = [kernel for kernel in candidates if _can_run(problem, "long", kernel, target)]
-    return warp_specialized + [_tiled(PORTABLE, *tile) for tile in portable[: 1 if warp_specialized else None]]
+        tiles = [(64 if target.shared_memory > 200_000 else 32, 32, 8, 2, 1), (32, 16, 8, 2, 1)]
+    return [_tiled(PORTABLE, *tile) for tile in tiles]
 
 
-def _shrinking(kernels: list[Config]) -> Iterator[Config]:
-    kernel = next(kernel for kernel in kernels if kernel["kernel"] == PORTABLE)
+def _shrinking(kernel: Config) -> Iterator[Config]:
     yield kernel
     for key, most in (("stages", 2), ("n", 32), ("m", 32), ("n", 16), ("m", 16), ("stages", 1)):
         yield (kernel := {**kernel, key: min(kernel[key], most)})

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from autotune_kernels.attention.common.addressing import locate_rows, locate_sequence
+from autotune_kernels.attention.common.addressing import ANY_LENGTH, locate_rows, locate_sequence
 from autotune_kernels.attention.common.arguments import Lengths, Outputs, Sequence, Strided, Sums, WorkTile
 from autotune_kernels.attention.common.epilogue import store_finished
 from autotune_kernels.attention.common.masking import visible_keys
@@ -60,7 +60,7 @@ class Header(NamedTuple):
 
 @triton.jit
 def sequence_at(batch: tl.tensor, lengths: Lengths, sizes: StepSizes, SPEC: tl.constexpr) -> Sequence:
-    return locate_sequence(lengths, batch, 0, sizes.capacity, 0, SPEC)
+    return locate_sequence(lengths, batch, ANY_LENGTH, sizes.capacity, 0, SPEC)
 
 
 @triton.jit

@@ -162,7 +162,7 @@ def consume_values(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
     even = gl.zeros([GROUP_CHANNELS // 2, BLOCK_M], gl.float32, PRODUCT)
     odd = gl.zeros_like(even)
-    row_sum = one_for_each_thread(gl.zeros([OWN_ROWS, 8], gl.float32, product_layout(8)))
+    row_sum = one_for_each_thread(gl.zeros([OWN_ROWS, 8], gl.float32, product_layout(8))) + work.sequence.first_sum
     ones = make_ones()
     ring = Ring(
         handover.weights.buffers, handover.weights.full if GROUP else handover.head_start, handover.weights.free
