@@ -139,10 +139,14 @@ def test_launches_and_scratch_do_not_grow_with_the_batch_or_the_bounds():
 @ON_GPU
 @pytest.mark.ragged
 @pytest.mark.parametrize("room", [2**28, 2**21], ids=["all staged", "some staged"])
-@pytest.mark.parametrize("features", [{}, {"window": [1500, 0], "page_size": 1}], ids=["causal", "window"])
-def test_heads_that_find_no_room_are_dequantized_in_place(monkeypatch, card, features, room):
+@pytest.mark.parametrize(
+    "features",
+    [{}, {"window": [1500, 0], "page_size": 1}, {"kv_quant": "none", "page_size": 1}],
+    ids=["causal", "window", "16 bits"],
+)
+def test_heads_that_find_no_room_are_read_from_their_pages(monkeypatch, card, features, room):
     monkeypatch.setattr("autotune_kernels.attention.step.plan.STAGING_BYTES", room)
-    problem = step("1:90+1100:1101+40:700+900:2777", heads=8, head_dim=128, kv_quant="q8_0/q4_0", **features)
+    problem = step("1:90+1100:1101+40:700+900:2777", heads=8, head_dim=128, **{"kv_quant": "q8_0/q4_0", **features})
     solve(problem, joined(NONE, sm90(staged=True)), "cuda", card)
 
 

@@ -86,7 +86,8 @@ class _Sequences:
             self.pages = order[counts.cumsum(0) - counts + entries.minimum(counts - 1)]
 
     def length_fields(self) -> dict[str, Any]:
-        problem, fields = self.problem, {}
+        problem = self.problem
+        fields: dict[str, Any] = {}
         if self.packs_queries:
             fields["cu_seqlens_q"] = self._integers([0, *itertools.accumulate(self.query_counts)])
         if self.packs_keys:

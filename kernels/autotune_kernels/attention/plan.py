@@ -235,7 +235,6 @@ def _attention_spec(
         may_split=config["splits_per_sm"] > 0 or call.num_splits > 1,
         claims_jobs=config.get("claims_jobs", False),
         dependent_launch=is_dependent(target),
-        x=config.get("x", 0),
     )
 
 

@@ -167,4 +167,3 @@ class AttentionSpec:
     claims_jobs: bool = False
     """Whether persistent programs claim their work tiles from a counter. Otherwise the order is fixed."""
     dependent_launch: bool = False
-    x: int = 0

@@ -123,7 +123,8 @@ def attend_swap_ab(
     async_copy.wait_group(0)
     admit_next_kernel(SPEC.dependent_launch)
     merged = merge_planes([plane.T for plane in total]) * tensor_scale(v, V)
-    return sums_of(merged, row_max, row_sum)
+    sums: Sums = sums_of(merged, row_max, row_sum)
+    return sums
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)

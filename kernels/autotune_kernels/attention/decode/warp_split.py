@@ -138,7 +138,8 @@ def attend_warp_split(
     async_copy.wait_group(0)
     admit_next_kernel(SPEC.dependent_launch)
     merged, largest, weight = merge_slices(total, row_max, row_sum)
-    return sums_of(merged, largest, weight)
+    sums: Sums = sums_of(merged, largest, weight)
+    return sums
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)

@@ -1,10 +1,12 @@
 """The loop of a consumer warpgroup on Hopper, which takes 64 query rows through tiles of 16-bit keys and values.
 
-It starts this tile's Q·K and the previous tile's P·V together, and does its softmax while P·V still runs.
+It starts this tile's Q·K and the previous tile's P·V together, and does its softmax while P·V still runs. The softmax
+is the critical path, and finding a maximum a third of it. So a tile is weighed by the maximum so far, and a warp finds
+a new one, and weighs the tile again, only if its weights grow too large for fp16.
+
 Where a row's sums are too many for one warpgroup's registers, two take the same 64 rows and half of V's channels each.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -19,6 +21,7 @@ from autotune_kernels.runtime.numerics import LOWEST
 GROUP_CHANNELS = gl.constexpr(256)
 CAST_VOTE = gl.constexpr("max.f32 $0, $2, $3; setp.gt.f32 too_large, $0, 8192.0; mov.b32 $1, 0;")
 READ_VOTE = gl.constexpr("vote.sync.any.pred too_large, too_large, -1; selp.b32 $0, 1, 0, too_large;")
+# Two rows in each thread, as in a matmul's result.
 SUMS_LAYOUT = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 )
@@ -39,6 +42,7 @@ class State(NamedTuple):
     weights: Any
     """Those of the tile whose V has yet to be multiplied."""
     row_max: Any
+    """At most the largest score so far."""
     row_sum: Any
     turn: Any
     """How many tiles this warpgroup has finished, in all its work tiles."""
@@ -50,37 +54,9 @@ def store_layout(columns: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
-@dataclass(frozen=True)
-class Group:
-    """One of a program's consumers."""
-
-    index: int
-    count: int
-    first_row: int
-    first_channel: int
-
-
-@gluon.constexpr_function
-def group_of(index: int, block_m: int) -> Group:
-    row_groups = block_m // GROUP_ROWS.value
-    place = index % row_groups * GROUP_ROWS.value, index // row_groups * GROUP_CHANNELS.value
-    return Group(index, max(row_groups, 2), *place)
-
-
-@gluon.jit
-def meet(HOW: gl.constexpr, INDEX: gl.constexpr) -> None:
-    BARRIER: gl.constexpr = 15 - INDEX
-    gl.inline_asm_elementwise(f"bar.{HOW} {BARRIER}, 256; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def start_consuming(GROUP: gl.constexpr, SPEC: gl.constexpr) -> None:
-    if SPEC.x & 2 and GROUP.index == GROUP.count - 1:
-        meet("arrive", 0)
-
-
 @gluon.jit
 def declare_vote() -> None:
+    """Once in a kernel, before its warps part."""
     gl.inline_asm_elementwise(".reg .pred too_large; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
@@ -185,7 +161,7 @@ def attend_tile(
     rows: Rows,
     terms: ScoreTerms,
     ON_EDGE: gl.constexpr,
-    GROUP: gl.constexpr,
+    FIRST_CHANNEL: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
     total, weights, row_max, row_sum, turn = state
@@ -193,16 +169,9 @@ def attend_tile(
     DTYPE: gl.constexpr = v_ring.buffers.dtype
     weights = as_operand(weights, total, DTYPE)
     keys = await_tile(k_ring, turn + 1)
-    if SPEC.x & 1 == 0:
-        values = await_values(v_ring, turn, GROUP.first_channel)
-    if SPEC.x & 2:
-        meet("sync", GROUP.index)
     pending_scores = start_scores(queries, keys)
-    if SPEC.x & 1:
-        values = await_values(v_ring, turn, GROUP.first_channel)
+    values = await_values(v_ring, turn, FIRST_CHANNEL)  # only now, since V's buffer was freed last
     pending_total = warpgroup_mma(weights, values, total, is_async=True)
-    if SPEC.x & 2:
-        meet("arrive", (GROUP.index + 1) % GROUP.count)
     scores = warpgroup_mma_wait(1, deps=[pending_scores])
     release_tile(k_ring, turn + 1)
     scores, scale = finish_scores(scores, first_key, rows, terms, ON_EDGE, SPEC)
@@ -216,6 +185,7 @@ def attend_tile(
         pairs, sums = pack_pairs(new_weights, DTYPE), sum_in_each_thread(new_weights)
     total, weights = warpgroup_mma_wait(0, deps=[pending_total, weights])
     release_tile(v_ring, turn)
+    # Without this copy, ptxas 12.8 writes the new weights over those that P·V reads, and so runs each matmul alone.
     pairs = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], gl.uint32, is_pure=False, pack=1)
     if is_too_large:
         factor = gl.exp2(row_max - new_max)
@@ -254,13 +224,13 @@ def attend_first_tile(
 
 @gluon.jit
 def add_last_values(
-    state: State, q_turn: gl.tensor, rings: gl.tuple, Q_HELD: gl.constexpr, GROUP: gl.constexpr
+    state: State, q_turn: gl.tensor, rings: gl.tuple, Q_HELD: gl.constexpr, FIRST_CHANNEL: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     q_ring, v_ring = rings[0], rings[2]
     if q_ring.buffers.shape[4] != Q_HELD:
         release_tile(q_ring, q_turn)
     weights = as_operand(state.weights, state.total, v_ring.buffers.dtype)
-    values = await_values(v_ring, state.turn, GROUP.first_channel)
+    values = await_values(v_ring, state.turn, FIRST_CHANNEL)
     total = warpgroup_mma(weights, values, state.total)
     release_tile(v_ring, state.turn)
     return total, gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout, True)

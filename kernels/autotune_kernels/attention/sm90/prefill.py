@@ -18,13 +18,12 @@ from autotune_kernels.attention.schedule.persistent import (
     work_count,
 )
 from autotune_kernels.attention.sm90.mainloop import (
+    GROUP_CHANNELS,
     Rows,
     add_last_values,
     attend_first_tile,
     attend_tile,
     declare_vote,
-    group_of,
-    start_consuming,
     store_layout,
 )
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, make_ring, product_layout
@@ -83,10 +82,8 @@ def consume(
     k_ring, tickets = rings[1], rings[3]
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    OWN: gl.constexpr = group_of(GROUP, BLOCK_M)
-    FIRST_CHANNEL: gl.constexpr = OWN.first_channel
+    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
-    start_consuming(OWN, SPEC)
     turn, lap = 0, 0
     q_turn = turn + GROUP % ROW_GROUPS
     index = next_work(tickets, lap, SPEC)
@@ -101,11 +98,11 @@ def consume(
             state, queries = attend_first_tile(turn, q_turn, first_key, rings, rows, terms, Q_HELD, SPEC)
             for tile in range(1, work.edge_tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
-                state = attend_tile(state, queries, first_key, rings, rows, terms, True, OWN, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
             for tile in range(gl.maximum(work.edge_tiles, 1), work.tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
-                state = attend_tile(state, queries, first_key, rings, rows, terms, False, OWN, SPEC)
-            total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, OWN)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
+            total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
             store_results(
                 outputs, total, state.row_max, row_sum, work, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
             )

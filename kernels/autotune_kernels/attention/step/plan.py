@@ -119,11 +119,10 @@ def _attend(problem: AttentionProblem, kernel: Config, grid: tuple[int, ...], ar
         return _launch(gluon_kernel("step.decode", "decode_step_attention"), grid, arguments, _occupancy(kernel))
     if not operands.suits_tma(arguments["q"]._replace(token_stride=1)):
         raise UnsupportedError("the sm90 kernel needs q in contiguous rows that are aligned to 16 bytes")
-    arguments["SPEC"] = dataclasses.replace(arguments["SPEC"], x=kernel.get("x", 0))
     if not problem.is_quantized:  # a thread's keys are then constant offsets apart, which need no instructions
         arguments |= {name: operands.with_constant_token_stride(arguments[name]) for name in "kv"}
     arguments |= {
-        "staging": _staging(problem, kernel["n"]) if kernel["staged"] else None,
+        "staging": _staging(problem, kernel["n"], arguments["q"].data.dtype) if kernel["staged"] else None,
         "Q_STAGES": query_stages(problem),
         "Q_HELD": held_channels(problem, kernel["n"], _ROOM_FOR_TILES),
         "PRODUCER_REGISTERS": 56 if problem.is_quantized else 40,
@@ -131,9 +130,10 @@ def _attend(problem: AttentionProblem, kernel: Config, grid: tuple[int, ...], ar
     return _launch(gluon_kernel("step.sm90", "sm90_step_attention"), grid, arguments, {"num_warps": 4, "maxnreg": 168})
 
 
-def _staging(problem: AttentionProblem, block_n: int) -> Staging:
+def _staging(problem: AttentionProblem, block_n: int, dtype: torch.dtype) -> Staging:
+    dtype = torch.float16 if problem.is_quantized else dtype
     tiles = STAGING_BYTES // (2 * block_n * (problem.head_dim + problem.v_head_dim))
-    k, v = (Scratch(tiles * block_n * dim, torch.float16) for dim in (problem.head_dim, problem.v_head_dim))
+    k, v = (Scratch(tiles * block_n * dim, dtype) for dim in (problem.head_dim, problem.v_head_dim))
     return Staging(k, v, tl.constexpr(tiles))
 
 

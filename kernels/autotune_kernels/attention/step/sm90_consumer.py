@@ -12,12 +12,11 @@ from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.partials import Shares
 from autotune_kernels.attention.decode.work_tile import rows_of, sums_of
 from autotune_kernels.attention.sm90.mainloop import (
+    GROUP_CHANNELS,
     Rows,
     add_last_values,
     attend_first_tile,
     attend_tile,
-    group_of,
-    start_consuming,
     store_layout,
 )
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, await_tile, product_layout
@@ -28,11 +27,12 @@ from autotune_kernels.runtime.numerics import rows_to_fp16
 
 
 @gluon.constexpr_function
-def queries_layout(dim: int) -> gl.DistributedLinearLayout:
-    """The rows that a thread has of a matmul's result, each with a quarter of its channels."""
-    quarter = max(dim // 4, 32)
-    registers = [[0, 1 << bit] for bit in range(quarter.bit_length() - 1)] + [[8, 0]]
-    lanes = [[0, quarter], [0, 2 * quarter % dim], [1, 0], [2, 0], [4, 0]]
+def rows_layout(dim: int, together: int) -> gl.DistributedLinearLayout:
+    """The rows that a thread has of a matmul's result, with so many of their channels side by side."""
+    steps = [[0, 1 << bit] for bit in range(dim.bit_length() - 1)]
+    own = together.bit_length() - 1
+    lanes = [*(*steps[own:], [0, 0])[:2], [1, 0], [2, 0], [4, 0]]
+    registers = [*steps[:own], [8, 0], *steps[own + 2 :]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [GROUP_ROWS.value, dim])
 
 
@@ -47,7 +47,7 @@ def match_keys(
     K: gl.constexpr,
 ) -> gl.tensor:
     """Turns Q into fp16, in the order of dequantized keys. Returns the rows' new scale."""
-    rows = tile.load(queries_layout(K.dim)).to(DTYPE, bitcast=True)
+    rows = tile.load(rows_layout(K.dim, 8 * K.planes)).to(DTYPE, bitcast=True)
     if DTYPE == gl.bfloat16:
         halves, powers = rows_to_fp16((rows,))
         rows = halves[0]
@@ -66,7 +66,8 @@ def match_keys(
 def in_channel_order(total: gl.tensor, PLANES: gl.constexpr) -> gl.tensor:
     """Undoes `by_plane`."""
     DIM: gl.constexpr = total.shape[1]
-    return total.reshape(GROUP_ROWS, DIM // (8 * PLANES), PLANES, 8).permute(0, 1, 3, 2).reshape(GROUP_ROWS, DIM)
+    ordered = total.reshape(GROUP_ROWS, DIM // (8 * PLANES), PLANES, 8).permute(0, 1, 3, 2).reshape(GROUP_ROWS, DIM)
+    return gl.convert_layout(ordered, rows_layout(DIM, 2 * PLANES), True)
 
 
 @gluon.jit
@@ -117,11 +118,9 @@ def consume(
     q_ring, k_ring, _, tickets, all_read = rings
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    OWN: gl.constexpr = group_of(GROUP, BLOCK_M)
-    FIRST_ROW: gl.constexpr = OWN.first_row
-    FIRST_CHANNEL: gl.constexpr = OWN.first_channel
+    FIRST_ROW: gl.constexpr = GROUP % ROW_GROUPS * GROUP_ROWS
+    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
     SCORES: gl.constexpr = product_layout(BLOCK_N)
-    start_consuming(OWN, SPEC)
     turn, lap = 0, 0
     piece = take_ticket(tickets, lap)
     while tl.condition(piece.batch != NO_PIECE, disable_licm=True):
@@ -138,14 +137,14 @@ def consume(
         if SPEC.left_bounded:
             for tile in range(1, clear_begin):
                 first_key = work.begin + tile * BLOCK_N
-                state = attend_tile(state, queries, first_key, rings, rows, terms, True, OWN, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
         for tile in range(clear_begin, clear_end):
             first_key = work.begin + tile * BLOCK_N
-            state = attend_tile(state, queries, first_key, rings, rows, terms, False, OWN, SPEC)
+            state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
         for tile in range(clear_end, work.tiles):
             first_key = work.begin + tile * BLOCK_N
-            state = attend_tile(state, queries, first_key, rings, rows, terms, True, OWN, SPEC)
-        total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, OWN)
+            state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
+        total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
         if V.planes > 1:
             total = in_channel_order(total, V.planes) * tensor_scale(v, V)
         sums = sums_of(total, state.row_max, row_sum)

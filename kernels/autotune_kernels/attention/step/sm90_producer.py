@@ -277,15 +277,14 @@ def produce(
         # Rows that see nothing still take one tile, all masked, so that the pipeline has no special case.
         tiles = gl.maximum(work.tiles, 1)
         post_ticket(tickets, lap, one_in_each_lane(lanes, piece))
-        if K.planes == 1:
-            copy_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, SPEC)
-        elif staging is None:
-            dequantize_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, K, V, SPEC)
-        else:
+        room = NOT_STAGED
+        if staging is not None:
             room = locate_staged(piece.batch, piece.kv_head, lanes, staging, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-            if room == NOT_STAGED:
-                dequantize_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, K, V, SPEC)
-            else:
-                copy_staged_piece(rings, turn, lap, q, staging, room, work, tiles, BLOCK_M, SPEC)
+        if staging is not None and room != NOT_STAGED:
+            copy_staged_piece(rings, turn, lap, q, staging, room, work, tiles, BLOCK_M, SPEC)
+        elif K.planes == 1:
+            copy_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, SPEC)
+        else:
+            dequantize_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, K, V, SPEC)
         index, turn, lap = claim_next(schedule), turn + tiles, lap + 1
     post_ticket(tickets, lap, gl.full_like(lanes, NO_PIECE))

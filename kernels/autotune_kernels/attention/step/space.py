@@ -76,8 +76,7 @@ def _can_run(problem: AttentionProblem, kind: str, kernel: Config, target: Targe
     dims, plain_sides = {problem.head_dim, problem.v_head_dim}, (problem.k_quant, problem.v_quant).count(UNQUANTIZED)
     if kernel["kernel"] == SM90:
         suits_rows = (kernel["m"] == 64) == (problem.v_head_dim > 256)
-        sides = (0,) if kernel["staged"] else (0, 2)
-        return target.capability == 90 and dims <= {64, 128, 256, 512} and plain_sides in sides and suits_rows
+        return target.capability == 90 and dims <= {64, 128, 256, 512} and plain_sides != 1 and suits_rows
     suits_dims = dims <= ({64, 128} if kernel["kernel"] == WARP_SPLIT else {64, 128, 256})
     return (
         suits_dims and plain_sides == (0 if kernel["warps"] == 1 else 2) and 16 <= kernel["n"] // kernel["warps"] <= 64
@@ -133,6 +132,11 @@ def _short_rows(problem: AttentionProblem) -> int:
     return problem.group_size * (problem.q_len if problem.q_len <= MOST_DRAFTS else 1)
 
 
+def _has_small_pages(problem: AttentionProblem) -> bool:
+    """Or odd ones, for which each key needs its own entry of the block table."""
+    return (problem.page_size or 0) % PAGE_RUN > 0
+
+
 def _tiled(kernel: str, m: int, n: int, warps: int, stages: int, per_sm: int) -> Config:
     return {"kernel": kernel, "m": m, "n": n, "warps": warps, "stages": stages, "per_sm": per_sm}
 
@@ -155,9 +159,7 @@ def _quantized_shorts(problem: AttentionProblem, rows: int, width: int) -> Itera
     n = min((8192 if m == 8 and not has_fifth_bits else 4096) // width, 64)
     tiles = [(n, 1, 1, 8), (n // 2, 1, 1, 12), (n // 2, 1, 2, 8)]
     if rows <= 2 * m:  # a page for each key takes registers too
-        yield from (
-            _tiled(SWAP_AB, m, *tile) for tile in (tiles[::-1] if (problem.page_size or 0) % PAGE_RUN else tiles)
-        )
+        yield from (_tiled(SWAP_AB, m, *tile) for tile in (tiles[::-1] if _has_small_pages(problem) else tiles))
 
 
 def _plain_shorts(rows: int, width: int) -> Iterator[Config]:
@@ -183,7 +185,9 @@ def _longs(problem: AttentionProblem, target: Target) -> list[Config]:
     """The likely best first."""
     width = max(tile_widths(problem))
     m, n = (128, 128) if width <= 128 else (128, 64) if width <= 256 else (64, 32)
-    staging = (True, False) if problem.q_len * problem.group_size >= _FEWEST_ROWS_TO_STAGE else (False,)
+    is_slow_to_read = problem.is_quantized or _has_small_pages(problem)
+    may_stage = is_slow_to_read and problem.q_len * problem.group_size >= _FEWEST_ROWS_TO_STAGE
+    staging = (True, False) if may_stage else (False,)
     candidates = [{"kernel": SM90, "m": m, "n": n, "stages": 2 + (width <= 64), "staged": each} for each in staging]
     return [kernel for kernel in candidates if _can_run(problem, "long", kernel, target)] or _portable_longs(
         problem, target

@@ -1,6 +1,6 @@
-"""Dequantizes the keys and values that many tiles of rows will read, once, into scratch of a fixed size.
+"""Dequantizes or gathers the keys and values that many tiles of rows will read, once, into scratch of a fixed size.
 
-KV heads take their room in the order of the batch. One that finds none is dequantized by each program that reads it.
+KV heads take their room in the order of the batch. One that finds none is read from its pages by each program.
 """
 
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from autotune_kernels.attention.step.work import StepSizes, first_key_seen, meas
 from autotune_kernels.quant.dequantize import merge_planes
 
 FEWEST_READS = tl.constexpr(8)
-"""Of each key. With fewer, writing it out takes longer than dequantizing it again."""
+"""Of each key. With fewer, writing it out takes longer than it saves."""
 NOT_STAGED = tl.constexpr(-1)
 
 
 class Staging(NamedTuple):
-    """fp16 [keys, channels], in the order of `by_plane`."""
+    """[keys, channels] as a Hopper program's rings hold them, in the order of `by_plane`."""
 
     k: Any
     v: Any

@@ -60,7 +60,8 @@ class Header(NamedTuple):
 
 @triton.jit
 def sequence_at(batch: tl.tensor, lengths: Lengths, sizes: StepSizes, SPEC: tl.constexpr) -> Sequence:
-    return locate_sequence(lengths, batch, ANY_LENGTH, sizes.capacity, 0, SPEC)
+    sequence: Sequence = locate_sequence(lengths, batch, ANY_LENGTH, sizes.capacity, 0, SPEC)
+    return sequence
 
 
 @triton.jit
