@@ -12,6 +12,8 @@ from torch.compiler import is_compiling
 
 from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
 from autotune.api.derivatives import refuse_derivatives
+from autotune.api.lazy import lazy_among, plain_copies
+from autotune.api.overlap import Spans
 from autotune.api.warm import Results, WarmCall, count_call
 from autotune.dispatch import call_counts, prepare, prepare_launches, runs_kernels, warm_calls, warn_once
 from autotune.dispatch.preparing import HAS_TRITON, Views, has_no_memory
@@ -66,6 +68,7 @@ class Function:
         types = {field.name: field.type for field in dataclasses.fields(arguments) if field.init}
         self._tensor_names = tuple(name for name in types if types[name] in _TENSOR_TYPES)
         self._setting_names = tuple(name for name in types if types[name] not in _TENSOR_TYPES)
+        self._out_place = self._tensor_names.index("out") if "out" in writes else -1
         self._required = frozenset(name for name in types if types[name] is Tensor)
 
         # The op writes into results that the traced code allocates, so it has no shapes to infer.
@@ -110,8 +113,12 @@ class Function:
             signature: Hashable = (self, fixed, is_grad_enabled(), *layouts)
             warm: WarmCall | None = warm_calls.entries.get(signature)
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):  # the checks will name the argument
-            signature = warm = None
-        return self._run_cold(tensors, settings, signature, may_trace) if warm is None else warm.run(addresses, sizes)
+            signature = warm = sizes = None
+        if warm is not None and (warm.spans is None or not warm.spans.overlap(addresses, sizes)):
+            return warm.run(addresses, sizes)
+        if (spans := warm_calls.entries.get((Spans, signature))) and spans.overlap(addresses, sizes):
+            return self._run_and_copy(tensors, settings)
+        return self._run_cold(tensors, settings, signature, may_trace)
 
     def _trace(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
         named = dict(zip(self._tensor_names, tensors, strict=True))
@@ -133,8 +140,9 @@ class Function:
             return self._trace(tensors, settings)  # through the op, where each such class unwraps itself
         if any(tensor is not None and torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors):
             raise UnsupportedError("autotune cannot run inside vmap or another torch.func transform: pass a batch")
-        if lazy := {name: tensor for name, tensor in named.items() if tensor is not None and _is_lazy(tensor)}:
-            return self._run_on_values(named, lazy, settings)
+        if lazy := lazy_among(named):
+            with plain_copies(lazy, self._written, self._arguments.PUBLIC_NAMES) as copies:
+                return self.run(tuple({**named, **copies}.values()), settings, may_trace=False)
         if any(isinstance(setting, Tensor) for setting in settings):
             signature = None  # a tensor hashes by identity, and its value may change
         if copies := _contiguous_copies(named, self._arguments.INDEX_TENSORS):
@@ -142,6 +150,12 @@ class Function:
         given = _made_distinct(named)
         arguments = self._arguments(**{**named, **given}, **dict(zip(self._setting_names, settings, strict=True)))
         arguments.check()
+        spans = None
+        if self._out_place >= 0 and "out" in given and given["out"].numel():
+            spans = Spans(given, by_token=("q", "out") if self._free_sizes else ())
+            if spans.overlap([tensor.data_ptr() for tensor in given.values()], given["out"].shape[:1]):
+                warm_calls.add(signature and (Spans, signature), lambda: spans)  # the checks are done for this layout
+                return self._run_and_copy(tensors, settings)
         results = {name: result.allocate(device) for name, result in arguments.results().items()}
         vars(arguments).update(results)
         work = arguments.work()
@@ -153,19 +167,18 @@ class Function:
             _run_reference(work, device)
         elif work.problem or work.append:
             bound = [*given.values(), *results.values()]
-            warm_calls.add(signature, lambda: _run_kernels(work, bound, arguments.views, results))
+            warm_calls.add(signature, lambda: _run_kernels(work, bound, arguments.views, results, spans))
         if work.call and not work.problem:
             _fill_for_no_keys(work.call)
         return results
 
-    def _run_on_values(self, named: dict[str, Tensor | None], lazy: Results, settings: tuple[Any, ...]) -> Results:
-        """Kernels read and write memory as it is, so they get copies that hold what the lazy tensors stand for."""
-        names = " and ".join(self._arguments.PUBLIC_NAMES.get(field, field) for field in lazy)
-        warn_once(f"autotune copies {names} on every call, as it does any negated view or lazy zeros: pass a clone()")
-        copies = {name: tensor.clone() for name, tensor in lazy.items()}
-        results = self.run(tuple({**named, **copies}.values()), settings, may_trace=False)
-        for name in self._written & lazy.keys():
-            lazy[name].copy_(copies[name])
+    def _run_and_copy(self, tensors: Tensors, settings: tuple[Any, ...]) -> Results:
+        """For an `out` that overlaps an input. Not even q is safe to write over: several programs may read a row."""
+        others = list(tensors)
+        out, others[self._out_place] = others[self._out_place], None
+        assert out is not None
+        results = self.run(others, settings, may_trace=False)
+        out.copy_(results.pop("out"))
         return results
 
     def _check_tensors(self, named: dict[str, Tensor | None]) -> torch.device:
@@ -189,7 +202,9 @@ class Function:
         return device
 
 
-def _run_kernels(work: Work, tensors: list[Tensor], views: Views, results: Results) -> WarmCall | None:
+def _run_kernels(
+    work: Work, tensors: list[Tensor], views: Views, results: Results, spans: Spans | None
+) -> WarmCall | None:
     """Returns what would do the same for other tensors of this layout, if anything."""
     appending = plan_append(work.append) if work.append else []
     if work.problem:
@@ -200,7 +215,7 @@ def _run_kernels(work: Work, tensors: list[Tensor], views: Views, results: Resul
     count_call(prepared.source, work.problem)
     if not prepared.is_reusable or (work.call and not work.problem):
         return None
-    return WarmCall(prepared, work.problem, results, tensors[0].device)
+    return WarmCall(prepared, work.problem, results, spans, tensors[0].device)
 
 
 def _run_reference(work: Work, device: torch.device) -> None:
@@ -221,11 +236,6 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         call.lse.fill_(math.inf)
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    """Whether its memory does not hold its values. A conjugate view is complex, so the checks refuse it anyway."""
-    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _contiguous_copies(named: dict[str, Tensor | None], names: Sequence[str]) -> Results:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from autotune import recording
+from autotune.api.overlap import Spans
 from autotune.dispatch import Prepared, call_counts
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.runtime import torch_internals
@@ -16,11 +17,18 @@ Results = dict[str, Tensor]
 class WarmCall:
     """It holds no tensor."""
 
-    __slots__ = ("_allocate", "_current_device", "_device", "_launch", "_problem", "_results", "_source")
+    __slots__ = ("_allocate", "_current_device", "_device", "_launch", "_problem", "_results", "_source", "spans")
 
     def __init__(
-        self, prepared: Prepared, problem: AttentionProblem | None, results: Results, device: torch.device
+        self,
+        prepared: Prepared,
+        problem: AttentionProblem | None,
+        results: Results,
+        spans: Spans | None,
+        device: torch.device,
     ) -> None:
+        self.spans = spans
+        """None unless the caller gives `out`."""
         self._launch, self._source, self._problem = prepared.run, prepared.source, problem
         self._current_device, self._device = torch_internals.current_device_getter(), device.index or 0
         self._allocate = torch_internals.allocator(device)

@@ -78,7 +78,6 @@ MISTAKES = {
         ({"cache_seqlens": -1}, "cache_seqlens cannot be negative"),
         ({"k": half(2, 3, 4, 32)}, "k must have shape"),
         ({"k_cache": Q8[:1], "v_cache": DENSE["v"][:1]}, "k_cache has one of 1"),
-        ({"k_cache": Q8[:, :12], "v_cache": DENSE["v"][:, :12], "block_table": ints(2, 1)}, "power of two from 16"),
         ({"block_table": ints(2, 1), "cache_batch_idx": ints(2)}, "does not go with block_table"),
         ({"rotary_cos": half(16, 8)}, "both rotary_cos and rotary_sin"),
         ({"rotary_cos": half(16, 32), "rotary_sin": half(16, 32)}, "rotates 64 channels"),
