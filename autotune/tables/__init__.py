@@ -5,13 +5,14 @@ from pathlib import Path
 
 from autotune_db import StoreError, Winner, jsonl
 
+PACKAGE_FOLDER = Path(__file__).parent
 PRESETS = ("gemma3-12b", "llama3-8b", "default", "engines")
 MEASURED_PRESETS = (*PRESETS, "benchmark", "fmha")
 """Timed winners also serve other head counts and sizes, so more shapes and formats pay."""
 
 
 def tables_folder() -> Path:
-    return Path(os.environ.get("AUTOTUNE_TABLES") or Path(__file__).parent)
+    return Path(os.environ.get("AUTOTUNE_TABLES") or PACKAGE_FOLDER)
 
 
 def shipped_winners(arch: str) -> list[Winner]:

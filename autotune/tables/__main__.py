@@ -1,42 +1,80 @@
-"""Rebuilds the shipped tables: `python -m autotune.tables [ARCH]... [-- SWEEP FLAGS]`."""
+"""Rebuilds the shipped tables: `python -m autotune.tables [ARCH]... [--preset NAME]... [-- SWEEP FLAGS]`."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Hashable
 from pathlib import Path
 
 from autotune.cli.output import counted
-from autotune.devices import arch_named
+from autotune.devices import arch_named, select_gpu
 from autotune.lookup.answers import list_winners
 from autotune.ops import ATTENTION_OP, load_op
-from autotune.tables import MEASURED_PRESETS, PRESETS, tables_folder
-from autotune_db import Store
-from autotune_db.files import write_export
+from autotune.tables import MEASURED_PRESETS, PACKAGE_FOLDER, PRESETS, tables_folder
+from autotune_db import Device, Measurement, Store, StoreError, Winner, canonical, jsonl
+from autotune_db.files import read_export, write_export
+from autotune_db.replacing import OR_FORCE, require_own, start_of
 from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.op import Json
+from autotune_sweeps import preset_names
 
 MEASURED = ("sm90",)
 COMPILE_ONLY = ("sm80", "sm86", "sm89", "sm120")
 
 
-def rebuild(arch: str, folder: Path, database: Path, sweep_flags: list[str]) -> int:
-    """Sweeps the presets and replaces the table, unless the sweep fails. Returns its exit status."""
-    presets = MEASURED_PRESETS if arch in MEASURED else PRESETS
-    command = [sys.executable, "-m", "autotune", "sweep", *presets, "--gpu", arch, "--db", str(database), *sweep_flags]
+def rebuild(arch: str, path: Path, database: Path, presets: list[str], sweep_flags: list[str], force: bool) -> int:
+    """Sweeps, and replaces the table unless that fails. Given `presets`, the table's other winners stay."""
+    swept = presets or (MEASURED_PRESETS if arch in MEASURED else PRESETS)
+    command = [sys.executable, "-m", "autotune", "sweep", *swept, "--gpu", arch, "--db", str(database), *sweep_flags]
+    listing = subprocess.run([*command, "--dry-run", "--json"], stdout=subprocess.PIPE, check=False)
+    if listing.returncode:
+        return listing.returncode
+    op = load_op(ATTENTION_OP)
+    problems = set(map(op.problem_from_json, json.loads(listing.stdout)))
+    # Before the sweep, so that a refusal costs no GPU time.
+    if not force:
+        require_own(path, is_own=jsonl.is_export(start_of(path)), what="a table")
+        if not presets and path.parent.resolve() != PACKAGE_FOLDER.resolve():  # whose tables follow the presets
+            _require_all_swept(
+                path, {_key(op.name, op.problem_to_json(each), select_gpu(arch).device) for each in problems}
+            )
+    if presets:
+        _records(path)  # raises if it is damaged
     # Old tables would seed the search, and the new ones are to depend on today's kernels alone.
     environment = os.environ | {"AUTOTUNE_TABLES": str(database.parent / "no-tables")}
     if status := subprocess.call(command + ["--require-gpu"] * (arch in MEASURED), env=environment):
         return status
-    op = load_op(ATTENTION_OP)
     answers = list_winners(op, Store(database).winners(arch=arch, op=op.name), {})
-    winners = [answer.winner for answer in answers if answer.winner and not answer.choice.stale]
+    fresh = (each for each in answers if not each.choice.stale and (not presets or each.problem in problems))
+    winners = {_key_of(each.winner): each.winner for each in fresh if each.winner}
     if not winners:
         print(f"The kernels changed during the sweep for {arch}, so its table stays: run this again", file=sys.stderr)
         return 1
-    write_export(folder / f"{arch}.jsonl", winners)
-    print(f"Wrote {counted(len(winners), 'winner')} to {folder / f'{arch}.jsonl'}")
+    kept = [record for record in _records(path) if _key_of(record) not in winners] if presets else []
+    write_export(path, [*winners.values(), *kept])
+    print(f"Wrote {counted(len(winners), 'winner')} to {path}" + f", and kept {len(kept):,}" * bool(presets))
     return 0
+
+
+def _records(path: Path) -> list[Measurement]:
+    return list(read_export(path)) if jsonl.is_export(start_of(path)) else []
+
+
+def _key(op: str, problem: Json, device: Device) -> Hashable:
+    return op, canonical(problem), device
+
+
+def _key_of(record: Measurement) -> Hashable:
+    return _key(record.op, record.problem, record.device)
+
+
+def _require_all_swept(path: Path, swept: set[Hashable]) -> None:
+    """An export of the user's own looks like a table, and only what it holds tells them apart."""
+    if lost := sum(not isinstance(record, Winner) or _key_of(record) not in swept for record in _records(path)):
+        raise StoreError(f"{path} holds {counted(lost, 'result')} that this sweep would not replace: {OR_FORCE}")
 
 
 def _arch(name: str) -> str | None:
@@ -52,11 +90,27 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("arches", nargs="*", type=_arch, metavar="ARCH", default=[*MEASURED, *COMPILE_ONLY])
     parser.add_argument("--output", type=Path, default=tables_folder(), metavar="FOLDER", help="where the tables go")
     parser.add_argument("--db", type=Path, metavar="FILE", help="keep the sweeps here, so that a second run resumes")
-    options = parser.parse_args(arguments[:split])
-    options.output.mkdir(parents=True, exist_ok=True)
+    parser.add_argument(
+        "--preset",
+        action="append",
+        default=[],
+        choices=preset_names(),
+        metavar="NAME",
+        help="sweep this preset, and keep the table's other winners. Repeat it for several",
+    )
+    parser.add_argument("--force", action="store_true", help="replace a file that is no table, or that holds more")
+    options, flags = parser.parse_args(arguments[:split]), arguments[split + 1 :]
+    statuses = []
     with tempfile.TemporaryDirectory() as scratch:
         database = options.db or Path(scratch, "tables.db")
-        statuses = [rebuild(arch, options.output, database, arguments[split + 1 :]) for arch in options.arches]
+        for arch in options.arches:
+            try:
+                options.output.mkdir(parents=True, exist_ok=True)
+                path = options.output / f"{arch}.jsonl"
+                statuses.append(rebuild(arch, path, database, options.preset, flags, options.force))
+            except (StoreError, OSError) as error:
+                print(f"error: {error}", file=sys.stderr)
+                statuses.append(2)
     return max(status if status >= 0 else 128 - status for status in statuses)  # a signal's is negative
 
 

@@ -10,16 +10,24 @@ from autotune.ops import ATTENTION_OP, load_op
 from autotune.tables import MEASURED_PRESETS, PRESETS, shipped_arches, shipped_winners
 from autotune.tables.__main__ import COMPILE_ONLY, MEASURED
 from autotune.tables.__main__ import main as rebuild
+from autotune_db import Store
+from autotune_db.files import read_export, write_export
 from autotune_kernels.attention.schedule.tiling import Tiling
 from autotune_sweeps import load_workload
+from tests.store.factories import attention_winner
 
 ONE_PROBLEM = {"phase": "decode", "head_dim": 32, "seqlen": 256, "batch": 1, "heads": "8/8", "kv_quant": "none"}
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in ONE_PROBLEM.items()]
+ONE_TRIAL = ["--", *FLAGS, "--window=none", "--trials=1"]
 
 
-def test_one_command_rebuilds_a_table_that_then_serves(tmp_path, monkeypatch, isolated_database):
-    arch = next(arch for arch in ("sm86", "sm89") if not select_gpu(arch).is_local)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in ONE_PROBLEM.items()]
-    assert rebuild([arch, "--output", str(tmp_path), "--", *flags, "--window=none", "--trials=1"]) == 0
+@pytest.fixture
+def arch():
+    return next(arch for arch in ("sm86", "sm89") if not select_gpu(arch).is_local)
+
+
+def test_one_command_rebuilds_a_table_that_then_serves(arch, tmp_path, monkeypatch, isolated_database):
+    assert rebuild([arch, "--output", str(tmp_path), *ONE_TRIAL]) == 0
 
     monkeypatch.setenv("AUTOTUNE_TABLES", str(tmp_path))
     choice = autotune.best_config(gpu=arch, **ONE_PROBLEM | {"heads": 8})
@@ -28,11 +36,40 @@ def test_one_command_rebuilds_a_table_that_then_serves(tmp_path, monkeypatch, is
     assert not isolated_database.exists()
 
 
+def test_a_preset_is_swept_again_and_resumed_and_other_winners_stay(arch, tmp_path):
+    gpu, table, database = select_gpu(arch), tmp_path / f"{arch}.jsonl", tmp_path / "sweeps.db"
+    problems = (ONE_PROBLEM | {"heads": 8, "seqlen": seqlen} for seqlen in (256, 512, 1024))
+    old, other, unasked = (attention_winner(gpu.device, problem=problem) for problem in problems)
+    write_export(table, [old, other])
+    Store(database, writable=True).add([unasked])
+    command = [arch, "--output", str(tmp_path), "--db", str(database), "--preset", "default", "--preset", "llama3-8b"]
+    assert rebuild([*command, *ONE_TRIAL]) == 0
+    winners = {winner.problem["seqlen"]: winner for winner in read_export(table)}
+    assert (winners.keys(), winners[512]) == ({256, 512}, other)
+    assert winners[256].date > old.date
+
+    written, tried = table.read_bytes(), Store(database).measurements()
+    write_export(table, [old, other])
+    assert rebuild([*command, *ONE_TRIAL]) == 0
+    assert (table.read_bytes(), Store(database).measurements()) == (written, tried)
+
+
+@pytest.mark.parametrize("holds", ["something other than a table", "1 result that this sweep would not replace"])
+def test_a_file_that_is_not_its_own_stays(arch, tmp_path, capsys, holds):
+    (path := tmp_path / f"{arch}.jsonl").write_text("notes")
+    if "result" in holds:
+        write_export(path, [attention_winner(select_gpu(arch).device)])
+    before = path.read_bytes()
+    assert rebuild([arch, "--output", str(tmp_path), *ONE_TRIAL]) == 2
+    assert path.read_bytes() == before
+    assert f"holds {holds}" in capsys.readouterr().err
+
+
 def test_a_measured_table_is_never_replaced_by_a_compiled_one(tmp_path):
     if select_gpu("sm90").is_local:
         pytest.skip("there is an sm90 card")
     (table := tmp_path / "sm90.jsonl").write_text("measured")
-    assert rebuild(["sm90", "--output", str(tmp_path)]) == 2
+    assert rebuild(["sm90", "--output", str(tmp_path), "--force"]) == 2
     assert table.read_text() == "measured"
 
 
@@ -77,7 +114,7 @@ def test_a_one_token_tile_does_not_serve_many_rows(monkeypatch, rows):
 @pytest.mark.parametrize(("heads", "head_dim", "q_len", "seqlen"), [(16, 256, 128, 4096), (32, 128, 32, 32768)])
 def test_a_short_chunk_still_fills_the_card(monkeypatch, heads, head_dim, q_len, seqlen):
     _, tiling = served_on_the_tables_card(monkeypatch, heads=heads, head_dim=head_dim, q_len=q_len, seqlen=seqlen)
-    assert tiling.kv_heads * tiling.jobs_per_kv_head * tiling.splits > 100
+    assert tiling.kv_heads * tiling.work_per_kv_head * tiling.splits > 100
 
 
 @pytest.mark.parametrize(("phase", "seqlen"), [("decode", 12001), ("decode", 131072), ("prefill", 2900)])
