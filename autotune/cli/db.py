@@ -130,7 +130,7 @@ def prune(
     def doomed() -> Iterator[Measurement]:
         for record in _tallied(outdated(existing_store(db), loaded), tally):
             if drop_winners or not isinstance(record, Winner):
-                toolchains[record.toolchain] += 1
+                toolchains[record.toolchain.common] += 1
                 yield record
 
     old = Contents.of(doomed())

@@ -6,7 +6,7 @@ from functools import cache
 from packaging.version import InvalidVersion, Version
 
 from autotune.lookup.answers import target_of
-from autotune.lookup.toolchain import triton_version
+from autotune.lookup.toolchain import has_other_source, triton_version
 from autotune.ops import AnyOp
 from autotune_db import Measurement, Store
 from autotune_kernels.errors import InvalidInputError
@@ -41,7 +41,7 @@ def _kernel_changed(op: AnyOp, record: Measurement) -> bool:
         return False
     target = target_of(record.device)
     is_known = target is not None and op.is_legal(problem, record.config, target)
-    return is_known and op.source_hash(record.config) != record.toolchain.source
+    return is_known and has_other_source(op, record)
 
 
 @cache

@@ -43,7 +43,12 @@ class Device:
 class Toolchain:
     triton: str
     source: str
-    """The hash of the kernel variant's source text."""
+    """The hash of the kernel's source. After a colon, a winner adds what is true of it alone."""
+
+    @property
+    def common(self) -> "Toolchain":
+        """What a winner has in common with the other records of its sweep."""
+        return Toolchain(self.triton, self.source.partition(":")[0])
 
 
 @dataclass(frozen=True, kw_only=True)

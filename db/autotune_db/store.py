@@ -187,17 +187,18 @@ class Store:
     def holdings(self) -> list[Holding]:
         if not self.exists:
             return []
-        counts: dict[Row, list[int]] = {}
+        counts: dict[tuple[str, str, Toolchain], list[int]] = {}
         with self._database.transaction() as connection:
             self._database.require_intact(connection)
             for position, table in enumerate((schema.winners, schema.measurements)):
                 group = (table.c.op, table.c.device, table.c.triton, table.c.source)
-                for *key, count in connection.execute(select(*group, func.count()).group_by(*group)):
-                    counts.setdefault(tuple(key), [0, 0])[position] = count
+                query = select(*group, func.count()).group_by(*group)
+                for op, device, triton, source, count in _streamed(connection, query):
+                    counts.setdefault((op, device, Toolchain(triton, source).common), [0, 0])[position] += int(count)
         holdings = []
-        for (op, device, triton, source), sizes in counts.items():
+        for (op, device, toolchain), sizes in counts.items():
             with suppress(ValueError):  # rows that this release cannot use
-                holdings.append(Holding(op, codec.device_from_key(device), Toolchain(triton, source), *sizes))
+                holdings.append(Holding(op, codec.device_from_key(device), toolchain, *sizes))
         return sorted(holdings)
 
     def remove(self, records: Iterable[Measurement]) -> None:

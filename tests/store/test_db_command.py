@@ -1,11 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 import autotune
 from autotune.cli import main
-from autotune.lookup import triton_version
-from autotune.ops import load_op
+from autotune.lookup import toolchain_of, triton_version
+from autotune.ops import ATTENTION_OP, load_op
 from autotune_db import Measurement, Store, Toolchain
 from autotune_db.files import read_export, write_export
 from tests.store.conftest import execute
@@ -250,3 +251,26 @@ def test_prune_keeps_the_stale_winners_that_lookups_serve(cli):
     Store(writable=True).add([stale, attention_winner(nth=1, record_type=Measurement, toolchain=stale.toolchain)])
     assert "Dropped 0 winners and 1 measurement" in cli("db", "prune")
     assert autotune.best_config(gpu="sm86", **DECODE).config == stale.config
+
+
+def stamped(seqlen):
+    plain = attention_winner(problem={"seqlen": seqlen})
+    return replace(plain, toolchain=toolchain_of(load_op(ATTENTION_OP), plain.config, f"code{seqlen}", 900))
+
+
+def test_prune_keeps_fresh_winners_that_have_a_fingerprint(cli):
+    edited = [replace(stamped(size), toolchain=Toolchain(triton_version(), f"old:code{size}:900")) for size in (1, 2)]
+    Store(writable=True).add([fresh := stamped(512), *edited])
+    assert "kernel source old: 2\n" in cli("db", "prune", "--drop-winners")
+    assert held() == [fresh]
+
+
+def test_info_has_one_row_for_a_sweep(cli):
+    Store(writable=True).add([stamped(512), stamped(1024), tried := attention_winner(record_type=Measurement)])
+    (holding,) = json.loads(cli("db", "info", "--json"))["holdings"]
+    assert (holding["toolchain"]["source"], holding["winners"], holding["measurements"]) == (
+        tried.toolchain.source,
+        2,
+        1,
+    )
+    assert cli("db", "info").count(RTX_3060.name) == 1
