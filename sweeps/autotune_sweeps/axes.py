@@ -28,7 +28,9 @@ _KV_FORMATS = dict.fromkeys(("f16", "fp16", "bf16"), "none") | {"fp8": "fp8_e4m3
 _SIZE = re.compile(r"([0-9]{1,12})(?:\.0{1,2})?\s*([km]?)")
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 _WINDOW = re.compile(r"[\[(]?\s*(-?\w+)\s*[,/:]\s*(-?\w+)\s*[\])]?")
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[(]*[\])])")
+_LIST_ITEM = re.compile(r"(?:[\[(][^\[\]()]*+[\])]|[^,])++")  # a comma within brackets divides nothing
+_BETWEEN_TERMS = re.compile(r"(?<=[0-9k])\s++(?=[0-9]++k?\s*+[*:])")  # what a URL makes of a plus
+_KIBI = re.compile(r"(?<![0-9])[0-9]{1,6}k(?![0-9])")
 _THOUSANDS = re.compile(r"(?<![0-9])(?=([0-9]{1,3}),([0-9]{3})(?![0-9]))")
 
 
@@ -60,8 +62,7 @@ def parse_value(name: str, value: Any) -> Json:
     if name == "window":
         return {name: _parse_window(text)}
     if name == "mix":
-        parse_mix(text := "".join(text.split()))
-        return {name: text}
+        return {name: _parse_mix(text)}
     if name in FLAGS:
         if text not in _BOOLEANS:
             raise InvalidInputError(f"{name} must be true or false, not {value!r}")
@@ -104,7 +105,7 @@ def _parse_axis(name: str, values: Any) -> tuple[Json, ...]:
     elif isinstance(values, str):
         if name in LENGTHS:
             _refuse_thousands(name, values)
-        values = [value for value in _COMMA_OUTSIDE_BRACKETS.split(values) if value.strip()]
+        values = [value for value in _LIST_ITEM.findall(values) if value.strip()]
     elif not isinstance(values, list | tuple):
         values = [values]
     if not values:
@@ -121,6 +122,13 @@ def _refuse_thousands(name: str, text: str) -> None:
                 f"{name} {thousands},{rest} is ambiguous, since a comma divides a list: "
                 f"write {thousands}{rest} for one length, or put the larger first for two"
             )
+
+
+def _parse_mix(text: str) -> str:
+    terms = "".join(_BETWEEN_TERMS.sub("+", text).split())
+    mix = _KIBI.sub(lambda size: str(parse_size("a size in a mix", size[0], least=0)), terms)
+    parse_mix(mix)
+    return mix
 
 
 def _parse_window(text: str) -> tuple[int, int]:

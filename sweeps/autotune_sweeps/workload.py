@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autotune_kernels.attention.problem import AttentionProblem, phase_of
+from autotune_kernels.attention.step.mix import parse_mix
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps.axes import LENGTHS, Axes
 from autotune_sweeps.engines import check_engine, steps_of
 from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.limits import MAX_PROBLEMS, require_problems
 from autotune_sweeps.sources import read_source
-
-MAX_PROBLEMS = 100_000
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,14 @@ def load_workload(
         with located(name), located(grid.where):
             for row, override in itertools.product(grid.rows(), overrides.rows()):
                 fields = _overridden(row, override)
+                if fields.get("mix") and fields.get("phase") not in (None, "step"):
+                    raise InvalidInputError(f"only a step has a mix, and the phase is {fields['phase']}: leave one out")
                 problem = _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
                 notes |= dict.fromkeys(_window_notes(fields))
                 calls[problem] = calls.get(problem, 0) + (grid.calls or 0)
     if engine:
-        calls = dict.fromkeys(steps_of(list(calls)), 0)
+        calls = steps_of(calls, fixed=axes.keys())
+        require_problems(len(calls))
     typical = statistics.median([count for count in calls.values() if count] or [1.0])
     return Workload({problem: count or typical for problem, count in calls.items()}, tuple(notes))
 
@@ -72,7 +75,7 @@ def _with_overrides(grids: list[Grid], overrides: Axes) -> Iterator[tuple[Grid, 
 
     A phase picks the grids of that phase, since its sizes are its own. Only where there are none does it convert.
     """
-    names = {name for values in overrides.values() for name in values[0]}
+    names = {name for values in overrides.values() for name in values[0]} - {"mix"}  # which also gives the sizes
     if "phase" not in overrides:
         yield from ((grid.without(names), Grid(overrides)) for grid in grids)
     for phase in overrides.get("phase", ()):
@@ -81,7 +84,7 @@ def _with_overrides(grids: list[Grid], overrides: Axes) -> Iterator[tuple[Grid, 
 
 
 def _phases(grid: Grid) -> set[str]:
-    if "mix" in grid.axes:
+    if any(fields["mix"] for fields in grid.axes.get("mix", ())):
         return {"step"}
     if "phase" in grid.axes:
         return {fields["phase"] for fields in grid.axes["phase"]}
@@ -93,9 +96,19 @@ def _phases(grid: Grid) -> set[str]:
 def _overridden(row: Json, override: Json) -> Json:
     """The row's own phase and lengths give way where they would contradict the override."""
     row = dict(row)
-    if "mix" in override:
-        return {name: value for name, value in row.items() if name not in ("batch", *LENGTHS)} | override
-    if "step" in (row.get("phase"), override.get("phase")):  # which takes any lengths
+    if override.get("mix"):
+        return {name: value for name, value in row.items() if name not in ("phase", "batch", *LENGTHS)} | override
+    if row.get("mix"):
+        sizes = _sizes_of(row["mix"])
+        if (
+            override.keys() & {"mix", "batch", "q_len"}
+            or override.get("phase", "step") != "step"
+            or override.get("seqlen", sizes["seqlen"]) < sizes["seqlen"]
+        ):
+            row = sizes | row | {"mix": None} | ({} if "phase" in override else {"phase": "step"})
+    if override.get("phase") in ("prefill", "decode") and row.get("page_size"):
+        row.pop("varlen", None)  # together they make a step
+    if row.get("mix") or "step" in (row.get("phase"), override.get("phase")):  # which takes any lengths
         return row | override
     if "q_len" in override:
         row.pop("phase", None)
@@ -108,6 +121,11 @@ def _overridden(row: Json, override: Json) -> Json:
         if "q_len" in row or row.get("phase") == "prefill":
             row.pop("phase", None)
     return row | override
+
+
+def _sizes_of(mix: str) -> Json:
+    queries, keys = zip(*parse_mix(mix), strict=True)
+    return {"batch": len(keys), "q_len": max(queries), "seqlen": max(keys)}
 
 
 def _window_notes(fields: Json) -> Iterator[str]:
@@ -132,5 +150,7 @@ def _sharded(problem: AttentionProblem, tp: int) -> AttentionProblem:
 def _shortened(problem: AttentionProblem, context: int | None) -> AttentionProblem:
     if context is None or problem.seqlen <= context:
         return problem
+    if problem.mix and _sizes_of(problem.mix)["seqlen"] <= context:
+        return problem.replace(seqlen=context)
     min_seqlen = problem.min_seqlen and min(problem.min_seqlen, context)
-    return problem.replace(seqlen=context, q_len=min(problem.q_len, context), min_seqlen=min_seqlen)
+    return problem.replace(seqlen=context, q_len=min(problem.q_len, context), min_seqlen=min_seqlen, mix=None)

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune import InvalidInputError
-from autotune_sweeps import limits, load_workload
+from autotune_sweeps import limits, load_workload, parse_axes
 from autotune_sweeps.profiles.reading import read_profile
 from tests.workloads.test_profiles import HEADER, TRACE, operator, table
 
@@ -148,3 +148,13 @@ def test_repetitive_input_takes_linear_time(save, name):
         return time.process_time() - start
 
     assert seconds(400_000) < 16 * seconds(50_000) + 0.2
+
+
+def test_a_long_list_of_values_is_split_in_linear_time():
+    started = time.process_time()
+    assert parse_axes({"window": "[1,0]," + "," * 200_000 + "(2,0)"}) == {
+        "window": ({"window": (1, 0)}, {"window": (2, 0)})
+    }
+    with pytest.raises(InvalidInputError, match="window must be"):
+        parse_axes({"window": "[," * 100_000})
+    assert time.process_time() - started < 2
