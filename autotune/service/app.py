@@ -94,7 +94,7 @@ def create_app(
     def best(
         parameters: Annotated[models.BestParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> Json:
-        """The config that a dispatcher on this GPU tries first. Needs `head_dim` and `seqlen`."""
+        """The config that a dispatcher on this GPU tries first. Needs `head_dim`, and `seqlen` or `mix`."""
         store, problem = Store(location), _one_problem(parameters)
         gpu = _gpu(store, op, problem, parameters.gpu, parameters.device)
         choice = first_choice(choices_in(store, op, problem, gpu), op, problem, gpu)

@@ -134,3 +134,14 @@ def test_bad_input_leaves_the_old_page_and_the_database(cli, tmp_path, isolated_
     assert "database" in cli("report", "-o", isolated_database, status=2)
     assert "no folder" in cli("report", "-o", tmp_path / "missing" / "report.html", status=2)
     assert (page.read_text(), len(Store().winners())) == (old, 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "limit"),
+    [("[" * 101 + "]" * 101, "100 levels"), ("7" * 101, "100 digits"), (f'"{"a" * 2**20}"', "1 MiB")],
+    ids=["deep", "long number", "large"],
+)
+def test_a_bench_file_past_a_limit_is_refused(cli, tmp_path, monkeypatch, content, limit):
+    monkeypatch.setattr("autotune_sweeps.limits.MAX_FILE_MIB", 1)
+    (path := tmp_path / "bench.json").write_text(content)
+    assert f"past the limit of {limit}" in cli("report", "-o", tmp_path / "report.html", "--bench", path, status=2)
