@@ -108,10 +108,10 @@ def counted(number: int, noun: str) -> str:
 
 
 def brief_config(config: Config) -> str:
-    """For a table. Text stands for itself, a flag that is on for its name, and one that is off is left out."""
+    """For a table. The variant stands for itself, a flag that is on for its name, and one that is off is left out."""
     words = (
-        value if isinstance(value, str) else name if value is True else f"{name}={value}"
-        for name, value in sorted(config.items(), key=lambda item: (not isinstance(item[1], str), item[0]))
+        str(value) if name == "variant" else name if value is True else f"{name}={value}"
+        for name, value in sorted(config.items(), key=lambda item: (item[0] != "variant", item[0]))
         if value is not False
     )
     return " ".join(words)

@@ -32,7 +32,6 @@ from autotune_db import Store, Winner
 from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps import Axes, load_workload
 
-_NAMES_A_PROBLEM = {"phase", "head_dim", "seqlen"}
 _FALLBACKS_SHOWN = 3
 _MAX_SORTED = 1000  # a longer listing is printed as it is read
 
@@ -51,7 +50,7 @@ def query(
     settings: SetOption = None,
     db: DbOption = None,
 ) -> None:
-    """With --phase, --head-dim and --seqlen, show the config that the dispatcher tries first.
+    """With --head-dim, and --mix or both --phase and --seqlen, show the config that the dispatcher tries first.
 
     With less, list the stored winners that match.
     """
@@ -98,7 +97,9 @@ def query(
 
 
 def _attention_problems(axes: Axes) -> Sequence[Any]:
-    return load_workload((), axes).problems if axes.keys() >= _NAMES_A_PROBLEM else []
+    has_mix = "mix" in axes and all(each["mix"] for each in axes["mix"])
+    is_named = "head_dim" in axes and (has_mix or axes.keys() >= {"phase", "seqlen"})
+    return load_workload((), axes).problems if is_named else []
 
 
 def _own_axes(op: AnyOp, settings: Sequence[str]) -> Axes:

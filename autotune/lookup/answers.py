@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 from autotune.lookup.choice import Choice
@@ -11,6 +12,7 @@ from autotune.ops import AnyOp
 from autotune_db import Device, Winner
 from autotune_db.records import precedence
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.step.mix import batch_bucket, q_len_bucket, seqlen_bucket
 from autotune_kernels.op import Config, Json
 from autotune_kernels.runtime.targets import Target
 
@@ -18,6 +20,7 @@ Filters = Mapping[str, Sequence[Json]]
 """A problem matches if, for each name, it has all the fields of one of the alternatives."""
 
 EVIDENCE = ("default_latency_us", "gain", "spread", "error", "shared_memory", "registers", "spill_bytes", "trials")
+_BUCKETS = {"batch": batch_bucket, "q_len": q_len_bucket, "seqlen": seqlen_bucket}
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def preferred(op: AnyOp, winners: Iterable[Winner], filters: Filters, *, is_ship
     """For each matching problem and device, the winner that lookup prefers."""
     answers: dict[tuple[Device, Any], Answer] = {}
     for tuned in usable(op, sorted(winners, key=precedence)):
-        if matches(fields_of(op, tuned.problem), filters) and is_legal(op, tuned):
+        if matches(op, tuned.problem, filters) and is_legal(op, tuned):
             device = tuned.winner.device
             choice = choice_of(op, tuned.problem, "measured" if device.is_card else "compiled", tuned, is_shipped)
             earlier = answers.get((device, tuned.problem))
@@ -86,11 +89,19 @@ def fields_of(op: AnyOp, problem: Any) -> Json:
     return problem.all_fields() if isinstance(problem, AttentionProblem) else op.problem_to_json(problem)
 
 
-def matches(fields: Json, filters: Filters) -> bool:
-    def has(wanted: Json) -> bool:
-        return all(fields.get(name) == (list(v) if isinstance(v, tuple) else v) for name, v in wanted.items())
+def matches(op: AnyOp, problem: Any, filters: Filters) -> bool:
+    fields, is_step = fields_of(op, problem), isinstance(problem, AttentionProblem) and problem.is_step
 
-    return all(any(map(has, alternatives)) for alternatives in filters.values())
+    def has(name: str, value: Any) -> bool:
+        value = as_in_a_step(name, value) if is_step else value
+        return bool(fields.get(name) == (list(value) if isinstance(value, tuple) else value))
+
+    return all(any(all(starmap(has, each.items())) for each in alternatives) for alternatives in filters.values())
+
+
+def as_in_a_step(name: str, value: Any) -> Any:
+    """A step holds the buckets of its sizes."""
+    return _BUCKETS[name](value) if name in _BUCKETS else value
 
 
 def is_legal(op: AnyOp, tuned: Tuned) -> bool:

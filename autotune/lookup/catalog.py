@@ -7,21 +7,14 @@ from typing import Any
 
 from autotune.devices import Gpu
 from autotune.lookup.choice import Choice
-from autotune.lookup.tiers import Request, Shelf, Tuned
+from autotune.lookup.inheriting import with_inherited
+from autotune.lookup.tiers import Request, Shelf
 from autotune.ops import AnyOp
 from autotune.tables import shipped_winners
-from autotune_db import Snapshot, Store, StoreError, best_first
+from autotune_db import Snapshot, Store, StoreError
 from autotune_db.database import CONNECT_TIMEOUT_S
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.op import Json
-
-
-class RankedRequest(Request):
-    """Offers the fastest of a problem's winners first, whatever their dates, so that no import slows it down."""
-
-    def _tuned(self, *arguments: Any) -> list[Tuned]:
-        found = super()._tuned(*arguments)
-        return best_first(found, lambda tuned: tuned.winner) if len(found) > 1 else found
 
 
 class Catalog:
@@ -35,7 +28,7 @@ class Catalog:
     def choices(self, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
         """Every config worth trying, best first, down to the op's smallest default. The caller takes one that fits."""
         own, shipped = zip(*map(self._shelves_of, _arches(gpu)), strict=True)
-        return RankedRequest(op, problem, gpu, (*own, *shipped)).choices()
+        return with_inherited(op, lambda each: Request(each, problem, gpu, (*own, *shipped)).choices())
 
     def _shelves_of(self, arch: str) -> tuple[Shelf, Shelf]:
         failures = []
@@ -60,7 +53,11 @@ class Catalog:
 
 def choices_in(store: Store, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
     """As `Catalog.choices`, for one question: reads the problem's kind alone, now, and raises if it cannot."""
-    return RankedRequest(op, problem, gpu, shelves_in(store, gpu, op=op.name, kind=op.kind(problem))).choices()
+
+    def choices_of(each: AnyOp) -> Iterator[Choice]:
+        return Request(each, problem, gpu, shelves_in(store, gpu, op=each.name, kind=op.kind(problem))).choices()
+
+    return with_inherited(op, choices_of)
 
 
 def shelves_in(store: Store, gpu: Gpu, *, op: str, kind: Json | None = None) -> list[Shelf]:

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-from autotune.lookup.answers import Answer, Filters, preferred
+from autotune.lookup.answers import Answer, Filters, as_in_a_step, preferred
+from autotune.lookup.inheriting import inherited_winners
 from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune_db import Device, Store
-from autotune_db.store import AnyOf
+from autotune_db.store import AnyOf, Filter
 
 
 def stored_answers(
@@ -16,7 +17,8 @@ def stored_answers(
 ) -> Iterator[Answer]:
     """For each matching problem and device, the winner that lookup prefers. In the database's order."""
     winners = store.each_winner(_narrowing(op, filters), op=op.name, arch=arch, device=device)
-    for _, rivals in groupby(winners, key=lambda winner: (winner.problem, winner.device)):
+    inherited = inherited_winners(store, op, Filter(arch=arch, device=device))
+    for _, rivals in groupby(chain(winners, inherited), key=lambda winner: (winner.problem, winner.device)):
         yield from preferred(op, rivals, filters)
 
 
@@ -36,6 +38,7 @@ def _spellings(op: AnyOp, name: str, values: list[Any]) -> AnyOf:
     """A stored problem leaves its defaults out."""
     if op is not load_op(ATTENTION_OP):
         return {name: [*values, *(each for each in (0, 1, False, True) if each in values), None]}
+    values = [*values, *(as_in_a_step(name, value) for value in values)]
     if name == "v_head_dim":
         return {name: values, "head_dim": values}
     if name == "q_len":

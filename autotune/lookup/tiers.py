@@ -11,7 +11,8 @@ from autotune.devices import Gpu
 from autotune.lookup.choice import Choice, Source
 from autotune.lookup.toolchain import staleness
 from autotune.ops import AnyOp
-from autotune_db import Device, Snapshot, Winner, canonical
+from autotune_db import Device, Snapshot, Winner, best_first, canonical
+from autotune_db.records import precedence
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 
@@ -97,11 +98,24 @@ class Request:
             for tuned in (tuned for group in groups for tuned in self._tuned(shelf, group, source, on)):
                 if not self._may_launch(source, tuned):
                     continue
+                better = () if shelf.is_shipped else self._better_shipped(tuned, source, on)
+                offers = [*((each, True) for each in better), (tuned, shelf.is_shipped)]
                 if staleness(self._op, tuned.winner):
-                    stale.append((tuned, shelf.is_shipped))
+                    stale += offers
                 else:
-                    yield choice_of(self._op, self._problem, source, tuned, shelf.is_shipped)
+                    yield from (choice_of(self._op, self._problem, source, *each) for each in offers)
         yield from (choice_of(self._op, self._problem, source, *each) for each in stale)
+
+    def _better_shipped(self, own: Tuned, source: Source, on: _Devices) -> Iterator[Tuned]:
+        """The database may have a slower winner from an import, which must not displace the shipped one."""
+        for shelf in (shelf for shelf in self._shelves if shelf.is_shipped):
+            for rival in self._tuned(shelf, [own.problem], source, on):
+                if (
+                    _outruns(rival.winner, own.winner)
+                    and self._may_launch(source, rival)
+                    and bool(staleness(self._op, rival.winner)) == bool(staleness(self._op, own.winner))
+                ):
+                    yield rival
 
     def _exact(self, _: Shelf) -> Iterator[list[Any]]:
         yield [self._problem]
@@ -116,7 +130,9 @@ class Request:
 
     def _tuned(self, shelf: Shelf, problems: list[Any], source: Source, on: _Devices) -> list[Tuned]:
         found = (Tuned(problem, winner) for problem in problems for winner in self._winners(shelf, problem, source, on))
-        return sorted(found, key=lambda tuned: self._preference(tuned.winner))
+        ranked = sorted(found, key=lambda tuned: self._preference(tuned.winner))
+        # The fastest of a problem's winners comes first, whatever their dates, so that no import slows it down.
+        return best_first(ranked, lambda tuned: tuned.winner) if len(ranked) > 1 else ranked
 
     def _winners(self, shelf: Shelf, problem: Any, source: Source, on: _Devices) -> list[Winner]:
         key = (self._op.name, problem, source, self._gpu.device)  # the last two decide `on`
@@ -140,6 +156,13 @@ class Request:
             return False
         # All that speaks for an untimed config is that its binary fits, which says nothing of another binary.
         return source != "compiled" or _shares_binary(self._op, self._problem, tuned)
+
+
+def _outruns(rival: Winner, own: Winner) -> bool:
+    """A longer time with more gain over the default means a slower card, as under a power cap, not a worse config."""
+    if rival.device != own.device or rival.config == own.config or (rival.gain and own.gain and own.gain > rival.gain):
+        return False
+    return precedence(rival)[0] < precedence(own)[0]
 
 
 def default_choices(op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:

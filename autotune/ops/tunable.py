@@ -1,16 +1,18 @@
 """`autotune.tunable`: any Triton kernel gets the sweep, the store and the dispatcher."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from autotune import lookup
+from autotune.api.derivatives import refuse_derivatives
+from autotune.api.lazy import lazy_among, plain_copies
 from autotune.dispatch import Prepared, call_counts, warm_calls
 from autotune.dispatch.preparing import first_that_launches, has_no_memory, prepare_launches, require_gpu
-from autotune.lookup.inheriting import with_inherited
 from autotune.ops.kernel_op import LAUNCH_OPTIONS, Arguments, KernelOp, Tensors
 from autotune.ops.kernel_source import Kernel
 from autotune_db import canonical
@@ -87,33 +89,58 @@ class TunableKernel:
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         if is_dynamo_compiling():  # Dynamo fails in the dispatcher. A decorator would import it for everyone.
             return torch.compiler.disable(self.__call__)(*arguments, **keywords)  # type: ignore[no-any-return]
+        if forward_ad._current_level >= 0:  # only then can a tensor have a tangent, which is slow to ask for
+            self._refuse_tangents(self._named(arguments, keywords))
         signature: list[Any] = [self, *keywords]
         addresses = []
         for value in (*arguments, *keywords.values()):
             if isinstance(value, torch.Tensor):
                 addresses.append(address := value.data_ptr())
-                signature += type(value), value.dtype, value.shape, value.stride(), value.device, address % 16
+                alignment = address % 16 if address else None  # lazy zeros have no address
+                signature += (
+                    type(value),
+                    value.dtype,
+                    value.shape,
+                    value.stride(),
+                    value.device,
+                    value.is_neg(),
+                    alignment,
+                )
             else:
                 signature += type(value), value
+        key: Hashable = tuple(signature)
         try:
-            prepared = warm_calls.entries.get(tuple(signature))
+            prepared = warm_calls.entries.get(key)
         except TypeError:  # an argument that cannot be hashed, which preparing will name
-            prepared = self._prepare(arguments, keywords)
+            key = prepared = None
         if prepared is None:
-            prepared = warm_calls.add(tuple(signature), lambda: self._prepare(arguments, keywords))
+            given = self._named(arguments, keywords)
+            if lazy := lazy_among(given):
+                with plain_copies(lazy, (*self._op.output_names, *self._op.in_place_names), {}) as copies:
+                    return self(**given | copies)
+            prepared = warm_calls.add(key, lambda: self._prepare(given))
             if not prepared.is_reusable:
-                warm_calls.entries.pop(tuple(signature), None)
+                warm_calls.entries.pop(key, None)
         prepared.run(addresses)
         call_counts[prepared.source] += 1
 
     def __getitem__(self, grid: Any) -> NoReturn:
         raise UnsupportedError(f"{self._op.title} knows its own grid: call it without [grid]")
 
-    def _prepare(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Prepared:
+    def _named(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
         op = self._op
         if len(arguments) > len(op.given) or keywords.keys() & op.given[: len(arguments)]:
             raise InvalidInputError(f"{op.title} takes {', '.join(op.given)}, each once")
-        given = {**dict(zip(op.given, arguments, strict=False)), **keywords}
+        return {**dict(zip(op.given, arguments, strict=False)), **keywords}
+
+    def _refuse_tangents(self, given: Arguments) -> None:
+        with torch.no_grad():  # a tensor that needs gradients passes, as it does into any Triton kernel
+            for name, value in given.items():
+                if isinstance(value, torch.Tensor):
+                    refuse_derivatives(name, value)
+
+    def _prepare(self, given: Arguments) -> Prepared:
+        op = self._op
         for name, value in given.items():
             if isinstance(value, torch.Tensor) and has_no_memory(value):
                 raise UnsupportedError(f"{name} of {op.title} is a {type(value).__name__}, with no address: unwrap it")
@@ -130,8 +157,7 @@ class TunableKernel:
             launches = op.plan(problem, choice.config, Tensors(complete), gpu.target)
             return prepare_launches(launches, tensors, source=choice.source)
 
-        choices = with_inherited(op, lambda each: lookup.choices(each, problem, gpu))
-        return first_that_launches(op, problem, gpu, bind, choices)
+        return first_that_launches(op, problem, gpu, bind)
 
 
 def _listed(argument: str, values: Any) -> list[Any]:

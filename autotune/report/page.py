@@ -13,10 +13,11 @@ from markupsafe import Markup
 
 from autotune.devices import Gpu
 from autotune.lookup import SOURCES
-from autotune.lookup.answers import Answer, Filters, describe_config, fields_of, in_order, matches, target_of
-from autotune.lookup.catalog import RankedRequest, shelves_in
+from autotune.lookup.answers import Answer, Filters, describe_config, in_order, matches, target_of
+from autotune.lookup.catalog import shelves_in
 from autotune.lookup.listing import stored_answers
-from autotune.ops import AnyOp
+from autotune.lookup.tiers import Request
+from autotune.ops import ATTENTION_OP, AnyOp, load_op
 from autotune.report.charts import gain_chart, latency_chart
 from autotune.report.peers import Comparison
 from autotune.tables import PRESETS
@@ -106,7 +107,7 @@ def _coverage(store: Store, op: AnyOp, device: Device) -> Iterator[Coverage]:
     gpu = Gpu(device, target)
     shelves = shelves_in(store, gpu, op=op.name)
     for preset in PRESETS:
-        firsts = [next(RankedRequest(op, each, gpu, shelves).choices()) for each in load_workload([preset]).problems]
+        firsts = [next(Request(op, each, gpu, shelves).choices()) for each in load_workload([preset]).problems]
         yield Coverage(device, preset, Counter(c.source for c in firsts), sum(c.stale for c in firsts))
 
 
@@ -137,7 +138,7 @@ def _gains_over_default(by_device: dict[Device, list[Answer]]) -> Iterator[Chart
 def _gains_over_peers(comparisons: Sequence[Comparison], filters: Filters) -> Iterator[Chart]:
     gains: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
     for each in comparisons:
-        if matches(each.problem.all_fields(), filters):
+        if matches(load_op(ATTENTION_OP), each.problem, filters):
             gains[each.device, each.peer].append((each.problem.describe(), each.gain))
     for (device, peer), own in gains.items():
         yield _gain_chart(f"Against {peer} on {device}", own, peer)
@@ -172,6 +173,6 @@ def _unsolved(store: Store, op: AnyOp, arch: str | None, filters: Filters) -> di
     for trial in store.without_winner(op=op.name, arch=arch):
         with suppress(InvalidInputError):  # a problem of another release
             problem = op.problem_from_json(trial.problem)
-            if matches(fields_of(op, problem), filters):
+            if matches(op, problem, filters):
                 tried[f"{op.describe(problem)} on {trial.device.label}"].append(trial)
     return tried

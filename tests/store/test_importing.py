@@ -92,3 +92,28 @@ def test_a_fresh_winner_takes_over_from_a_faster_stale_one(bring):
     fresh = attention_winner(nth=1, latency_us=20.0)
     bring(attention_winner(toolchain=replace(fresh.toolchain, source="other"), date=day(9)), fresh)
     assert autotune.best_config(gpu="sm86", **DECODE).config == fresh.config
+
+
+@pytest.mark.parametrize("triton", [lookup.triton_version(), "3.0.0"], ids=["fresh", "stale"])
+@pytest.mark.parametrize(
+    ("latency_us", "default_latency_us", "wins"),
+    [(20.0, None, False), (14.0, 15.0, False), (9.0, 15.0, True), (12.0, 20.0, True)],
+    ids=["slower", "slower and less gain", "faster", "on a throttled card"],
+)
+def test_an_import_displaces_a_shipped_winner_only_if_it_is_better(
+    bring, tmp_path, monkeypatch, triton, latency_us, default_latency_us, wins
+):
+    shipped, imported = (
+        replace(each, toolchain=replace(each.toolchain, triton=triton))
+        for each in (
+            attention_winner(default_latency_us=15.0),
+            attention_winner(nth=1, latency_us=latency_us, default_latency_us=default_latency_us, date=day(9)),
+        )
+    )
+    monkeypatch.setenv("AUTOTUNE_TABLES", str(tmp_path))
+    write_export(tmp_path / "sm86.jsonl", [shipped])
+    bring(imported)
+    op = load_op(ATTENTION_OP)
+    for seqlen in (4096, 8192):
+        served = next(lookup.choices(op, op.problem_from_json(DECODE | {"seqlen": seqlen}), CARD))
+        assert served.config == (imported if wins else shipped).config

@@ -1,4 +1,5 @@
 import importlib
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -6,16 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from torch.autograd import forward_ad
 from toy_kernels import SETTINGS, axpy, axpy_kernel
 
 import autotune
+from autotune.cli import main
+from autotune.devices import select_gpu
 from autotune.dispatch.preparing import gpu_of
-from autotune.lookup import toolchain_of
+from autotune.lookup import toolchain_of, triton_version
 from autotune.ops import load_op
 from autotune.ops.problems import problems_of
 from autotune.tuning.measuring import Bench
 from autotune.tuning.timing import HostClock
-from autotune_db import Winner
+from autotune_db import Toolchain, Winner
 from autotune_kernels.runtime.launching import run_plan
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
@@ -79,6 +83,48 @@ def test_one_tensor_may_be_given_twice_and_then_two(device):
     axpy(x, x, 70, 1.0)
     axpy(x, y, 70, 1.0)
     assert x.tolist() == y.tolist() == [2] * 70
+
+
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_a_negated_view_is_read_and_written_by_its_values(device, name):
+    tensors = {"x": torch.ones(70, device=device), "y": torch.full((70,), 3.0, device=device)}
+    axpy(**tensors, n=70, alpha=2.0)
+    tensors[name] = torch._neg_view(-tensors[name])
+    with pytest.warns(RuntimeWarning, match=f"copies {name} on every call"):
+        axpy(**tensors, n=70, alpha=2.0)
+    assert tensors["y"].tolist() == [7] * 70
+
+
+def test_a_tangent_is_refused_unless_an_autograd_function_sees_to_it(device):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            axpy(x, y := torch.zeros(70, device=device), 70, 2.0)
+            return y
+
+        @staticmethod
+        def jvp(context, tangent):
+            return 2 * tangent
+
+    x, y = torch.ones(70, device=device), torch.zeros(70, device=device)
+    with forward_ad.dual_level():
+        axpy(x.clone().requires_grad_(), y, 70, 1.0)
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        with pytest.raises(autotune.UnsupportedError, match=r"^x has a tangent"):
+            axpy(dual, y, 70, 1.0)
+        assert [part.tolist() for part in forward_ad.unpack_dual(Double.apply(dual))] == [[2] * 70] * 2
+    assert y.tolist() == [1] * 70
+
+
+def test_a_winner_under_the_bare_name_is_seen_by_best_config_and_query(store, capsys):
+    identity = {"op": "axpy_kernel", "kind": OP.kind(PROBLEM), "problem": OP.problem_to_json(PROBLEM)}
+    gpu, toolchain = select_gpu("sm86"), Toolchain(triton_version(), OP.device_code_hash)
+    timing = {"device": gpu.device, "latency_us": 1.0 if gpu.device.is_card else None}
+    store.add([Winner(**identity, **timing, toolchain=toolchain, config=OP.configs[1])])
+    assert autotune.best_config(op="toy_kernels:axpy", gpu="sm86", x="float32", n=128).config == OP.configs[1]
+    for settings in ([], ["--set", "x=float32", "--set", "n=128"]):
+        assert main(["query", "--op", "toy_kernels:axpy", "--gpu", "sm86", "--json", *settings]) == 0
+        assert [row["config"] for row in json.loads(capsys.readouterr().out)] == [OP.configs[1]]
 
 
 def test_a_call_inside_torch_compile_runs_between_the_graphs(device):
