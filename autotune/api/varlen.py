@@ -71,10 +71,11 @@ def _likely_lengths(tokens: int, batch: int, capacity: int, max_seqlen_q: int, m
 
 def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hashable, Sequence[int]]:
     """An engine's sizes change at every step. What stays is their buckets, and by how much tensors' sizes disagree."""
-    q, k, _, _, _, _, _, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_k, table = layouts
+    q, k, _, _, _, slopes, _, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_k, table = layouts
     tokens, (batch, width), (table_stride, entry_stride) = q[0][0], table[0], table[1]
     for index, layout, size in (
         (0, q, tokens),
+        (5, slopes and len(slopes[0]) == 2 and slopes, batch),
         (7, out, tokens),
         (9, cu_seqlens_q, batch),
         (10, cu_seqlens_k, batch),

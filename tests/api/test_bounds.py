@@ -69,3 +69,11 @@ def test_an_append_past_the_capacity_gives_nan_for_that_sequence_alone(device, q
         assert_attention(out[index], q[index], keys, values, causal=True)
     for pool, before in zip(pools, neighbours, strict=True):
         assert torch.equal(pool[3] if kv_quant == "none" else pool[3].dequantize(), before)
+
+
+def test_a_packed_sequence_that_claims_its_neighbours_keys_is_nan(device):
+    q, (k, v) = randn(2, 1, 32, device=device), randn(2, 20, 1, 32, device=device)
+    starts, used = int32([0, 10, 20], device), int32([7, 15], device)
+    out = autotune.flash_attn_varlen_func(q, k, v, int32([0, 1, 2], device), starts, 1, 10, seqused_k=used)
+    assert_attention(out[:1], q[:1], k[:7], v[:7])
+    assert out[1].isnan().all()

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.overruns import overrun_attention
 from autotune_kernels.attention.schedule.workers import LANES, BatchSizes, Worker, locate_worker
 from autotune_kernels.runtime.launching import run_plan
 
@@ -17,7 +18,7 @@ SLICED = {"variant": "sliced", "block_m": 16, "block_n": 64, "warps": 2, "stages
 CASES = {
     "one token": {"dtype": "fp16"},
     "causal tokens, sinks": {"q_len": 5, "sinks": True, "v_head_dim": 256},
-    "packed, pages": {"q_len": 3, "varlen": True, "page_size": 16},
+    "drafts, odd pages": {"q_len": 3, "page_size": 24},
     "two-sided window, alibi": {"q_len": 16, "causal": False, "window": [130, 2], "bias": "alibi", "heads": 1},
     "pages, window": {"page_size": 32, "window": [111, 0]},
     "packed, full": {"q_len": 4, "varlen": True, "causal": False},
@@ -69,3 +70,10 @@ def located_workers(problem, call, target, tradeoff, *, launched, workers, laps=
     sizes = (problem.seqlen, problem.batch, workers, laps, last_pieces)
     _store_workers[1, launched](found, arguments["lengths"], tradeoff, *sizes, arguments["SPEC"])
     return [Worker(*fields) for fields in found.tolist()]
+
+
+def own_launches(problem, config, call, target):
+    """Without the one that ends a packed call, for sequences past their bounds."""
+    return [
+        launch for launch in ATTENTION.plan(problem, config, call, target) if launch.kernel is not overrun_attention
+    ]

@@ -24,6 +24,7 @@ from tests.kernels.decodes import (
     divides_some,
     fields_of,
     kernel_names,
+    own_launches,
     run_with_shares,
 )
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -72,14 +73,14 @@ def test_against_the_reference(with_lengths, always_merging, small_card, device,
         problem, call = with_lengths(lengths, **fields_of(case, tile))
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device=device)
         call, config = dataclasses.replace(call, lse=lse), config_of(tile, splits_per_sm)
-        assert len(ATTENTION.plan(problem, config, call, small_card)) == 1
+        assert len(own_launches(problem, config, call, small_card)) == 1
         assert_solves(problem, config, call, small_card, repeats=3 if device == "cuda" else 1)
 
 
 @pytest.mark.ragged
 def test_each_head_and_tile_of_rows_counts_for_itself(with_lengths, always_merging, small_card):
     problem, call = with_lengths([3, 150, 70, 2], head_dim=16, heads=16, kv_heads=2, q_len=5, varlen=True)
-    (attend,) = ATTENTION.plan(problem, config_of(TILED, 8), call, small_card)
+    (attend,) = own_launches(problem, config_of(TILED, 8), call, small_card)
     assert attend.grid[0] == 6
     assert divides_some(attend)
     assert_solves(problem, config_of(TILED, 8), call, small_card, repeats=1)
@@ -88,7 +89,7 @@ def test_each_head_and_tile_of_rows_counts_for_itself(with_lengths, always_mergi
 @pytest.mark.parametrize("tile", TILES)
 def test_counters_may_hold_anything_and_those_that_were_used_are_wiped(with_lengths, always_merging, small_card, tile):
     problem, call = with_lengths([1, 700, 1, 330])
-    (attend,) = ATTENTION.plan(problem, config_of(tile), call, small_card)
+    (attend,) = own_launches(problem, config_of(tile), call, small_card)
     arrivals = torch.tensor([7, -1, 7, MARK.value - 1], device=call.q.device)
     check = ATTENTION.checker(problem, call)
     call.out.fill_(torch.nan)

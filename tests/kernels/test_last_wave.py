@@ -17,6 +17,7 @@ from tests.kernels.decodes import (
     divides_some,
     fields_of,
     located_workers,
+    own_launches,
     partial_rows_written,
 )
 from tests.kernels.solving import assert_solves
@@ -43,7 +44,7 @@ def test_each_piece_has_a_worker_in_the_one_launch():
     sizes = {"phase": "decode", "batch": 110, "seqlen": 2047, "heads": 32, "kv_heads": 8, "head_dim": 128}
     problem = AttentionProblem.from_fields(sizes)
     config, call = ATTENTION.default_configs(problem, HOPPER)[0], ATTENTION.make_inputs(problem, "meta", 0)
-    (attend,) = ATTENTION.plan(problem, config, call, HOPPER)
+    (attend,) = own_launches(problem, config, call, HOPPER)
     assert attend.grid == (8, 3 * 33 + 11 * 3)
 
 
@@ -85,7 +86,7 @@ def test_against_the_reference(with_lengths, small_card, case, tile):
     for lengths in (equal, [1000] * 25 + [999, 450, 1], [130] * 17, [1000, 64, 1] * 6):
         problem, call = with_lengths(lengths, **fields)
         if lengths is equal:
-            (attend,) = ATTENTION.plan(problem, config, call, small_card)
+            (attend,) = own_launches(problem, config, call, small_card)
             assert attend.arguments["last_pieces"] == 3
             assert divides_some(attend)
         lse = torch.empty(*call.q.shape[:-3], problem.heads, call.q.shape[-3], device="cuda")
@@ -97,5 +98,5 @@ def test_against_the_reference(with_lengths, small_card, case, tile):
 @pytest.mark.parametrize(("batch", "pieces"), [(26, 2 * 3), (28, 4 * 2), (29, 0)])
 def test_only_the_last_wave_writes_partial_results(with_lengths, small_card, batch, pieces):
     problem, call = with_lengths([1000] * batch, head_dim=128)
-    (attend,) = ATTENTION.plan(problem, config_of(SEVERAL_WARPS, 2), call, small_card)
+    (attend,) = own_launches(problem, config_of(SEVERAL_WARPS, 2), call, small_card)
     assert partial_rows_written(attend) == pieces * problem.heads

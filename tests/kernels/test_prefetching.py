@@ -23,7 +23,7 @@ from tests.kernels.solving import assert_solves
         (23, {"head_dim": 64, "v_head_dim": 256, "q_len": 3}, 8),
         (8, {"page_size": 16}, 8),
         (8, {"page_size": 256, "head_dim": 64, "v_head_dim": 128}, 8),
-        (8, {"page_size": 16, "varlen": True}, 8),
+        (8, {"page_size": 3}, 8),
         (8, {"varlen": True}, 8),
         (8, {"window": [1000, 0]}, 0),
         (2, {}, 0),

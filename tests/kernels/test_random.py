@@ -13,6 +13,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 
+GLUON = {"hopper", "hopper_transposed", "sliced", "transposed"}
 SHARDS = 16
 EXAMPLES_PER_SHARD = 4
 
@@ -49,11 +50,14 @@ def problems(draw, longest, widest):
         "v_head_dim": other_dim if random.random() < 0.2 else head_dim,
         "k_quant": k_quant,
         "v_quant": v_quant,
-        "page_size": random.choice([None, None, None, 16, 64]),
+        "page_size": random.choice([None, None, None, None, 1, 16, 24, 64]),
         "softcap": random.random() < 0.25,
         "sinks": random.random() < 0.25,
         "bias": random.choice(["none", "none", "none", "alibi", "none" if fields["varlen"] else "mask"]),
     }
+    if fields["varlen"] and fields["page_size"]:  # a step, of which the sizes above are one sequence's
+        others = [f"{random.choice([0, 1, 1, 3])}:{random.randint(1, longest)}" for _ in range(random.randint(0, 2))]
+        fields |= {"mix": "+".join([f"{fields['q_len']}:{seqlen}", *others]), "batch": None, "q_len": None}
     return AttentionProblem.from_fields(fields)
 
 
@@ -72,7 +76,9 @@ def test_any_config_solves_any_problem(device, shard, short_caches_are_balanced)
     @given(problems(*((700, 256) if device == "cuda" else (70, 128))), st.data(), st.integers(0, 2**32))
     def solve(problem, data, draw):
         space = ATTENTION.space(problem, target)
-        variants = sorted({config["variant"] for config in space}) if device == "cuda" else ["tiled"]
+        if device == "cpu" and problem.is_step:  # which the interpreter runs in plain Triton
+            space = ATTENTION.default_configs(problem, target)[1:]
+        variants = sorted({config["variant"] for config in space} - (set() if device == "cuda" else GLUON))
         random = data.draw(st.randoms(use_true_random=True))
         variant = random.choice(variants)
         config = random.choice([config for config in space if config["variant"] == variant])

@@ -38,7 +38,7 @@ CASES = {
     "ragged cache": ({"head_dim": 96, "min_seqlen": 1}, {"persistent": False}),
     "window": ({"head_dim": 64, "window": [15, 0], **RAGGED}, {"persistent": True}),
     "two-sided window": ({"head_dim": 192, "v_head_dim": 128, "window": [140, 9], "causal": False}, {}),
-    "staged pages": ({"head_dim": 128, "page_size": 16, **RAGGED}, CLAIMS),
+    "staged pages": ({"head_dim": 128, "page_size": 16, "min_seqlen": 1}, CLAIMS),
     "staged codes": ({"head_dim": 256, "kv_quant": "q8_0/q4_0", "window": [200, 0], "min_seqlen": 1}, {}),
     "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 1}),
     "claimed splits": ({"head_dim": 64, "min_seqlen": 1}, {"splits_per_sm": 1, **CLAIMS}),
@@ -195,3 +195,25 @@ def test_the_dispatcher_launches_it_and_steps_aside_for_what_tma_cannot_read(car
     graph.replay()
     assert_attention(out, q, k, v, causal=True)
     assert autotune.stats()["measured"] == measured + 3
+
+
+PRINT_BARRIERS = """
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.runtime import launching, triton_internals
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
+
+target = KNOWN_TARGETS["sm90"]
+for fields in ({"seqlen": 4096}, {"mix": "900:900"}):
+    problem = ATTENTION.problem_from_json({"head_dim": 128, **fields})
+    config, call = ATTENTION.default_configs(problem, target)[0], ATTENTION.make_inputs(problem, "meta", 0)
+    (launch,) = [each for each in ATTENTION.plan(problem, config, call, target) if "sm90" in each.kernel.__name__]
+    arguments = launching._with_scratch(launch, launching._stand_in)
+    compiled = triton_internals.compile_for_target(launch.kernel, arguments, launch.options, target)
+    print(compiled.asm["ptx"].count("mbarrier.init"))
+"""
+
+
+def test_no_barrier_is_initialized_that_goes_unused(run_compiling):
+    """Its memory would hold results too, and the hardware would write the barrier back over them."""
+    rings, tickets = 3 * 2 * 2, 2
+    assert run_compiling("-c", PRINT_BARRIERS).split() == [str(rings), str(rings + tickets)]

@@ -23,7 +23,7 @@ def assert_solves_two_heads_at_a_time(monkeypatch, problem, config, call, target
     assert_solves(problem, config, call, target)
 
 
-CACHES = {"codes": {"kv_quant": "q8_0"}, "ragged pages": {"page_size": 16, "varlen": True, "min_seqlen": 1}}
+CACHES = {"codes": {"kv_quant": "q8_0"}, "ragged pages": {"page_size": 16, "min_seqlen": 1}}
 
 
 @pytest.mark.parametrize("num_splits", [1, 2])

@@ -25,6 +25,7 @@ from tests.kernels.decodes import (
     fields_of,
     kernel_names,
     located_workers,
+    own_launches,
     run_with_shares,
 )
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -117,11 +118,12 @@ def test_sequences_with_no_queries_or_too_many_do_not_harm_the_others(device, sh
     query_starts, key_starts = int32([0, 1, 1, 5], device), int32([0, 70, 90, 160], device)
     out = autotune.flash_attn_varlen_func(q, k, v, query_starts, key_starts, 1, 70)
     assert_attention(out[:1], q[:1], k[:70], v[:70])
+    assert_attention(out[1:], q[1:], k[90:], v[90:])
 
 
 def places_of(problem, config, call, small_card):
     """Each sequence's first piece and number of pieces, and how many there is room for."""
-    attend, _ = ATTENTION.plan(problem, config, call, small_card)
+    attend, _ = own_launches(problem, config, call, small_card)
     places = torch.full((problem.batch, 2), -1, dtype=torch.int32, device=call.q.device)
     run_with_shares(attend, places=places)
     return places.tolist(), attend.arguments["shares"].lse.numel // problem.heads
@@ -196,7 +198,7 @@ def test_later_waves_have_work_only_if_sequences_stay_whole(with_lengths, small_
         "too few",
     ],
 )
-@pytest.mark.parametrize("fields", [{"dtype": "fp16"}, CASES["packed, pages"] | {"sinks": True}], ids=str)
+@pytest.mark.parametrize("fields", [{"dtype": "fp16"}, CASES["drafts, odd pages"] | {"sinks": True}], ids=str)
 def test_16_bit_sequences_stay_whole_where_dividing_would_not_pay(
     with_lengths, small_card, lengths, stay_whole, fields
 ):

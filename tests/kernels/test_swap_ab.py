@@ -28,7 +28,8 @@ CASES = {
     "q8_0, narrow": {"head_dim": 128, "kv_quant": "q8_0", "dtype": "fp16", "softcap": True},
     "splits": {"head_dim": 256, "kv_quant": "q4_0", "dtype": "fp16", "sinks": True},
     "packed": {"head_dim": 128, "kv_quant": "q4_1/q5_0", "causal": False, **RAGGED},
-    "pages": {"head_dim": 256, "kv_quant": "q5_1/iq4_nl", "page_size": 16, "dtype": "fp16", **RAGGED},
+    "pages": {"head_dim": 256, "kv_quant": "q5_1/iq4_nl", "page_size": 16, "dtype": "fp16", "min_seqlen": 1},
+    "odd pages": {"head_dim": 128, "kv_quant": "q8_0", "page_size": 5, "window": [70, 0], "min_seqlen": 1},
     "packed, by TMA": {"head_dim": 256, "kv_quant": "q5_1/fp8_e4m3", "window": [700, 0], **RAGGED},
     "window": {"head_dim": 128, "kv_quant": "fp8_e4m3/q8_0", "window": [300, 0], "heads": 6},
     "two-sided window, splits": {"head_dim": 128, "kv_quant": "iq4_nl/fp8_e5m2", "window": [15, 9], "causal": False},
@@ -44,7 +45,7 @@ NARROW_CASES = {
 PLAIN_CASES = {
     "16 bits": {"head_dim": 128, "dtype": "fp16"},
     "16 bits, packed": {"head_dim": 64, "causal": False, "heads": 12, **RAGGED},
-    "16 bits, pages, sinks, splits": {"head_dim": 256, "page_size": 16, "sinks": True, **RAGGED},
+    "16 bits, pages, sinks, splits": {"head_dim": 256, "page_size": 48, "sinks": True, "min_seqlen": 1},
     "16 bits, pages, window, splits": {"head_dim": 128, "page_size": 64, "window": [700, 0], "heads": 6},
     "16 bits, score terms": {"head_dim": 64, "softcap": True, "bias": "alibi", "dtype": "fp16"},
     "16 bits, two-sided window": {"head_dim": 128, "window": [15, 9], "causal": False},

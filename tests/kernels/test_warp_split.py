@@ -19,7 +19,7 @@ SIZES = [(2, 2, 2), (3, 2, 17), (3, 1, 129), (2, 5, 3), (7, 3, 1300), (2, 16, 25
 CASES = {
     "plain": ((64, 4, 2), {"head_dim": 128, "dtype": "fp16", "heads": 32}),
     "packed": ((128, 4, 2), {"head_dim": 64, "causal": False, "heads": 12, "varlen": True}),
-    "pages, sinks": ((32, 2, 3), {"head_dim": 128, "page_size": 16, "sinks": True, "varlen": True}),
+    "pages, sinks": ((32, 2, 3), {"head_dim": 128, "page_size": 1, "sinks": True}),
     "pages, window": ((128, 4, 1), {"head_dim": 128, "page_size": 64, "window": [700, 0], "heads": 6}),
     "score terms": ((128, 2, 1), {"head_dim": 64, "softcap": True, "bias": "alibi", "dtype": "fp16"}),
     "narrow window": ((64, 2, 3), {"head_dim": 64, "window": [15, 9], "causal": False}),

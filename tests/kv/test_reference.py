@@ -87,7 +87,7 @@ def test_reference(fields, chunk_elements, monkeypatch):
         {"top_left": True},
         {"mask": torch.linspace(-3, 3, 5 * 37).view(5, 37).expand(3, 4, 5, 37)},
         {"seqused_k": torch.tensor([0, 0, 0])},
-        {"seqused_k": torch.tensor([0, 20, 36]), "appended": 2, "cache_batch_idx": torch.tensor([2, 0, 0])},
+        {"seqused_k": torch.tensor([0, 20, 35]), "appended": 2, "cache_batch_idx": torch.tensor([2, 0, 0])},
         {"cache_leftpad": torch.tensor([0, 35, 37])},
     ],
 )

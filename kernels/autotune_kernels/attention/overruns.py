@@ -11,13 +11,11 @@ from autotune_kernels.attention.common.addressing import (
     ANY_LENGTH,
     await_earlier_kernels,
     divide,
-    locate_rows,
     locate_sequence,
 )
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
-from autotune_kernels.attention.common.epilogue import store_finished
 from autotune_kernels.attention.portable.kernel import attend_portably
-from autotune_kernels.attention.step.work import WHOLE, Piece, StepSizes, most_tiles, work_of
+from autotune_kernels.attention.step.work import WHOLE, Piece, StepSizes, most_tiles, store_whole, work_of
 
 LANES = tl.constexpr(128)
 _SIZES = [
@@ -75,13 +73,9 @@ def overrun_attention(
                 row_tile, kv_head = divide(index, kv_heads)
                 piece = Piece(batch, kv_head, row_tile * BLOCK_M, 0, tiles, WHOLE)
                 work = work_of(piece, sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
-                total, row_max, row_sum, rows, channels = attend_portably(
+                sums = attend_portably(
                     q, k, v, lengths, terms, softmax_scale, work, BLOCK_M, BLOCK_N, False, K, V, SPEC
                 )
-                tokens, heads = locate_rows(work.first_row + rows, kv_head, SPEC)
-                wanted, tokens = tokens < sequence.q_len, sequence.q_start + tokens
-                store_finished(
-                    outputs, total, row_max, row_sum, sequence.q_batch, tokens, heads, wanted, channels, V.dim
-                )
+                store_whole(outputs, sums, work, V.dim, SPEC)
                 index += tl.num_programs(0)
             batch = tl.min(tl.where(overruns & (batches > batch), batches, batch_size), 0)

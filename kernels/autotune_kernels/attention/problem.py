@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune_kernels.attention.step.mix import (
+    MOST_DRAFTS,
     Sequences,
     batch_bucket,
     buckets_up_to,
@@ -20,7 +21,7 @@ from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_kernels.quant.formats import UNQUANTIZED, kv_format_named
 
-MAX_DECODE_Q_LEN = 16
+MAX_DECODE_Q_LEN = MOST_DRAFTS
 MAX_HEAD_DIM = 576
 MAX_V_HEAD_DIM = 512
 MAX_SIZE = 2**30

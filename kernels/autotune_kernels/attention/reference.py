@@ -90,7 +90,7 @@ def attend(
             scores = scores.masked_fill(~(is_key[:, None, None] & _in_reach(problem, offsets)), -math.inf)
             chunk_out, chunk_lse = _weigh(scores, None if call.sinks is None else call.sinks[heads], v, precision)
             out[some, rows, heads], lse[some, rows, heads] = chunk_out.transpose(1, 2), chunk_lse.transpose(1, 2)
-    overflows = (_claimed_keys(problem, call) > problem.seqlen)[chosen.sequences[:, 0]]
+    overflows = (_claimed_keys(problem, call) > ends)[chosen.sequences[:, 0]]
     out[overflows] = lse[overflows] = math.nan
     out *= call.out_factor
     return (out.clamp(-INT8_MAX, INT8_MAX) if call.out.dtype == torch.int8 else out), lse
@@ -112,6 +112,8 @@ def query_index(call: AttentionCall, chosen: Rows) -> tuple[Tensor, ...]:
 def key_bounds(problem: AttentionProblem, call: AttentionCall) -> tuple[Tensor, Tensor]:
     """The slots at which each sequence's keys start and end."""
     ends = _claimed_keys(problem, call)
+    if call.cu_seqlens_k is not None and call.block_table is None:
+        ends = ends.minimum(call.cu_seqlens_k.diff())
     starts = torch.zeros_like(ends) if call.cache_leftpad is None else call.cache_leftpad.long()
     return starts, ends.clamp(0, problem.seqlen)
 

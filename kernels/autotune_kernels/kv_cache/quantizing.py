@@ -30,7 +30,7 @@ def quantize_kv(values: Tensor, format: str) -> QuantizedKV:
     checked_format(format, values.shape)
     # torch.compile must not see the arithmetic: it would fuse it, and change the bytes.
     quantize = _quantize_op if torch.compiler.is_compiling() else _quantize
-    codes, scales = quantize(values.detach(), format)
+    codes, scales = quantize(values.detach().resolve_neg(), format)
     return QuantizedKV(codes, scales, format)
 
 

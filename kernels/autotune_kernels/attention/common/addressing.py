@@ -71,6 +71,8 @@ def locate_sequence(
         k_len = tl.load(lengths.cu_seqlens_k + batch + 1) - first_token
         if lengths.block_table is None:
             k_batch, k_start = 0, first_token
+            if lengths.seqused_k is not None:
+                seqlen = tl.minimum(seqlen, k_len)
     if lengths.seqused_k is not None:
         k_len = tl.load(lengths.seqused_k + batch) + appended
     first_sum = 0.0

@@ -50,7 +50,7 @@ def staged_tiles(
     sequence = sequence_at(tl.where(exist, batches, 0), lengths, sizes, SPEC)
     row_tiles, _most, mean = measure_long(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
     tiles = tl.cdiv(sequence.k_len - start_of_run(first_key_seen(sequence, sizes, SPEC), SPEC), BLOCK_N)
-    return tl.where(exist & (row_tiles.to(tl.float32) * mean >= tiles * FEWEST_READS), tiles, 0)
+    return tl.where(exist & (row_tiles > 0) & (row_tiles.to(tl.float32) * mean >= tiles * FEWEST_READS), tiles, 0)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels, divide
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sequence, Strided
 from autotune_kernels.attention.common.partials import Shares
-from autotune_kernels.attention.schedule.workers import LANES, LENGTHS_IN_A_LANE
+from autotune_kernels.attention.schedule.workers import LANES, LENGTHS_IN_A_LANE, workers_of
 from autotune_kernels.attention.step.work import (
     HEADER_WORDS,
     WHOLE,
@@ -137,9 +137,7 @@ def attend_to_stretch(
         place = tl.where(count == tiles, WHOLE, place_of(worker, (first_tile > 0).to(tl.int32), BLOCK_M))
         piece = Piece(batch, kv_head, row_tile * BLOCK_M, tl.maximum(first_tile, 0), count, place)
         if first_tile > 0:
-            start = end - left - first_tile
-            first_worker = divide(start, stretch)[0]
-            pieces = divide(start + tiles - 1, stretch)[0] + 1 - first_worker
+            first_worker, pieces = workers_of(end - left - first_tile, tiles, stretch)
             first_place, second_place = place_of(first_worker, 0, BLOCK_M), place_of(first_worker + 1, 1, BLOCK_M)
             places = (pieces, worker - first_worker - 1, first_place, second_place)
             store_header(shares, header, lanes, places, piece, sequence, BLOCK_M, SPEC)

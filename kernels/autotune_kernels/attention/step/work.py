@@ -163,6 +163,14 @@ def store_piece(shares: Shares, place: tl.tensor, sums: Sums, wanted: tl.tensor,
 
 
 @triton.jit
+def store_whole(outputs: Outputs, sums: Sums, work: WorkTile, DIM: tl.constexpr, SPEC: tl.constexpr) -> None:
+    total, row_max, row_sum, rows, channels = sums
+    tokens, heads = locate_rows(work.first_row + rows, work.kv_head, SPEC)
+    wanted, tokens = tokens < work.sequence.q_len, work.sequence.q_start + tokens
+    store_finished(outputs, total, row_max, row_sum, work.sequence.q_batch, tokens, heads, wanted, channels, DIM)
+
+
+@triton.jit
 def store_sums(
     outputs: Outputs,
     shares: Shares,
@@ -172,12 +180,7 @@ def store_sums(
     DIM: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> None:
-    total, row_max, row_sum, rows, channels = sums
-    tokens, heads = locate_rows(work.first_row + rows, work.kv_head, SPEC)
-    wanted = tokens < work.sequence.q_len
     if place == WHOLE:
-        store_finished(
-            outputs, total, row_max, row_sum, 0, work.sequence.q_start + tokens, heads, wanted, channels, DIM
-        )
+        store_whole(outputs, sums, work, DIM, SPEC)
     else:
-        store_piece(shares, place, sums, wanted, DIM)
+        store_piece(shares, place, sums, work.first_row + sums.rows < count_rows(work.sequence, SPEC), DIM)
