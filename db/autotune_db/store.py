@@ -10,7 +10,19 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeAlias, TypedDict, Unpack
 
-from sqlalchemy import ColumnElement, Connection, Select, Table, Text, exists, func, literal_column, or_, select, tuple_
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    Table,
+    Text,
+    exists,
+    func,
+    literal_column,
+    or_,
+    select,
+    tuple_,
+)
 
 from autotune_db import codec, schema
 from autotune_db.codec import Record
@@ -221,7 +233,7 @@ class Store:
         return sorted(filter(None, records), key=recency)
 
 
-def _streamed(connection: Connection, query: Select[Any]) -> Iterator[Row]:
+def _streamed(connection: Connection, query: Executable) -> Iterator[Row]:
     with connection.execute(query.execution_options(yield_per=_FETCHED_ROWS)) as result:
         yield from map(tuple, result)
 

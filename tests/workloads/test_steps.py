@@ -84,6 +84,12 @@ def test_a_csv_holds_steps_beside_other_problems(save):
     assert list(load_workload([path]).weights.values()) == [9, 2, 1]
 
 
+def test_a_csv_may_have_whole_numbers_with_exponents(save):
+    assert sizes(save("phase,batch,head_dim,seqlen\nstep,5.0E+01,1.28e2,4.096E+03")) == [("step", 64, 1, 8192, None)]
+    with pytest.raises(InvalidInputError, match="seqlen must be a whole number"):
+        sizes(save("head_dim,seqlen\n128,4.0965E+03"))
+
+
 def test_an_engine_makes_steps_of_each_kind_of_layer():
     problems = load_workload(["gemma3-12b"], parse_axes({"kv_quant": "q8_0"}), engine="vllm").problems
     assert {(each.phase, each.seqlen, each.k_quant) for each in problems} == {("step", 32768, "q8_0")}

@@ -31,6 +31,7 @@ _COLUMNS = {name.replace("_", ""): name for name in AXIS_NAMES} | {
     other: name for name, others in _OTHER_NAMES.items() for other in others.split()
 }
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,' \u2019]\d{3})+")
+_SCIENTIFIC = re.compile(r"\d(\.\d{1,15})?[eE]\+?0?\d")
 _POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
@@ -124,6 +125,8 @@ def _ungrouped(name: str, cell: str) -> str:
     """Reads 4,096 as a number, but not 256,512, which may be a list, nor 12.000, which may be twelve."""
     if name == "calls" and _POINT_OR_GROUP.fullmatch(cell):
         raise InvalidInputError(f"calls {cell} is ambiguous: write {cell.replace('.', '')} or {cell}0")
+    if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():  # as a spreadsheet writes 4096
+        return str(int(float(cell)))
     if name not in (*LENGTHS, "calls") or not _GROUPED_DIGITS.fullmatch(cell):
         return cell
     number = limits.whole_number(re.sub(r"\D", "", cell))
