@@ -196,3 +196,15 @@ def test_opcheck(device):
 def test_bad_input_is_refused_by_name(make, message):
     with pytest.raises(InvalidInputError, match=message):
         make()
+
+
+def test_the_kernel_quantizes_what_a_negated_view_stands_for(device):
+    values = torch.randn(3, 32, device=device)
+    cache = QuantizedKV.zeros(values.shape, "q8_0", device)
+    quantizing._quantize_with_kernel(values._neg_view(), cache)
+    assert torch.equal(cache.dequantize(), quantize_kv(-values, "q8_0").dequantize())
+
+
+def test_a_tangent_is_refused():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangent"):
+        quantize_kv(torch.autograd.forward_ad.make_dual(torch.ones(32), torch.ones(32)), "q8_0")

@@ -4,8 +4,9 @@ import importlib.util
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.kv_cache.append_call import AppendCall
 from autotune_kernels.kv_cache.quantized import (
     QuantizedKV,
@@ -28,9 +29,11 @@ def quantize_kv(values: Tensor, format: str) -> QuantizedKV:
     if not isinstance(values, Tensor) or values.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise InvalidInputError(f"quantize_kv takes an fp16, bf16 or fp32 tensor, not {describe_value(values)}")
     checked_format(format, values.shape)
+    if not torch.compiler.is_compiling() and forward_ad.unpack_dual(values).tangent is not None:
+        raise UnsupportedError("quantize_kv got a tensor with a tangent, and autotune is for inference only")
     # torch.compile must not see the arithmetic: it would fuse it, and change the bytes.
     quantize = _quantize_op if torch.compiler.is_compiling() else _quantize
-    codes, scales = quantize(values.detach().resolve_neg(), format)
+    codes, scales = quantize(values.detach(), format)
     return QuantizedKV(codes, scales, format)
 
 
@@ -44,6 +47,8 @@ def _quantize(values: Tensor, format: str) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_with_kernel(values: Tensor, cache: QuantizedKV) -> None:
+    if values.is_neg() or values._is_zerotensor():  # the kernel reads memory as it is
+        values = values.clone()
     if values.ndim != 4:
         values = values.reshape(1, -1, 1, values.shape[-1])
         cache = map_rows(cache, lambda rows: rows.view(1, -1, 1, rows.shape[-1]))
