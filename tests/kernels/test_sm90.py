@@ -166,7 +166,7 @@ def test_claiming_skips_idle_tiles_and_no_others(card, kv_heads):
     problem = problem_of(CASES["packed"][0] | {"heads": 9, "kv_heads": kv_heads}, 24, 3000, 3000)
     call = inputs_of("packed", problem)
     config = first_that_fits("packed", problem, call, card.target) | PACKS
-    assert ATTENTION.plan(problem, config, call, card.target)[-1].arguments["sections"] > 2
+    assert ATTENTION.plan(problem, config, call, card.target)[-2].arguments["sections"] > 2
     assert_solves(problem, config, call, card.target)
 
 
