@@ -29,5 +29,6 @@ def filled_like(indices: tl.tensor, number: tl.constexpr) -> tl.tensor:
 @triton.jit
 def weigh_pieces(lse: tl.tensor, rows: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
     """A step of a softmax in which a piece stands for a key, and its log-sum-exp for the score."""
-    scores = tl.where(lse == float("inf"), float("-inf"), lse)  # +inf: the row sees no key in this piece
-    return softmax_step(scores, filled_like(rows, LOG2_E), row_max, row_sum)
+    # Scaled here: fused with the subtraction in one layout and not in another, a weight would have two values.
+    scores = tl.where(lse == float("inf"), float("-inf"), lse * LOG2_E)  # +inf: the row sees no key in this piece
+    return softmax_step(scores, filled_like(rows, 1.0), row_max, row_sum)
