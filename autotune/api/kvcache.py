@@ -186,8 +186,8 @@ def flash_attn_with_kvcache(
     """Attention of q [batch, q_len, heads, dim] over a cache [batch, capacity, kv_heads, dim], as in flash-attn 2.
 
     k and v are first written into the cache at `cache_seqlens`, which is left as it is. With `block_table`, the cache
-    is [pages, page_size, kv_heads, dim]. `max_seqlen` promises a bound on `cache_seqlens` plus the new tokens; the
-    config is chosen for it instead of the capacity. Returns the output, and with `return_softmax_lse` the log-sum-exp
+    is [pages, page_size, kv_heads, dim]. `max_seqlen` is the most to expect of `cache_seqlens` plus the new tokens. It
+    only picks the config, in place of the capacity. Returns the output, and with `return_softmax_lse` the log-sum-exp
     [batch, heads, q_len] too.
     """
     k_cache, k_scales, k_format = split_cache(k_cache)

@@ -1,4 +1,4 @@
-"""Every use of Triton's private interfaces. Written against Triton 3.6 and 3.8."""
+"""Every use of Triton's private interfaces. Written against Triton 3.6 to 3.9."""
 
 import contextlib
 import copy

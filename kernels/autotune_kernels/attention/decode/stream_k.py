@@ -1,4 +1,4 @@
-"""`transposed` or `sliced` on a stream-K decode's pieces. Apart from `balancing`, which must load without Gluon."""
+"""`transposed` or `sliced` on a stream-K decode's pieces. Apart from `schedule`, which must load without Gluon."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
