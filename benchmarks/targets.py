@@ -291,8 +291,6 @@ def read_reports(paths: Sequence[Path]) -> tuple[str, Rows]:
             with saved_report(path) as report:
                 devices.add(str(report["device"]))
                 rows |= {AttentionProblem.from_fields(row["problem"]): row for row in report["rows"]}
-        except OSError as error:
-            raise SystemExit(f"{path}: {error.strerror}") from None
         except InvalidInputError as error:
             raise SystemExit(str(error)) from None
     if len(devices) > 1:

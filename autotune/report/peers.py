@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autotune.bench.saved import saved_report
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.errors import InvalidInputError
-from autotune_sweeps import limits
-from autotune_sweeps.files import TextFile, open_binary
 
 
 class Comparison(NamedTuple):
@@ -22,14 +20,8 @@ class Comparison(NamedTuple):
 def read_comparisons(paths: Iterable[Path]) -> list[Comparison]:
     comparisons: list[Comparison] = []
     for path in paths:
-        try:
-            with open_binary(path) as stream:
-                text = TextFile(stream).whole()
-            limits.Nesting().check(text.encode())
-            comparisons += _comparisons(limits.JSON_DECODER.decode(text))
-        except (InvalidInputError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InvalidInputError(f"{path} is not what `autotune bench --json` prints: {cause}") from error
+        with saved_report(path) as report:
+            comparisons += _comparisons(report)
     return comparisons
 
 

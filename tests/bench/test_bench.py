@@ -271,7 +271,7 @@ def test_peers_are_needed_only_up_to_the_head_size_that_they_run(script, full_ro
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (None, "second.json: No such file"),
+        (None, "second.json .*No such file"),
         ("", "second.json is not what"),
         ("[]", "second.json is not what"),
         ('{"device": "H100"}', "second.json is not what.*rows"),
