@@ -236,6 +236,19 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         call.lse.fill_(math.inf)
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
+    lengths = call.cu_seqlens_k.diff() if call.seqused_k is None and call.cu_seqlens_k is not None else call.seqused_k
+    if lengths is None or not lengths.numel():
+        return
+    overruns = lengths + call.appended > 0  # there is room for none
+    if call.cu_seqlens_q is None:
+        rows, lse_rows = overruns[:, None, None, None], overruns[:, None, None]
+    else:
+        tokens = torch.arange(len(call.q), dtype=torch.int32, device=call.q.device)
+        lse_rows = overruns[torch.bucketize(tokens, call.cu_seqlens_q[1:-1], right=True)]
+        rows = lse_rows[:, None, None]
+    call.out.masked_fill_(rows, math.nan)
+    if call.lse is not None:
+        call.lse.masked_fill_(lse_rows, math.nan)
 
 
 def _contiguous_copies(named: dict[str, Tensor | None], names: Sequence[str]) -> Results:

@@ -16,7 +16,8 @@ class Spans:
         spans = {
             name: (place, *_span(tensor, name in by_token))
             for place, (name, tensor) in enumerate(given.items())
-            if name == "out" or (tensor.numel() and tensor.dtype != torch.int32)  # no output is a view of indices
+            # No output is a view of indices, or of the log-sum-exp, which is allocated for the call.
+            if name == "out" or (tensor.numel() and tensor.dtype != torch.int32 and name != "lse")
         }
         self._out = spans.pop("out")
         self._inputs = tuple(spans.values())

@@ -84,6 +84,8 @@ def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hasha
         if layout:
             leading, *others = layout[0]
             layouts[index] = (leading - size, layout[1:], *others)
+    if lse:  # torch.compile allocates it, and passes it in
+        layouts[8] = (lse[0][0], lse[0][1] - tokens, lse[1][0] % 16 == 0, lse[1][1], *lse[2:])
     layouts[12] = table[2:]
     max_seqlen_q, max_seqlen_k = settings[-2:]
     sizes = sizes_of(batch, width, k[0][1], table_stride, lse[1][0] if lse else tokens)

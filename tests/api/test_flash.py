@@ -177,7 +177,7 @@ def test_a_block_table_without_pages_takes_no_append(device, monkeypatch):
     out = autotune.flash_attn_with_kvcache(
         q, pool, pool, q, q, cache_seqlens=int32([0], device), block_table=int32([[]], device)
     )
-    assert not out.any()
+    assert (out.isnan().all(), pool.any()) == (True, False)
     assert not pool.any()
 
 

@@ -63,6 +63,16 @@ def test_a_sequence_longer_than_its_row_of_the_table_is_nan(device):
     assert out[1:].isnan().all()
 
 
+def test_a_cache_with_no_room_is_nan_only_where_keys_are_claimed(device):
+    engine = Engine(device, room=0)
+    q, starts, used = engine.inputs([(1, 0), (0, 4), (2, 5), (1, 0)])
+    out, lse, _ = engine.attend(q, starts, used, 2, 5, return_attn_probs=True)
+    assert (out[1:3].isnan().all(), lse[:, 1:3].isnan().all()) == (True, True)
+    assert (out[::3].any(), lse[:, ::3].isposinf().all()) == (False, True)
+    out = autotune.flash_attn_with_kvcache(q[:, None], engine.k, engine.v, cache_seqlens=used, block_table=engine.table)
+    assert out.isnan().flatten(1).all(1).tolist() == [False, True, True, False]
+
+
 def test_steps_of_one_bucket_are_recorded_as_one_problem(device, tmp_path):
     engine = Engine(device)
     with autotune.record(path := tmp_path / "calls.jsonl"):

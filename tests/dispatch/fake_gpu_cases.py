@@ -165,6 +165,28 @@ def test_another_layout_is_launched_as_it_would_be_with_nothing_warm(gpu, other)
     assert plain != after_plain == launches(other)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_with_other_tokens_is_warm_and_launched_as_if_cold(gpu, compiled):
+    pool, table = half(8, 16, 1, 32), torch.zeros(3, 2, dtype=torch.int32)
+    starts, used = torch.zeros(4, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
+
+    def step(q):
+        keywords = {"block_table": table, "seqused_k": used, "return_attn_probs": True}
+        return autotune.flash_attn_varlen_func(q, pool, pool, starts, None, 30, 32, **keywords)
+
+    call = torch.compile(step, dynamic=True, fullgraph=True, backend="aot_eager") if compiled else step
+
+    def launches(tokens):
+        with gpu.watching() as launched:
+            call(half(tokens, 2, 32))
+        return [(launch.function, [value for value in launch.parameters if value < 2**32]) for launch in launched]
+
+    first, second = launches(41), launches(43)
+    assert len(state.warm_calls.entries) == 1
+    autotune.reload()
+    assert first != second == launches(43)
+
+
 def test_a_warm_call_of_a_users_kernel_gets_its_own_arguments(gpu):
     x, y, shifted = half(128), half(128), half(129)[1:]
     with gpu.watching() as launched:
