@@ -83,7 +83,7 @@ def problems_shipped_for(arch):
 
 
 UNSWEPT = {"sm90": 5}
-"""Problems of `benchmark` and `fmha` that only a sweep on a card can give a winner. docs/limits.md has the count too."""
+"""Problems of `benchmark` and `fmha` that only a sweep on a card can give a winner. docs/limits.md says so."""
 
 
 def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeypatch):

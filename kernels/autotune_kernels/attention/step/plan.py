@@ -1,4 +1,4 @@
-"""A step's launches: at most four, with scratch that depends on the config and the card alone."""
+"""A step's launches: at most four, with scratch that depends on neither the batch nor the lengths."""
 
 import dataclasses
 from typing import Any
