@@ -85,10 +85,11 @@ def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hasha
             leading, *others = layout[0]
             layouts[index] = (leading - size, layout[1:], *others)
     if lse:  # torch.compile allocates it, and passes it in
-        layouts[8] = (lse[0][0], lse[0][1] - tokens, lse[1][0] % 16 == 0, lse[1][1], *lse[2:])
+        layouts[8] = (lse[0][0], lse[0][1] - tokens, lse[1][1], *lse[2:])
     layouts[12] = table[2:]
     max_seqlen_q, max_seqlen_k = settings[-2:]
-    sizes = sizes_of(batch, width, k[0][1], table_stride, lse[1][0] if lse else tokens)
+    lse_stride = lse[1][0] if lse else tokens
+    sizes = sizes_of(batch, width, k[0][1], table_stride, lse_stride)
     q_len, seqlen = _likely_lengths(tokens, batch, sizes[1], max_seqlen_q, max_seqlen_k)
     buckets = batch and batch_bucket(batch), q_len_bucket(q_len), seqlen_bucket(seqlen)
     # A dimension of one has no stride to speak of, and Triton specializes on the stride of the log-sum-exp.
@@ -98,7 +99,7 @@ def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hasha
         entry_stride,
         max_seqlen_q > 0,
         max_seqlen_k < 0,
-        settings[-3] and tokens % 16 == 0,
+        settings[-3] and lse_stride % 16 == 0,
     )
     return (settings[:-2], buckets, edges), (*sizes, tokens)
 
