@@ -9,6 +9,7 @@ import autotune
 from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, assert_within_tolerance, int32, randn
@@ -261,3 +262,21 @@ def test_wide_heads_run_on_the_default(device, head_dim, kv_quant, q_len):
     defaults = autotune.stats()["default"]
     assert_attention(autotune.flash_attn_func(q, k, v, causal=True), q, k, v, causal=True)
     assert autotune.stats()["default"] == defaults + 1
+
+
+@pytest.mark.parametrize("kv_quant", [name for name, each in KV_FORMATS.items() if each.has_blocks])
+@pytest.mark.parametrize("q_len", [1, 40, pytest.param(600, marks=pytest.mark.gpu)])
+def test_a_block_may_hold_more_than_fp16_can(device, kv_quant, q_len):
+    """On a GPU, these lengths reach the decode kernel, the one for chunks, and staging."""
+    seqlen, head_dim = (9000, 128) if device == "cuda" else (50, 32)
+    q = randn(2, q_len, 8, head_dim, device=device, dtype=torch.bfloat16)
+    k, v = randn(2, 2, seqlen, 2, head_dim, device=device, dtype=torch.bfloat16)
+    k[:, 3, :, 5], v[:, 3, :, 7], v[:, 9, :, 30] = 1e5, 1e5, -6e4
+    q[..., :32] *= 1e-5
+    k, v = (autotune.quantize_kv(part, kv_quant) for part in (k, v))
+    assert_attention(autotune.flash_attn_with_kvcache(q, k, v), q, k, v)
+    if q_len == 1 or device == "cuda":
+        table, starts = int32([[0], [1]], device), int32([0, q_len, 2 * q_len], device)
+        where = {"block_table": table, "seqused_k": int32([seqlen] * 2, device)}
+        out = autotune.flash_attn_varlen_func(q.flatten(0, 1), k, v, starts, None, q_len, seqlen, **where)
+        assert_attention(out.view(q.shape), q, k, v)

@@ -1,6 +1,5 @@
 """What every plan needs of a problem: the kernels' compile-time constants, and the Gluon kernels themselves."""
 
-import functools
 import importlib
 from typing import Any
 
@@ -41,16 +40,14 @@ def cache_specs(
 
     def spec(kv_quant: str, dim: int, has_tail: bool) -> CacheSpec:
         kv_quant = UNQUANTIZED if staged else kv_quant
-        return _cache_spec(kv_quant, dim, narrowest_tile(problem, kv_quant) if is_portable else 16, has_tail)
+        narrowest = narrowest_tile(problem, kv_quant) if is_portable else 16
+        width, tail_width = split_widths(dim, narrowest) if has_tail else (padded_width(dim, narrowest), 0)
+        kv_format = KV_FORMATS[kv_quant]
+        headroom = kv_format.scale_bits if problem.dtype == "bf16" else 0
+        return CacheSpec(kv_quant, dim, width, tail_width, kv_format.planes, headroom)
 
     k = spec(problem.k_quant, problem.head_dim, is_portable and allows_tail)
     return {"K": k, "V": spec(problem.v_quant, problem.v_head_dim, False)}
-
-
-@functools.cache
-def _cache_spec(kv_quant: str, dim: int, narrowest: int, allows_tail: bool) -> CacheSpec:
-    width, tail_width = split_widths(dim, narrowest) if allows_tail else (padded_width(dim, narrowest), 0)
-    return CacheSpec(kv_quant, dim, width, tail_width, KV_FORMATS[kv_quant].planes)
 
 
 def gluon_kernel(module: str, name: str) -> Any:

@@ -12,7 +12,7 @@ from autotune_kernels.quant.formats import IQ4_NL_VALUES
 from autotune_kernels.runtime.numerics import INTERPRETED
 
 FP16_1024 = tl.constexpr(0x6400)  # its lowest mantissa bit is worth 1
-FP16_64 = tl.constexpr(0x5400)  # its fifth mantissa bit is worth 1
+FP16_HALVING = tl.constexpr(0x0400)  # taken off its bits, it halves a number
 E4M3_RESCALE = tl.constexpr(256.0)
 """e4m3's bits, moved into fp16, stand for the value over this."""
 
@@ -102,22 +102,27 @@ def iq4_nl_bytes(words: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def code_plane(words: tl.tensor, fifth_bits: tl.tensor, PLANE: tl.constexpr, CACHE: tl.constexpr) -> tl.tensor:
-    """The numbers that one plane's codes stand for before any scale, exactly. Bit j of `fifth_bits` is plane j's."""
+    """The numbers that one plane's codes stand for before any scale, exactly, over 2 to the `headroom`.
+
+    Bit j of `fifth_bits` is plane j's.
+    """
+    UNIT: tl.constexpr = 0.5**CACHE.headroom
+    BASE: tl.constexpr = FP16_1024 - CACHE.headroom * FP16_HALVING
     ZERO_POINT: tl.constexpr = 8 * (CACHE.format == "q4_0") + 16 * (CACHE.format == "q5_0")
     if CACHE.format == "q8_0":
-        plane = byte_in_mantissa(words, PLANE, FP16_1024) - (1024 + 128)
+        plane = byte_in_mantissa(words, PLANE, BASE) - (1024 + 128) * UNIT
     elif CACHE.format == "iq4_nl":
-        plane = byte_in_mantissa(iq4_nl_bytes(words, PLANE // 2), PLANE % 2, FP16_1024) - (1024 + 128)
+        plane = byte_in_mantissa(iq4_nl_bytes(words, PLANE // 2), PLANE % 2, BASE) - (1024 + 128) * UNIT
     elif CACHE.format == "fp8_e5m2":
         plane = as_fp16(bit_field(words, 8 * PLANE - 8, 0xFF00, 0))
     elif CACHE.format == "fp8_e4m3":
         plane = as_fp16(bit_field(signed_byte(words, PLANE), -7, 0xBF80, 0))
     else:
-        ODD: tl.constexpr = PLANE % 2
-        bits = bit_field(words, PLANE // 2 * 8, 0xF << 4 * ODD, FP16_64 if ODD else FP16_1024)
+        ODD: tl.constexpr = PLANE % 2  # such a nibble stays where it is, in the mantissa of 64
+        bits = bit_field(words, PLANE // 2 * 8, 0xF << 4 * ODD, BASE - 4 * ODD * FP16_HALVING)
         if fifth_bits is not None:
             bits |= bit_field(fifth_bits, PLANE - 4 - 4 * ODD, 0x10 << 4 * ODD, 0)
-        plane = as_fp16(bits) - ((64 if ODD else 1024) + ZERO_POINT)
+        plane = as_fp16(bits) - ((64 if ODD else 1024) + ZERO_POINT) * UNIT
     return plane
 
 

@@ -36,6 +36,13 @@ class KVFormat:
         """Codes in a 16-bit word, fifth bits aside."""
         return 4 if self.code_bits == 5 else 16 // self.code_bits
 
+    @property
+    def scale_bits(self) -> int:
+        """A block's values are at most 2 to this power times its fp16 scale or minimum."""
+        if not self.has_blocks:
+            return 0
+        return 7 if self.name == "iq4_nl" else self.code_bits - (self.scales_per_block == 1)
+
     def code_bytes(self, head_dim: int) -> int:
         return head_dim * self.code_bits // 8
 

@@ -144,6 +144,8 @@ class CacheSpec:
     tail_width: int
     planes: int
     """Codes in a 16-bit word; 1 where the values are not quantized."""
+    headroom: int
+    """Values are dequantized to fp16 over 2 to this power, so that bf16's large ones stay finite."""
 
 
 @dataclass(frozen=True)

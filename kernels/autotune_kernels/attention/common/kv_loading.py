@@ -42,6 +42,8 @@ def scaled_plane(
 ) -> tl.tensor:
     plane = code_plane(words, fifth_bits, PLANE, CACHE)
     if minimums is not None:
+        if CACHE.headroom > 0:
+            minimums *= 0.5**CACHE.headroom
         if INTERPRETED:  # its fma would round twice
             plane = (plane.to(tl.float32) * scales + minimums).to(tl.float16)
         else:
@@ -100,7 +102,7 @@ def load_kv(
 
 @triton.jit
 def tensor_scale(cache: Cache, CACHE: tl.constexpr) -> tl.tensor:
-    scale = 1.0
+    scale = 2.0**CACHE.headroom
     if cache.tensor_scale is not None:
         scale = tl.load(cache.tensor_scale) * (E4M3_RESCALE if CACHE.format == "fp8_e4m3" else 1.0)
     return scale

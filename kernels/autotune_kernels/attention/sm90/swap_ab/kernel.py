@@ -14,7 +14,6 @@ from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import make_buffers
 from autotune_kernels.attention.decode.work_tile import has_rows, locate_work
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, STAGES, Handover, make_handover
-from autotune_kernels.attention.sm90.swap_ab.keys import operand_scale
 from autotune_kernels.attention.sm90.swap_ab.producer import produce
 from autotune_kernels.attention.sm90.swap_ab.pv_consumer import consume_values
 from autotune_kernels.attention.sm90.swap_ab.qk_consumer import consume_keys
@@ -82,7 +81,7 @@ def sm90_swap_ab_attention(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
         section_heads,
     )  # fmt: skip
-    scale = softmax_scale * (LOG2_E * operand_scale(K))
+    scale = softmax_scale * LOG2_E
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
     work = locate_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)

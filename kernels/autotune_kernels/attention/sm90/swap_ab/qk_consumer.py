@@ -19,12 +19,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from autotune_kernels.attention.common.arguments import Cache, CacheSpec, ScoreTerms, Strided, WorkTile
 from autotune_kernels.attention.common.kv_loading import tensor_scale
-from autotune_kernels.attention.decode.kv_copy import next_stage, read_tile, some_channels, tile_at
+from autotune_kernels.attention.decode.kv_copy import dequantize, next_stage, read_tile, some_channels, tile_at
 from autotune_kernels.attention.decode.work_tile import mask_scores
 from autotune_kernels.attention.sm90.rings import await_vacancy, place_in, product_layout
-from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, STAGES, Handover
-from autotune_kernels.attention.sm90.swap_ab.keys import RUN, half_of_run, offset_factors
-from autotune_kernels.attention.sm90.swap_ab.queries import FP16_LIMIT, Queries, store_offsets, usual_scale_of
+from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, STAGES, Handover, side_by_side
+from autotune_kernels.attention.sm90.swap_ab.queries import FP16_LIMIT, RUN, Queries, store_offsets, usual_scale_of
 from autotune_kernels.runtime.numerics import LOWEST
 
 LARGEST_WEIGHT, ANY_WEIGHT = gl.constexpr(0x5C00), gl.constexpr(0xFFFF)
@@ -81,6 +80,13 @@ def schedule_of(keys: CacheSpec) -> Schedule:
 
 
 @gluon.jit
+def half_of_run(held: gl.tuple, HALF: gl.constexpr, LAYOUT: gl.constexpr, K: gl.constexpr) -> gl.tensor:
+    planes = dequantize(held, K)
+    half = planes[HALF] if K.planes == 2 else side_by_side(planes[2 * HALF], planes[2 * HALF + 1], RUN // 4)
+    return gl.convert_layout(half, LAYOUT, True)
+
+
+@gluon.jit
 def take_turn(
     scores: gl.tensor,
     keys: gl.tuple,
@@ -101,13 +107,13 @@ def take_turn(
     ring = handover.weights
     written, _ = place_in(ring, tile + 1 + is_retry.to(gl.int32))
     run = read_tile(some_channels(keys, 0, RUN, K), OPERAND)
-    factors = offset_factors(keys, OPERAND, K)
+    ones = gl.full([scores.shape[0], 16], 1.0, gl.float16, OPERAND)
     weights = gl.exp2(scores).to(gl.float16)
     ring.buffers.index(written).reshape(scores.shape).store(weights)
     is_too_large = largest_in_each_thread(weights) > limit
 
     pending = warpgroup_mma(
-        factors, queries.offset_terms.permute((1, 0)), gl.zeros_like(scores), use_acc=False, is_async=True
+        ones, queries.offset_terms.permute((1, 0)), gl.zeros_like(scores), use_acc=False, is_async=True
     )
     # While one half of a run is multiplied, the next is dequantized.
     operands: gl.tuple = ()

@@ -8,11 +8,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from autotune_kernels.attention.common.arguments import Strided, WorkTile
-from autotune_kernels.attention.decode.kv_copy import SCALES
 from autotune_kernels.attention.decode.work_tile import load_queries
-from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, make_vectors, side_by_side
-from autotune_kernels.attention.sm90.swap_ab.keys import RUN, SLIP_TERMS, slips
+from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, make_vectors
 
+RUN = gl.constexpr(64)
+"""Channels of K that are read together. They are dequantized and multiplied half at a time."""
 FP16_LIMIT = gl.constexpr(2.0**15)
 ROWS_AT_ONCE = gl.constexpr(64)
 TERMS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
@@ -26,7 +26,7 @@ class Queries(NamedTuple):
     offset: Any
     """What the matmul adds to each row's products."""
     offset_terms: Any
-    """fp16 [rows, 16], for the matmul to sum: the terms that undo K's slips, then those of the offset."""
+    """fp16 [rows, 16], for the matmul to sum: the offset's terms, then zeros."""
 
 
 @gluon.jit
@@ -45,27 +45,14 @@ def store_offsets(queries: Queries, offset: gl.tensor) -> None:
     queries.offset.store(offset)
     rest = gl.convert_layout(offset, gl.SliceLayout(1, TERMS_LAYOUT), True)[:, None]
     columns = gl.arange(0, 16, gl.SliceLayout(0, TERMS_LAYOUT))[None, :]
-    terms = queries.offset_terms.load(TERMS_LAYOUT)
-    for column in gl.static_range(SLIP_TERMS, SLIP_TERMS + 3):
+    terms = gl.zeros(queries.offset_terms.shape, gl.float16, TERMS_LAYOUT)
+    for column in gl.static_range(3):
         term = rest.to(gl.float16)
         terms = gl.where(columns == column, term, terms)
         rest -= term.to(gl.float32)
     queries.offset_terms.store(terms)
     fence_async_shared()
     tl.debug_barrier()  # or Triton puts one before the matmul, at every tile
-
-
-@gluon.jit
-def first_terms(rows: gl.tensor, K: gl.constexpr) -> gl.tensor:
-    """With no offset yet. A block's mean undoes its slips, and unlike its sum it stays in fp16's range."""
-    ROWS: gl.constexpr = rows.shape[0]
-    terms = gl.zeros([ROWS, 16], gl.float16, TERMS_LAYOUT)
-    if slips(K):
-        means = gl.sum(rows.to(gl.float32).reshape(ROWS, K.dim // SCALES, SCALES), 2) * (1 / SCALES)
-        terms = gl.convert_layout(-means, TERMS_LAYOUT).to(gl.float16)
-        for _ in gl.static_range(2 if K.dim == 128 else 1):
-            terms = side_by_side(terms, gl.zeros_like(terms), terms.shape[1])
-    return terms
 
 
 @gluon.jit
@@ -95,7 +82,7 @@ def share_queries(
             rows = (rows.to(gl.float32) * (scale / row_scale)[:, None]).to(gl.float16)
         else:
             row_scale = gl.full([ROWS_AT_ONCE], scale, gl.float32, ONE_EACH)
-        queries.offset_terms.slice(first, ROWS_AT_ONCE).store(first_terms(rows, K))
+        queries.offset_terms.slice(first, ROWS_AT_ONCE).store(gl.zeros([ROWS_AT_ONCE, 16], gl.float16, TERMS_LAYOUT))
         by_plane = rows.reshape(ROWS_AT_ONCE, DIM // RUN, RUN // PLANES, PLANES).permute(0, 1, 3, 2)
         queries.tile.slice(first, ROWS_AT_ONCE).store(by_plane.reshape(ROWS_AT_ONCE, DIM))
         queries.scale.slice(first, ROWS_AT_ONCE).store(row_scale)
