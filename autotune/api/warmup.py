@@ -11,21 +11,15 @@ from autotune import lookup
 from autotune.devices import Gpu
 from autotune.dispatch import warn_once
 from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of, on_gpu
-from autotune.lookup.tiers import default_choices
 from autotune_kernels.attention.call import AttentionCall
-from autotune_kernels.attention.decode.defaults import MOST_SHORT_SEQUENCES_TO_DIVIDE
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import (
-    FEWEST_KEYS_FOR_EACH_LENGTH,
     FEWEST_KEYS_FOR_STREAM_K,
-    WARPGROUP_ROWS,
-    may_leave_whole,
 )
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv_cache.append_call import AppendCall
-from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import load_workload
 
 if HAS_TRITON:
@@ -35,6 +29,10 @@ if HAS_TRITON:
 Source = str | os.PathLike[str]
 
 _MAX_THREADS = 16
+_SHORT = 128
+"""Fewer keys than this get no config of their own."""
+_LARGE_BATCH = 1024
+"""Any larger one gets the same default."""
 
 
 def warmup(workload: Source | Sequence[Source], device: torch.device | str | int | None = None) -> None:
@@ -51,7 +49,7 @@ def warmup(workload: Source | Sequence[Source], device: torch.device | str | int
     if gpu is None or not gpu.is_local:
         warn_once("autotune.warmup has nothing to compile: kernels are compiled only for an NVIDIA GPU")
         return
-    ladder = dict.fromkeys(rung for problem in problems for rung in _ladder(problem, gpu.target))
+    ladder = dict.fromkeys(rung for problem in problems for rung in _ladder(problem))
     for_each_in_threads(list(ladder), gpu, lambda problem: _load_all_forms(problem, gpu))
 
 
@@ -90,41 +88,22 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def _ladder(problem: AttentionProblem, target: Target) -> Iterator[AttentionProblem]:
-    """A decode's binary depends on its batch too, and in another way from the length at which it is balanced."""
+def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
+    """A decode's config depends on its batch too."""
     if problem.is_step:
         yield from problem.buckets_up_to()
         return
     for rung in _with_shorter_lengths(problem):
         yield rung
-        if rung.group_size > 1 and 2 * WARPGROUP_ROWS <= rung.q_len < problem.q_len:
-            # Just past a whole tile, a winner that keeps its heads apart gives way to one that packs them.
-            yield rung.replace(q_len=rung.q_len + 1, seqlen=rung.seqlen + 1)
-        if rung.phase == "decode":
-            is_short = rung is not problem and 2 * rung.keys_read < FEWEST_KEYS_FOR_STREAM_K
-            yield from (rung.replace(batch=batch) for batch in ([1] if is_short else _batches(rung, target)))
-
-
-def _batches(decode: AttentionProblem, target: Target) -> list[int]:
-    """Some from small to large, for their neighbours' winners, and one for each binary of the default."""
-    one_each, two_each, four_each, eight_each = (
-        max(count * target.multiprocessors // decode.kv_heads, 1) for count in (1, 2, 4, 8)
-    )
-    by_binary = {}
-    too_many_to_balance = int(FEWEST_KEYS_FOR_STREAM_K / FEWEST_KEYS_FOR_EACH_LENGTH) + 1
-    # Any other batch has the default of one of these, at some length.
-    for batch in (too_many_to_balance, MOST_SHORT_SEQUENCES_TO_DIVIDE + 1, *range(1, eight_each + 2)):
-        other = decode.replace(batch=batch)
-        by_binary[ATTENTION.compile_key(other, ATTENTION.default_configs(other, target)[0])] = batch
-    return [1, 2, one_each, two_each + 1, four_each, four_each + 1, *by_binary.values()]
+        if rung.phase == "decode" and (rung is problem or rung.seqlen >= _SHORT):
+            yield from (rung.replace(batch=batch) for batch in _and_powers_of_two_below(_LARGE_BATCH))
 
 
 def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     """A shorter call may get another config, or need no step to combine splits."""
     yield problem
-    if problem.phase == "decode" and problem.keys_read > FEWEST_KEYS_FOR_STREAM_K:
-        # A long cache's winner may not serve the shortest that is balanced.
-        yield problem.replace(seqlen=FEWEST_KEYS_FOR_STREAM_K, min_seqlen=None)
+    if problem.phase == "decode" and problem.keys_read >= FEWEST_KEYS_FOR_STREAM_K:
+        yield problem.replace(seqlen=FEWEST_KEYS_FOR_STREAM_K - 1, min_seqlen=None)  # the longest without it
     for seqlen in _and_powers_of_two_below(problem.seqlen):
         q_len = min(problem.q_len, seqlen)
         # A prompt's last chunk may be short, wherever the prompt ends.
@@ -150,9 +129,6 @@ def _load(problem: AttentionProblem, call: AttentionCall, gpu: Gpu) -> None:
         load_plan(ATTENTION.plan(problem, choice.config, call, gpu.target), gpu.target)
 
     first_that_launches(ATTENTION, problem, gpu, load)
-    if may_leave_whole(problem, ATTENTION.default_configs(problem, gpu.target)[0]):
-        # A winner gives way to such a default at some batches, and not at the ones beside them.
-        first_that_launches(ATTENTION, problem, gpu, load, default_choices(ATTENTION, problem, gpu))
 
 
 def _forms(problem: AttentionProblem, call: AttentionCall) -> list[AttentionCall]:

@@ -1,7 +1,11 @@
-"""Choosing the winner: the best few are checked many times, on ragged lengths too, and then timed together."""
+"""Choosing the winner: the best few are checked many times, on ragged lengths too, and then timed together.
+
+Where a call's lengths may be ragged without the dispatcher knowing, the winner is the fastest on average over both.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 
 from autotune.tuning.backend import Measurer, Outcome
 from autotune.tuning.ledger import candidate_of, cost_of
@@ -22,19 +26,24 @@ async def hold_finals(task: Task, default: Config | None) -> None:
     incumbent = ledger.winner.config if ledger.winner else None
     keepers = [canonical(config) for config in (incumbent, default) if config is not None]
     vetted: set[str] = set()
-    while finalists := _finalists(ledger.ranking(), keepers):
+    is_timed_twice = task.gpu.device.is_card and task.op.hides_lengths(task.problem)
+    while finalists := _finalists(task, keepers, of_each_variant=is_timed_twice):
         unvetted = [trial for trial in finalists if canonical(trial.config) not in vetted]
         vetted.update(canonical(trial.config) for trial in unvetted)
         await _compile_ahead(task, finalists)
         async with task.lane.turn() as measurer:
             if not await _vet(task, measurer, unvetted):
                 continue
-            outcomes = await _race(task, measurer, finalists)
+            outcomes = await _race(task.problem, measurer, finalists)
+            on_twin = (
+                await _race(task.op.ragged_twin(task.problem), measurer, finalists) if is_timed_twice else outcomes
+            )
         for trial, outcome in zip(finalists, outcomes, strict=True):
             _amend(task, trial, dataclasses.replace(outcome, error=trial.error))
         if all(outcome.ok for outcome in outcomes):
-            results = {canonical(trial.config): outcome for trial, outcome in zip(finalists, outcomes, strict=True)}
-            best = min(results, key=lambda name: cost_of(ledger.trials[name]))
+            judged = map(_on_average, outcomes, on_twin) if all(each.ok for each in on_twin) else outcomes
+            results = {canonical(trial.config): outcome for trial, outcome in zip(finalists, judged, strict=True)}
+            best = min(results, key=lambda name: _cost(results[name]))
             kept = (name for name in keepers if name in results and not _beats(results[best], results[name]))
             baseline = ledger.trials[keepers[-1]] if default is not None and keepers[-1] in results else None
             winner = ledger.trials[next(kept, best)]
@@ -45,16 +54,19 @@ async def hold_finals(task: Task, default: Config | None) -> None:
         ledger.depose()
 
 
-def _finalists(ranking: Sequence[Measurement], keepers: Sequence[str]) -> list[Measurement]:
-    if not ranking:
+def _finalists(task: Task, keepers: Sequence[str], *, of_each_variant: bool) -> list[Measurement]:
+    """With `of_each_variant`, also each one's best that is in contention: the ranking saw equal lengths alone."""
+    if not (ranking := task.ledger.ranking()):
         return []
     noise = max(trial.spread or 0.0 for trial in ranking[:CHALLENGERS])
     limit = cost_of(ranking[0]) * (1 + max(CONTENTION, 3 * noise))
-    count = NOISY_CHALLENGERS if 3 * noise > CONTENTION else CHALLENGERS
+    challengers = ranking[: NOISY_CHALLENGERS if 3 * noise > CONTENTION else CHALLENGERS]
+    if of_each_variant:
+        challengers += {task.op.variant(trial.config): trial for trial in reversed(ranking)}.values()
     return [
         trial
-        for rank, trial in enumerate(ranking)
-        if (rank < count and cost_of(trial) <= limit) or canonical(trial.config) in keepers
+        for trial in ranking
+        if (trial in challengers and cost_of(trial) <= limit) or canonical(trial.config) in keepers
     ]
 
 
@@ -80,16 +92,28 @@ async def _vet(task: Task, measurer: Measurer, trials: Sequence[Measurement]) ->
     return not failed
 
 
-async def _race(task: Task, measurer: Measurer, finalists: Sequence[Measurement]) -> list[Outcome]:
+async def _race(problem: Hashable, measurer: Measurer, finalists: Sequence[Measurement]) -> list[Outcome]:
     candidates = [candidate_of(trial) for trial in finalists]
-    outcomes = await measurer.race(task.problem, candidates)
+    outcomes = await measurer.race(problem, candidates)
     if len(candidates) > 1 and not any(outcome.ok for outcome in outcomes):  # one has brought down all
-        return [(await measurer.race(task.problem, [candidate]))[0] for candidate in candidates]
+        return [(await measurer.race(problem, [candidate]))[0] for candidate in candidates]
     return outcomes
 
 
 def _amend(task: Task, trial: Measurement, outcome: Outcome) -> None:
     task.ledger.record(trial.config, dataclasses.replace(outcome, resources=candidate_of(trial).resources))
+
+
+def _on_average(first: Outcome, second: Outcome) -> Outcome:
+    if not (first.timing and second.timing):
+        return first
+    latency_us = math.sqrt(first.timing.latency_us * second.timing.latency_us)
+    noisier = max(first.timing, second.timing, key=lambda timing: timing.error)
+    return dataclasses.replace(first, timing=dataclasses.replace(noisier, latency_us=latency_us))
+
+
+def _cost(outcome: Outcome) -> float:
+    return outcome.timing.latency_us if outcome.timing else outcome.estimate or math.inf
 
 
 def _beats(challenger: Outcome, keeper: Outcome) -> bool:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from autotune_db.migrations.config_names import renamed
 from autotune_db.records import Device, Json, Measurement, Toolchain, Winner, canonical
 
 Record = TypeVar("Record", bound=Measurement)
@@ -43,6 +44,7 @@ def from_json(record_type: type[Record], fields: Mapping[str, Any]) -> Record:
         "device": _nested(Device, "device", fields["device"]),
         "toolchain": _nested(Toolchain, "toolchain", fields["toolchain"]),
         "date": _date(fields["date"]),
+        "config": renamed(fields["op"], fields["problem"], fields["config"]),
     }
     record = record_type(**{**fields, **nested})
     to_row(record)
@@ -75,10 +77,10 @@ def from_row(record_type: type[Record], row: Sequence[str]) -> Record | None:
         record = record_type(
             op=op,
             kind=json.loads(kind),
-            problem=json.loads(problem),
+            problem=(fields := json.loads(problem)),
             device=device_from_key(device),
             toolchain=Toolchain(triton, source),
-            config=json.loads(config),
+            config=renamed(op, fields, json.loads(config)),
             date=_date(date),
             **{name: value for name, value in json.loads(evidence).items() if name in known},
         )

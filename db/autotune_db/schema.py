@@ -2,7 +2,7 @@
 
 from sqlalchemy import Column, MetaData, Table, Text
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "autotune_version"
 
 # Both tables have these columns and this key. Records of one kind thus lie side by side.

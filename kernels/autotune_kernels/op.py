@@ -119,6 +119,9 @@ class Op(Protocol[Problem, Tensors]):
     def ragged_twin(self, problem: Problem) -> Problem:
         """A problem with the same compile keys whose lengths are off every tile multiple."""
 
+    def hides_lengths(self, problem: Problem) -> bool:
+        """Whether its calls may as well have the lengths of its ragged twin, so that a winner must be fast on both."""
+
     def make_inputs(self, problem: Problem, device: str, seed: int) -> Tensors:
         """Fresh random inputs, and room for the outputs. On the `meta` device they serve to compile."""
 

@@ -85,7 +85,8 @@ class FakeGpu:
             self.compiles.append(src.name)
 
     def _note_load(self, module, function, name, files, digest):
-        entry = re.search(r"\.entry \w+\((.*?)\)", Path(files[f"{name}.ptx"]).read_text(), re.DOTALL)[1]
+        (ptx,) = (Path(path) for path in files.values() if path.endswith(".ptx"))
+        entry = re.search(r"\.entry \w+\((.*?)\)", ptx.read_text(), re.DOTALL)[1]
         self._kernels[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
 
     @contextlib.contextmanager

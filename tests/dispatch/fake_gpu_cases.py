@@ -126,7 +126,7 @@ def test_the_measuring_worker_starts_and_launches(gpu, monkeypatch):
     bench.load_binaries(plan)
     with gpu.watching() as launched:
         bench.calls_for([plan])[0]()
-    assert [launch.name for launch in launched] == ["portable_attention", "combine_splits"]
+    assert [launch.name for launch in launched] == ["portable_split_kv_attention", "combine_splits"]
 
 
 def test_one_tensor_as_k_and_v_does_not_bind_them_together(gpu):
@@ -323,7 +323,7 @@ def test_calls_that_overlap_share_no_scratch(gpu):
         {value for value in launch.parameters if value >= 2**32} - {tensor.data_ptr() for tensor in (q, k, out)}
         for launch in launched[:2]
     )
-    assert [launch.name for launch in launched[:2]] == ["portable_attention"] * 2
+    assert [launch.name for launch in launched[:2]] == ["portable_split_kv_attention"] * 2
     assert outer
     assert outer.isdisjoint(inner)
 
@@ -392,12 +392,12 @@ def test_a_hopper_default_that_fails_gives_way_to_plain_triton_with_a_warning(gp
     problem = AttentionProblem.from_fields({"head_dim": 128, "seqlen": 4096})
 
     def load(choice):
-        if choice.config["variant"] == "hopper":
+        if choice.config["variant"] == "sm90":
             raise error
         return choice
 
     with pytest.warns(RuntimeWarning, match=str(error)):
-        assert first_that_launches(ATTENTION, problem, hopper_card, load).config["variant"] == "tiled"
+        assert first_that_launches(ATTENTION, problem, hopper_card, load).config["variant"] == "portable"
 
 
 @pytest.mark.parametrize("batch", [1, 64])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune.dispatch.preparing import gpu_of
-from autotune_kernels.attention import inputs
+from autotune_kernels.attention import inputs, space
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule import tiling
@@ -28,19 +28,21 @@ def fresh_memory_is_nan(monkeypatch):
 
 
 @pytest.fixture
-def short_caches_are_balanced(monkeypatch):
+def stream_k_by_default(monkeypatch):
     monkeypatch.setattr(tiling, "FEWEST_KEYS_FOR_STREAM_K", 1)
-    monkeypatch.setattr(tiling, "FEWEST_KEYS_FOR_EACH_LENGTH", 0)
+    space.default_configs.cache_clear()
+    yield
+    space.default_configs.cache_clear()
 
 
 @pytest.fixture
 def small_card(device):
     """So that there are few splits to share out."""
-    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4, memory_bandwidth=0)
+    return dataclasses.replace(gpu_of(torch.device(device, 0)).target, multiprocessors=4)
 
 
 @pytest.fixture
-def with_lengths(monkeypatch, device, short_caches_are_balanced):
+def with_lengths(monkeypatch, device):
     def make(lengths, **fields):
         sizes = {"phase": "decode", "batch": len(lengths), "seqlen": max(lengths), "min_seqlen": 1}
         problem = AttentionProblem.from_fields(sizes | {"heads": 2, "kv_heads": 1, "head_dim": 64} | fields)

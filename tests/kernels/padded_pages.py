@@ -28,7 +28,7 @@ def assert_reads_only_keys_seen(problem, config, target):
     k_pool, v_pool = _in_pages(k, pages), _in_pages(v, pages)
     where = {"seqused_k": int32(ENDS, "cuda"), "cache_leftpad": int32(STARTS, "cuda")}
     call = dataclasses.replace(call, k=k_pool, v=v_pool, block_table=pages.argsort().view(len(ENDS), -1).int(), **where)
-    for num_splits in (1, 3, 16):
+    for num_splits in (0, 1, 3, 16):
         call.out.fill_(torch.nan)
         run_plan(ATTENTION.plan(problem, config, dataclasses.replace(call, num_splits=num_splits), target))
         for index, (first, end) in enumerate(zip(first_seen, ENDS, strict=True)):

@@ -1,25 +1,26 @@
 SCRIPT = """
 import sys
+from triton.runtime.jit import JITCallable
+from autotune_kernels.attention.op import ATTENTION
+from autotune_kernels.attention.samples import sample_defaults
 from autotune_kernels.kv_cache.append_kernel import append_kernel
-from autotune_kernels.attention.decode.stream_k import stream_k_decode_attention
-from autotune_kernels.attention.schedule.stream_k import stream_k_portable_attention
-from autotune_kernels.attention.common.combine_partials import combine_partials
-from autotune_kernels.attention.sm90.prefill import sm90_attention
-from autotune_kernels.attention.sm90.swap_ab.kernel import sm90_swap_ab_attention
-from autotune_kernels.attention.common.combine_splits import combine_splits
-from autotune_kernels.attention.decode.warp_split import warp_split_attention
-from autotune_kernels.attention.common.staging import stage_kv
-from autotune_kernels.attention.portable.kernel import portable_attention
-from autotune_kernels.attention.decode.swap_ab import swap_ab_attention
-from autotune_kernels.runtime.triton_internals import settle_hash
+from autotune_kernels.op import Launch
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
+from autotune_kernels.runtime.triton_internals import settle_hashes
 
-kernels = [append_kernel, sm90_attention, combine_splits, stage_kv, portable_attention]
-kernels += [swap_ab_attention, warp_split_attention, sm90_swap_ab_attention]
-kernels += [stream_k_portable_attention, stream_k_decode_attention, combine_partials]
-for kernel in kernels[:: int(sys.argv[1])]:
-    settle_hash(kernel)
-    kernel.cache_key
-print([kernel.cache_key for kernel in kernels])
+target, launches = KNOWN_TARGETS["sm90"], [Launch(append_kernel, (), {})]
+for problem, config in sample_defaults(target):
+    launches += ATTENTION.plan(problem, config, ATTENTION.make_inputs(problem, "meta", 0), target)
+
+
+def keys_of(launch):
+    settle_hashes(launch.kernel, launch.arguments)
+    return [each.cache_key for each in (launch.kernel, *launch.arguments.values()) if isinstance(each, JITCallable)]
+
+
+for launch in launches[:: int(sys.argv[1])]:
+    keys_of(launch)
+print([keys_of(launch) for launch in launches])
 """
 
 

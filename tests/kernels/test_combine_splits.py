@@ -9,7 +9,7 @@ from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.runtime.launching import run_plan
-from tests.kernels.decodes import TILED, config_of
+from tests.kernels.decodes import PORTABLE, config_of
 
 
 @pytest.mark.ragged
@@ -20,7 +20,7 @@ def test_every_split_counts_by_its_weight(device, splits, dim):
     problem = AttentionProblem.from_fields(sizes | {"dtype": "fp16"})
     lse = torch.empty(problem.batch, problem.heads, 1, device=device)
     call = dataclasses.replace(ATTENTION.make_inputs(problem, device, 0), num_splits=splits, lse=lse)
-    _, combine = ATTENTION.plan(problem, config_of(TILED), call, gpu_of(torch.device(device, 0)).target)
+    _, combine = ATTENTION.plan(problem, config_of(PORTABLE), call, gpu_of(torch.device(device, 0)).target)
 
     rows = problem.batch * problem.heads
     sums, maxima = 1 + torch.rand(rows, splits, device=device), 2 * torch.rand(rows, splits, device=device) - 300

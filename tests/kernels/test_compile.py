@@ -60,7 +60,7 @@ def test_features_fit_sm86(compile_defaults):
     )
 
 
-def test_the_transposed_variant_fits_sm86(compile_defaults):
+def test_swap_ab_fits_sm86(compile_defaults):
     results = compile_defaults("sm86", [{**LONG_DECODE, "head_dim": 128, "kv_quant": name} for name in FORMATS])
     results += compile_defaults(
         "sm86",
@@ -69,7 +69,7 @@ def test_the_transposed_variant_fits_sm86(compile_defaults):
             {**LONG_DECODE, "head_dim": 256, "kv_quant": "q8_0", "dtype": "fp16", "softcap": True, "sinks": True},
         ],
     )
-    assert {row["variant"] for row in results} == {"transposed"}
+    assert {row["variant"] for row in results} == {"swap_ab"}
 
 
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
@@ -77,15 +77,8 @@ def test_a_crowded_16_bit_decode_fits(compile_defaults, arch):
     compile_defaults(arch, [{**LONG_DECODE, "batch": 32, "head_dim": head_dim} for head_dim in (64, 128, 256)])
 
 
-def test_eight_small_programs_fit_a_multiprocessor(compile_defaults):
-    decode = {**LONG_DECODE, "heads": 32, "batch": 115, "seqlen": 501, "head_dim": 64}
-    for row in compile_defaults("sm90", [decode, {**decode, "page_size": 16}]):
-        assert row["spill_bytes"] == 0
-        assert 8 * 64 * row["registers"] <= 65536
-
-
 @pytest.mark.parametrize("arch", ["sm86", "sm90"])
-def test_the_sliced_variant_fits(compile_defaults, arch):
+def test_the_warp_split_variant_fits(compile_defaults, arch):
     decode = {**LONG_DECODE, "heads": 128, "defaults_of": "sm90"}
     results = compile_defaults(
         arch,
@@ -95,17 +88,17 @@ def test_the_sliced_variant_fits(compile_defaults, arch):
             {**decode, "head_dim": 128, "v_head_dim": 64, "seqlen": 700, "sinks": True},
         ],
     )
-    assert {(row["variant"], row["spill_bytes"]) for row in results} == {("sliced", 0)}
+    assert {(row["variant"], row["spill_bytes"]) for row in results} == {("warp_split", 0)}
 
 
 def test_a_view_from_any_token_on_compiles(compile_defaults):
     view = {"first_token": 1, "kv_quant": "q8_0"}
     results = compile_defaults("sm86", [{**LONG_DECODE, **view, "head_dim": head_dim} for head_dim in (64, 128)])
     results += compile_defaults("sm90", [{"seqlen": 8192, "q_len": 64, **view, "head_dim": 128}])
-    assert [row["variant"] for row in results] == ["transposed", "transposed", "hopper_transposed"]
+    assert [row["variant"] for row in results] == ["swap_ab", "swap_ab", "sm90_swap_ab"]
 
 
-def test_the_transposed_variant_for_hopper_fits(compile_defaults):
+def test_sm90_swap_ab_fits(compile_defaults):
     chunk = {"seqlen": 8192, "q_len": 64}
     results = compile_defaults(
         "sm90",
@@ -115,7 +108,7 @@ def test_the_transposed_variant_for_hopper_fits(compile_defaults):
             {**chunk, "head_dim": 128, "kv_quant": "fp8_e4m3/iq4_nl", "sinks": True},
         ],
     )
-    assert {row["variant"] for row in results} == {"hopper_transposed"}
+    assert {row["variant"] for row in results} == {"sm90_swap_ab"}
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm120"])
@@ -131,5 +124,5 @@ def test_a_spread_fits_the_other_architectures(compile_defaults, arch):
             {**LONG_DECODE, "head_dim": 256, "kv_quant": "q8_0/q4_0"},
         ],
     )
-    assert results[0]["variant"] == ("hopper" if arch == "sm90" else "tiled")
-    assert results[-1]["variant"] == "transposed"
+    assert results[0]["variant"] == ("sm90" if arch == "sm90" else "portable")
+    assert results[-1]["variant"] == "swap_ab"

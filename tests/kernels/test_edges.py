@@ -118,7 +118,7 @@ def test_a_narrow_window_is_right_for_every_pair_of_tiles(device, shard):
     pairs = {
         (config["variant"], config["block_m"], config["block_n"]): config for config in ATTENTION.space(problem, target)
     }
-    assert ("tiled", 128, 32) in pairs
+    assert ("portable", 128, 32) in pairs
     call = ATTENTION.make_inputs(problem, device, 0)
     for config in list(pairs.values())[shard::4]:
         launches = ATTENTION.plan(problem, config, call, target)

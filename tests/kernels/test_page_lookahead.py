@@ -6,7 +6,7 @@ import pytest
 
 from autotune.devices import local_gpu
 from autotune_kernels.attention.op import ATTENTION
-from tests.kernels.decodes import SLICED, TRANSPOSED, config_of
+from tests.kernels.decodes import SWAP_AB, WARP_SPLIT, config_of
 from tests.kernels.solving import assert_solves
 
 LENGTHS = [1, 511, 512, 513, 1024, 1025, 2047, 2049, 4500]
@@ -17,11 +17,11 @@ LENGTHS = [1, 511, 512, 513, 1024, 1025, 2047, 2049, 4500]
 @pytest.mark.parametrize(
     ("tile", "fields"),
     [
-        (TRANSPOSED | {"block_n": 16, "stages": 3}, {"page_size": 16, "kv_quant": "q8_0"}),
-        (TRANSPOSED | {"block_n": 64, "stages": 1}, {"page_size": 32, "kv_quant": "q4_0", "window": [3333, 0]}),
-        (TRANSPOSED | {"block_n": 64, "warps": 4}, {"page_size": 256}),
-        (SLICED | {"block_n": 128, "warps": 4}, {"page_size": 16, "window": [3333, 0]}),
-        (SLICED | {"block_n": 128, "stages": 1}, {"page_size": 64}),
+        (SWAP_AB | {"block_n": 16, "stages": 3}, {"page_size": 16, "kv_quant": "q8_0"}),
+        (SWAP_AB | {"block_n": 64, "stages": 1}, {"page_size": 32, "kv_quant": "q4_0", "window": [3333, 0]}),
+        (SWAP_AB | {"block_n": 64, "warps": 4}, {"page_size": 256}),
+        (WARP_SPLIT | {"block_n": 128, "warps": 4}, {"page_size": 16, "window": [3333, 0]}),
+        (WARP_SPLIT | {"block_n": 128, "stages": 1}, {"page_size": 64}),
     ],
     ids=["one run a tile", "four runs", "a run for each warp", "two for each", "four for each"],
 )

@@ -13,7 +13,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 
-GLUON = {"hopper", "hopper_transposed", "sliced", "transposed"}
+GLUON = {"sm90", "sm90_swap_ab", "warp_split", "swap_ab"}
 SHARDS = 16
 EXAMPLES_PER_SHARD = 4
 
@@ -62,7 +62,7 @@ def problems(draw, longest, widest):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_any_config_solves_any_problem(device, shard, short_caches_are_balanced):
+def test_any_config_solves_any_problem(device, shard):
     target = gpu_of(torch.device(device, 0)).target
 
     @seed(shard)

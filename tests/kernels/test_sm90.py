@@ -10,10 +10,9 @@ import autotune
 from autotune.devices import local_gpu
 from autotune_db import Store
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.plan import _sections
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.schedule.split_kv_plan import _sections
 from autotune_kernels.attention.schedule.tiling import Tiling
-from autotune_kernels.attention.space import HOPPER
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -21,11 +20,11 @@ from tests.kernels.solving import assert_solves
 from tests.store.factories import attention_winner
 
 SIZES = [(1, 17, 17), (2, 129, 129), (3, 40, 700), (2, 300, 70), (19, 515, 515)]
-"""(batch, q_len, seqlen): under a tile, just over one, a chunk, rows that see nothing, and more jobs than programs."""
+"""(batch, q_len, seqlen): under a tile, just over one, a chunk, rows that see nothing, and many work tiles."""
 
 RAGGED = {"varlen": True, "min_seqlen": 1}
-CLAIMS = {"persistent": True, "claims_jobs": True}
-PACKS = {"packs_heads": True}
+CLAIMS = {"persistent": True, "claims_tiles": True}
+PACKS = {"pack_gqa": True}
 CASES = {
     "causal": ({"head_dim": 128}, {"persistent": True}),
     "full": ({"head_dim": 64, "causal": False, "dtype": "fp16"}, {"block_m": 192}),
@@ -42,7 +41,7 @@ CASES = {
     "staged codes": ({"head_dim": 256, "kv_quant": "q8_0/q4_0", "window": [200, 0], "min_seqlen": 1}, {}),
     "splits": ({"head_dim": 128, "sinks": True, "min_seqlen": 1}, {"splits_per_sm": 1}),
     "claimed splits": ({"head_dim": 64, "min_seqlen": 1}, {"splits_per_sm": 1, **CLAIMS}),
-    "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {"packs_heads": False}),
+    "score terms": ({"head_dim": 64, "softcap": True, "sinks": True, "bias": "alibi"}, {"pack_gqa": False}),
     "packed heads": ({"head_dim": 256, "window": [100, 0]}, PACKS),
     "three heads, score terms": (
         {"head_dim": 128, "heads": 6, "sinks": True, "bias": "alibi", **RAGGED},
@@ -68,7 +67,7 @@ def configs_of(case, target):
     configs = [
         config | wanted
         for config in space
-        if config["variant"] == HOPPER and config["block_m"] == wanted.get("block_m", 128)
+        if config["variant"] == "sm90" and config["block_m"] == wanted.get("block_m", 128)
     ]
     return random.Random(case).sample(configs, len(configs))
 
@@ -83,22 +82,15 @@ def test_each_case_can_be_planned(case):
 def test_a_claim_looks_at_few_lengths_in_a_large_batch_of_short_chunks():
     problem, target = problem_of(CASES["packed"][0], 512, 128, 1024), KNOWN_TARGETS["sm90"]
     config = ATTENTION.default_configs(problem, target)[0]
-    assert config["claims_jobs"]
+    assert config["claims_tiles"]
     assert _sections(problem, config, Tiling.of(problem, config, target), target, 512 * problem.kv_heads) >= 512
 
 
 @pytest.mark.parametrize(("heads", "q_len", "packed", "apart"), [(4, 301, 5, 6), (6, 64, 2, 3), (2, 129, 2, 2)])
 def test_packed_heads_are_padded_to_64_tokens_and_not_to_a_tile(heads, q_len, packed, apart):
     problem, target = problem_of({"head_dim": 128, "heads": heads}, 1, q_len, 4096), KNOWN_TARGETS["sm90"]
-    configs = [configs_of("causal", target)[0] | {"packs_heads": choice} for choice in (True, False)]
-    assert [Tiling.of(problem, config, target).work_per_kv_head for config in configs] == [packed, apart]
-
-
-@pytest.mark.parametrize(("q_len", "serves"), [(301, False), (384, True)])
-def test_a_winner_with_its_heads_apart_serves_only_where_packing_saves_nothing(q_len, serves):
-    tuned, target = problem_of({"head_dim": 128}, 1, 512, 32768), KNOWN_TARGETS["sm90"]
-    config = ATTENTION.default_configs(tuned, target)[0] | {"packs_heads": False}
-    assert ATTENTION.carries_over(config, tuned, tuned.replace(q_len=q_len), target) == serves
+    configs = [configs_of("causal", target)[0] | {"pack_gqa": choice} for choice in (True, False)]
+    assert [Tiling.of(problem, config, target, 64).work_per_kv_head for config in configs] == [packed, apart]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from autotune_kernels.runtime.source_hash import hash_sources
 PRINT_HASH = """
 import sys
 from autotune_kernels.attention.op import ATTENTION
-print(ATTENTION.source_hash({"variant": "tiled"}))
+print(ATTENTION.source_hash({"variant": "portable"}))
 assert not {"torch", "triton"} & sys.modules.keys()
 """
 

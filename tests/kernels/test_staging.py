@@ -28,11 +28,11 @@ CACHES = {"codes": {"kv_quant": "q8_0"}, "ragged pages": {"page_size": 16, "min_
 
 @pytest.mark.parametrize("num_splits", [1, 2])
 @pytest.mark.parametrize("cache", CACHES)
-def test_tiled(monkeypatch, device, cache, num_splits):
+def test_portable(monkeypatch, device, cache, num_splits):
     sizes = {"batch": 3, "heads": 2, "kv_heads": 1, "head_dim": 32, "q_len": 18, "seqlen": 150}
     problem = AttentionProblem.from_fields(sizes | CACHES[cache])
     target = gpu_of(torch.device(device, 0)).target
-    config = next(each for each in ATTENTION.default_configs(problem, target) if each["variant"] == tiling.TILED)
+    config = next(each for each in ATTENTION.default_configs(problem, target) if each["variant"] == "portable")
     call = dataclasses.replace(ATTENTION.make_inputs(problem, device, 0), num_splits=num_splits)
     assert_solves_two_heads_at_a_time(monkeypatch, problem, config | {"staged": True}, call, target)
 
@@ -47,6 +47,6 @@ def test_hopper(monkeypatch, cache, num_splits):
         pytest.skip("needs an sm90 GPU")
     sizes = {"batch": 3, "heads": 6, "kv_heads": 3, "head_dim": 128, "q_len": 515, "seqlen": 1301}
     problem = AttentionProblem.from_fields(sizes | CACHES[cache])
-    config = next(each for each in ATTENTION.default_configs(problem, target) if each["variant"] == tiling.HOPPER)
+    config = next(each for each in ATTENTION.default_configs(problem, target) if each["variant"] == "sm90")
     call = dataclasses.replace(ATTENTION.make_inputs(problem, "cuda", 0), num_splits=num_splits)
     assert_solves_two_heads_at_a_time(monkeypatch, problem, config, call, target)

@@ -7,23 +7,24 @@ import torch
 
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.registry import VARIANTS
 from autotune_kernels.attention.step.space import joined
+from autotune_kernels.attention.variant import tile
 from autotune_kernels.op import Scratch
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.targets import target_named
 from tests.kernels.solving import assert_solves
 
-NONE = {"kernel": "none"}
 MIX = "1:300+37:37+0:5+2:90+1:1+19:400+5:3+1:131"
 ON_GPU = pytest.mark.gpu
 
 
-def tiled(kernel, m, n, warps=4, stages=2, per_sm=2):
-    return {"kernel": kernel, "m": m, "n": n, "warps": warps, "stages": stages, "per_sm": per_sm}
+def tiled(name, rows, keys, splits_per_sm=2):
+    return VARIANTS[name], tile(rows, keys, 4, 2, splits_per_sm)
 
 
-def sm90(m=128, n=128, stages=2, staged=False):
-    return {"kernel": "sm90", "m": m, "n": n, "stages": stages, "staged": staged}
+def sm90(rows=128, keys=128, stages=2, staged_reads=0):
+    return VARIANTS["sm90_paged"], {"block_m": rows, "block_n": keys, "stages": stages, "staged_reads": staged_reads}
 
 
 SHORT, LONG = tiled("portable", 4, 32), tiled("portable", 32, 32)
@@ -41,7 +42,7 @@ def step(mix=MIX, **fields):
 
 
 def solve(problem, config, device, target):
-    if config["long"] == "sm90" and target.capability != 90:
+    if config["long"] == "sm90_paged" and target.capability != 90:
         pytest.skip("needs Hopper")
     call = ATTENTION.make_inputs(problem, device, 0)
     call = dataclasses.replace(call, lse=torch.empty(problem.heads, call.q.shape[0], device=device))
@@ -54,7 +55,7 @@ def test_plain_triton(device, small_card, features):
     solve(step(**features), joined(SHORT, LONG), device, small_card)
 
 
-@pytest.mark.parametrize("kinds", [(tiled("portable", 16, 64), NONE), (NONE, LONG)], ids=["short", "long"])
+@pytest.mark.parametrize("kinds", [(tiled("portable", 16, 64), None), (None, LONG)], ids=["short", "long"])
 def test_either_kernel_alone_takes_any_lengths(device, small_card, kinds):
     solve(step(window=[150, 0]), joined(*kinds), device, small_card)
 
@@ -62,7 +63,7 @@ def test_either_kernel_alone_takes_any_lengths(device, small_card, kinds):
 @pytest.mark.parametrize("mix", ["1:900", "9:900", "9:500+1:40+3:700"])
 @pytest.mark.parametrize("programs", [2, 12])
 def test_a_long_history_is_split_and_combined(device, small_card, mix, programs):
-    config = joined({**SHORT, "per_sm": programs}, {**LONG, "per_sm": programs})
+    config = joined(tiled("portable", 4, 32, programs), tiled("portable", 32, 32, programs))
     solve(step(mix, kv_heads=1, heads=3, sinks=True), config, device, small_card)
 
 
@@ -113,7 +114,7 @@ def test_gluon_at_each_head_size(card, head_dim, kv_quant):
 @ON_GPU
 @pytest.mark.parametrize("long", [sm90(), sm90(128, 64, 4)], ids=["two stages", "four stages"])
 def test_the_hopper_kernel_alone_splits_a_short_turn(card, long):
-    solve(step("60:9000+1:50", heads=8), joined(NONE, long), "cuda", card)
+    solve(step("60:9000+1:50", heads=8), joined(None, long), "cuda", card)
 
 
 def scratch_bytes(value):
@@ -133,7 +134,7 @@ def test_launches_and_scratch_do_not_grow_with_the_batch_or_the_bounds():
         scratch = scratch_bytes(tuple(tuple(launch.arguments.values()) for launch in plan))
         shapes.append(([launch.grid for launch in plan], sum(scratch.values())))
     assert shapes[0] == shapes[1]
-    assert len(shapes[0][0]) == 4
+    assert len(shapes[0][0]) == 3
 
 
 @ON_GPU
@@ -145,9 +146,9 @@ def test_launches_and_scratch_do_not_grow_with_the_batch_or_the_bounds():
     ids=["causal", "window", "16 bits"],
 )
 def test_heads_that_find_no_room_are_read_from_their_pages(monkeypatch, card, features, room):
-    monkeypatch.setattr("autotune_kernels.attention.step.plan.STAGING_BYTES", room)
+    monkeypatch.setattr("autotune_kernels.attention.sm90.paged.launch.STAGING_BYTES", room)
     problem = step("1:90+1100:1101+40:700+900:2777", heads=8, head_dim=128, **{"kv_quant": "q8_0/q4_0", **features})
-    solve(problem, joined(NONE, sm90(staged=True)), "cuda", card)
+    solve(problem, joined(None, sm90(staged_reads=8)), "cuda", card)
 
 
 @ON_GPU

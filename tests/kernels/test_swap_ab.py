@@ -1,4 +1,4 @@
-"""The two transposed variants, which the interpreter cannot run. Each case is one binary, run at several sizes."""
+"""The two swap-AB variants, which the interpreter cannot run. Each case is one binary, run at several sizes."""
 
 import dataclasses
 
@@ -9,16 +9,16 @@ import autotune
 from autotune.devices import local_gpu
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import HOPPER_TRANSPOSED, TRANSPOSED
 from autotune_kernels.runtime.launching import run_plan
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
 from tests.kernels.padded_pages import assert_reads_only_keys_seen
 from tests.kernels.solving import assert_solves
 
+SWAP_AB, SM90_SWAP_AB = "swap_ab", "sm90_swap_ab"
 SIZES = {
-    TRANSPOSED: [(2, 2, 2), (3, 2, 65), (2, 5, 3), (7, 3, 1300)],
-    HOPPER_TRANSPOSED: [(2, 17, 17), (2, 129, 129), (2, 300, 70), (3, 70, 1500), (40, 131, 515)],
+    SWAP_AB: [(2, 2, 2), (3, 2, 65), (2, 5, 3), (7, 3, 1300)],
+    SM90_SWAP_AB: [(2, 17, 17), (2, 129, 129), (2, 300, 70), (3, 70, 1500), (40, 131, 515)],
 }
 """(batch, q_len, seqlen), among them: under a tile, just over one, rows that see nothing, and many tiles."""
 
@@ -70,9 +70,9 @@ WARP_TILES = {
     "16 bits, narrower values": (8, 64, 4, 2),
     "16 bits, wider values": (8, 32, 2, 2),
 }
-"""(block_m, block_n, warps, stages) of `transposed`, where not (8, 16, 1, 1)."""
+"""(block_m, block_n, warps, stages) of `swap_ab`, where not (8, 16, 1, 1)."""
 EVERY_CASE = CASES | NARROW_CASES | PLAIN_CASES
-ALL_CASES = [(HOPPER_TRANSPOSED, case) for case in CASES] + [(TRANSPOSED, case) for case in EVERY_CASE]
+ALL_CASES = [(SM90_SWAP_AB, case) for case in CASES] + [(SWAP_AB, case) for case in EVERY_CASE]
 
 
 def problem_of(case, batch, q_len, seqlen, **changes):
@@ -81,22 +81,23 @@ def problem_of(case, batch, q_len, seqlen, **changes):
 
 
 def config_of(variant, case):
-    tile = {"block_m": 128, "block_n": 64, "stages": 3}
-    if variant == TRANSPOSED:
+    tile = {"block_m": 128, "block_n": 64, "stages": 3, "fills_waves": True}
+    if variant == SWAP_AB:
         tile = dict(zip(("block_m", "block_n", "warps", "stages"), WARP_TILES.get(case, (8, 16, 1, 1)), strict=True))
-    return {"variant": variant, **tile, "staged": False, "splits_per_sm": 4}
+        tile["stream_k"] = True
+    return {"variant": variant, **tile, "splits_per_sm": 4}
 
 
 def target_for(variant):
     target = local_gpu(0).target
-    if variant == HOPPER_TRANSPOSED and target.capability != 90:
+    if variant == SM90_SWAP_AB and target.capability != 90:
         pytest.skip("needs an sm90 GPU")
     return target
 
 
 @pytest.mark.parametrize(("variant", "case"), ALL_CASES)
 def test_each_case_is_legal_at_every_size(variant, case):
-    target = KNOWN_TARGETS["sm86" if variant == TRANSPOSED else "sm90"]
+    target = KNOWN_TARGETS["sm86" if variant == SWAP_AB else "sm90"]
     config = config_of(variant, case)
     assert all(ATTENTION.is_legal(problem_of(case, *sizes), config, target) for sizes in SIZES[variant])
 
@@ -114,7 +115,7 @@ def test_what_they_cannot_read_is_not_legal(variant, change):
     ids=str,
 )
 def test_several_warps_are_for_16_bit_tiles_with_16_keys_for_each(fields, changes):
-    problem, config = problem_of("16 bits", 1, 1, 4096, **fields), config_of(TRANSPOSED, "16 bits") | changes
+    problem, config = problem_of("16 bits", 1, 1, 4096, **fields), config_of(SWAP_AB, "16 bits") | changes
     assert not ATTENTION.is_legal(problem, config, KNOWN_TARGETS["sm90"])
 
 
@@ -135,7 +136,7 @@ def test_against_the_reference(variant, case):
 @pytest.mark.gpu
 @pytest.mark.ragged
 @pytest.mark.parametrize("window", [None, [333, 0]], ids=["no window", "window"])
-@pytest.mark.parametrize(("variant", "q_len"), [(TRANSPOSED, 2), (HOPPER_TRANSPOSED, 64)])
+@pytest.mark.parametrize(("variant", "q_len"), [(SWAP_AB, 2), (SM90_SWAP_AB, 64)])
 def test_a_tile_may_start_before_the_first_key_seen_in_a_page(variant, q_len, window):
     problem = problem_of("pages, window, splits", 1, q_len, 1024, window=window)
     assert_reads_only_keys_seen(problem, config_of(variant, "pages, window, splits"), target_for(variant))
@@ -166,7 +167,7 @@ HEIGHTS_WITH_NO_MASK = {
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "causal"), [("bf16", True), ("fp16", True), ("bf16", False)])
 def test_maxima_that_move(dtype, causal):
-    target, config = target_for(HOPPER_TRANSPOSED), config_of(HOPPER_TRANSPOSED, "q8_0")
+    target, config = target_for(SM90_SWAP_AB), config_of(SM90_SWAP_AB, "q8_0")
     seqlen = 1000 if causal else 1024
     problem = problem_of("q8_0", 2, 70, seqlen, dtype=dtype, min_seqlen=seqlen, causal=causal)
     for heights in (HEIGHTS if causal else HEIGHTS_WITH_NO_MASK).values():
@@ -185,8 +186,8 @@ def test_maxima_that_move(dtype, causal):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_q8_0_keys_of_any_size_against_queries_of_one_sign(dtype):
-    """Such queries add a block's slips up, where others would cancel them."""
-    target, config = target_for(HOPPER_TRANSPOSED), config_of(HOPPER_TRANSPOSED, "q8_0")
+    """Such queries add a block's rounding errors up, where others would cancel them."""
+    target, config = target_for(SM90_SWAP_AB), config_of(SM90_SWAP_AB, "q8_0")
     problem = problem_of("q8_0", 2, 70, 1000, dtype=dtype, min_seqlen=1000)
     for size in (1e-3, 1, 6e4):
         call = ATTENTION.make_inputs(problem, "cuda", 0)
@@ -196,11 +197,11 @@ def test_q8_0_keys_of_any_size_against_queries_of_one_sign(dtype):
 
 
 def long_cache(q_len):
-    """Inputs for which the default is transposed."""
+    """Inputs for which the default is swap-AB."""
     q = randn(3, q_len, 16, 256, device="cuda", dtype=torch.bfloat16)
     k, v = (autotune.quantize_kv(torch.randn(3, 9000, 8, 256, device="cuda"), "q4_0") for _ in "kv")
     sizes = {"batch": 3, "heads": 16, "head_dim": 256, "seqlen": 9000, "q_len": q_len, "kv_quant": "q4_0"}
-    variant = TRANSPOSED if q_len == 1 else HOPPER_TRANSPOSED
+    variant = SWAP_AB if q_len == 1 else SM90_SWAP_AB
     assert ATTENTION.default_configs(AttentionProblem.from_fields(sizes), target_for(variant))[0]["variant"] == variant
     return q, k, v
 
@@ -271,11 +272,11 @@ PLAIN_VIEWS = {
 @pytest.mark.ragged
 @pytest.mark.filterwarnings("error:autotune skips")
 @pytest.mark.parametrize("view", PLAIN_VIEWS)
-@pytest.mark.parametrize("heads", [32, 128], ids=["transposed", "sliced"])
+@pytest.mark.parametrize("heads", [32, 128], ids=["swap_ab", "warp_split"])
 def test_a_16_bit_cache_may_be_a_view(view, heads):
     problem = AttentionProblem.from_fields({"phase": "decode", "batch": 3, "seqlen": 2001, "head_dim": 128})
-    if ATTENTION.default_configs(problem, local_gpu(0).target)[0]["variant"] != TRANSPOSED:
-        pytest.skip("the default is transposed or sliced on sm90 alone")
+    if ATTENTION.default_configs(problem, local_gpu(0).target)[0]["variant"] != SWAP_AB:
+        pytest.skip("the default is swap-AB or warp_split on sm90 alone")
     q = randn(3, 1, heads, 128, device="cuda")
     k, v = (PLAIN_VIEWS[view](randn(3, 2001, 8, 130, device="cuda")) for _ in "kv")
     assert_attention(autotune.flash_attn_func(q, k, v), q, k, v)
@@ -284,11 +285,11 @@ def test_a_16_bit_cache_may_be_a_view(view, heads):
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", [slice(1, 129), slice(None, None, 2)], ids=["odd start", "every other"])
 def test_16_bit_rows_that_cannot_be_copied_are_refused(channels):
-    problem, config = problem_of("16 bits", 2, 1, 100), config_of(TRANSPOSED, "16 bits")
+    problem, config = problem_of("16 bits", 2, 1, 100), config_of(SWAP_AB, "16 bits")
     call = ATTENTION.make_inputs(problem, "cuda", 0)
     call = dataclasses.replace(call, v=randn(2, 100, 2, 256, device="cuda")[..., channels])
     with pytest.raises(autotune.UnsupportedError, match="contiguous rows of v"):
-        ATTENTION.plan(problem, config, call, target_for(TRANSPOSED))
+        ATTENTION.plan(problem, config, call, target_for(SWAP_AB))
 
 
 @pytest.mark.filterwarnings("error:autotune skips")

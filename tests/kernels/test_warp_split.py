@@ -1,4 +1,4 @@
-"""The `sliced` variant, which the interpreter cannot run. Each case is one binary, run at several sizes."""
+"""The `warp_split` variant, which the interpreter cannot run. Each case is one binary, run at several sizes."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.runtime.launching import run_plan
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
-from tests.kernels.decodes import SLICED, config_of
+from tests.kernels.decodes import WARP_SPLIT, config_of
 from tests.kernels.padded_pages import assert_reads_only_keys_seen
 from tests.kernels.solving import assert_solves
 
@@ -36,7 +36,7 @@ def problem_of(case, batch, q_len, seqlen, **changes):
 
 
 def config_for(case):
-    return config_of(SLICED | dict(zip(("block_n", "warps", "stages"), CASES[case][0], strict=True)), 2)
+    return config_of(WARP_SPLIT | dict(zip(("block_n", "warps", "stages"), CASES[case][0], strict=True)), 2)
 
 
 @pytest.mark.parametrize("case", CASES)

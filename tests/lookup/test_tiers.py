@@ -26,9 +26,6 @@ from tests.store.factories import (
 )
 
 OP = load_op(ATTENTION_OP)
-TILED = {"variant": "tiled", "block_m": 4, "block_n": 64, "warps": 4, "stages": 3, "splits_per_sm": 2}
-TILED |= {"unmasked_loop": False, "staged": False}
-TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "warps": 2, "stages": 1, "staged": False}
 
 
 def choices(device=RTX_3060, **changes):
@@ -195,61 +192,15 @@ def test_the_gemma_preset_serves_a_whole_conversation():
             assert choice.source in ("measured", "nearest"), (window, seqlen, q_len)
 
 
-def test_a_neighbour_that_would_leave_the_card_idle_is_passed_over():
-    winner = attention_winner()
-    keep(dataclasses.replace(winner, config=winner.config | {"splits_per_sm": 1}))
-    assert first(seqlen=5000).source == first(seqlen=1400).source == "nearest"
-    assert first(seqlen=1400, batch=2).source == "default"
-    assert first(batch=2).source == "nearest"  # long enough to be balanced, which fills the card
-
-
-@pytest.mark.parametrize("config", [TILED | {"block_n": 16}, TRANSPOSED | {"splits_per_sm": 1}], ids=str)
-def test_a_neighbour_whose_steps_are_too_small_for_hoppers_memory_is_passed_over(config):
-    short = {"seqlen": 500, "kv_quant": "none"}
-    keep(attention_winner(H100, problem=short, config=config))
-    assert first(H100, **short | {"seqlen": 400}).source == "nearest"
-    assert first(H100, **short | {"batch": 16}).source == "default"
-
-
-@pytest.mark.parametrize(("splits_per_sm", "on_short_caches"), [(1, "default"), (2, "nearest")])
-def test_a_balanced_winner_alone_on_its_multiprocessor_serves_no_far_shorter_cache(splits_per_sm, on_short_caches):
-    batch = {"batch": 8, "seqlen": 8192, "kv_quant": "none"}
-    keep(attention_winner(H100, problem=batch, config=TILED | {"splits_per_sm": splits_per_sm}))
-    assert first(H100, **batch | {"seqlen": 5000}).source == "nearest"
-    assert first(H100, **batch | {"seqlen": 3000}).source == on_short_caches
-
-
-def test_a_neighbour_that_divides_sequences_is_passed_over_where_the_default_leaves_them_whole():
-    shape = {"batch": 34, "seqlen": 8192, "kv_quant": "none"}
-    keep(attention_winner(H100, problem=shape, config=TILED))
-    assert first(H100, **shape | {"batch": 35}).source == "nearest"
-    assert first(H100, **shape | {"batch": 32}).source == "default"
-
-
-@pytest.mark.parametrize("page_size", [None, 16])
-def test_one_stage_serves_no_batch_whose_programs_each_have_a_multiprocessor(page_size):
-    shape = {"batch": 32, "seqlen": 8192, "head_dim": 128, "kv_quant": "none", "page_size": page_size}
-    one_stage = TRANSPOSED | {"block_n": 128, "warps": 4, "splits_per_sm": 2}
-    keep(attention_winner(H100, problem=shape, config=one_stage))
-    shared, alone = (first(H100, **shape | {"batch": batch}) for batch in (31, 16))
-    assert (shared.source, shared.config["stages"]) == ("nearest", 1)
-    assert (alone.source, alone.config["stages"]) == ("default", 2)
-
-
-@pytest.mark.parametrize("other", [{"batch": 34, "seqlen": 7001}, {"batch": 45, "seqlen": 1001}])
-def test_one_stage_that_won_with_a_multiprocessor_to_itself_serves_no_other_size(other):
-    shape = {"batch": 32, "seqlen": 8192, "head_dim": 128, "kv_quant": "none"}
-    alone = TRANSPOSED | {"block_n": 128, "warps": 4, "splits_per_sm": 1}
-    keep(attention_winner(H100, problem=shape, config=alone))
-    assert first(H100, **shape).config == alone
-    assert first(H100, **shape | other).source == "default"
-
-
-def test_a_neighbour_that_splits_is_passed_over_where_a_short_batch_fills_the_card_as_it_is():
-    shape = {"batch": 32, "seqlen": 1024, "head_dim": 128, "kv_quant": "none"}
-    keep(attention_winner(H100, problem=shape, config=TILED))
-    assert first(H100, **shape | {"batch": 24}).source == "nearest"
-    assert first(H100, **shape | {"batch": 16}).source == "default"
+@pytest.mark.parametrize("device", [RTX_3060, H100], ids=lambda device: device.arch)
+def test_no_rule_overrules_a_neighbour_however_slow_it_looks(device):
+    shape = {"batch": 32, "seqlen": 2048, "head_dim": 128, "kv_quant": "none"}
+    tile = {"variant": "portable", "block_m": 4, "block_n": 16, "warps": 1, "stages": 1, "splits_per_sm": 1}
+    config = tile | {"unmasked_loop": False, "staged": False, "stream_k": False}
+    keep(attention_winner(device, problem=shape, config=config))
+    for batch, seqlen in itertools.product((8, 16, 17, 31, 33, 45, 128), (500, 1499, 1500, 7001)):
+        choice = first(device, **shape | {"batch": batch, "seqlen": seqlen})
+        assert (choice.source, choice.config) == ("nearest", config)
 
 
 def test_the_database_is_read_once_until_a_reload(store, location, monkeypatch):

@@ -47,4 +47,4 @@ def test_the_samples_reach_every_variant_that_a_search_may_choose():
     target = KNOWN_TARGETS["sm90"]
     spaces = (ATTENTION.space(AttentionProblem.from_fields(fields), target) for fields in SAMPLE_PROBLEMS)
     searched = {config["variant"] for space in spaces for config in space}
-    assert {config["variant"] for _, config in sample_defaults(target)} >= searched > {"tiled"}
+    assert {config["variant"] for _, config in sample_defaults(target)} >= searched > {"portable"}

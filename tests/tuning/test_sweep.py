@@ -305,3 +305,17 @@ def test_a_time_budget_covers_a_small_space_without_compiling_all_of_it(store):
     backend = Wide(5)
     run_sweep(store, [PROBLEM], backend, op=Short(tiles=(32, 64)), seconds=60)
     assert backend.compiled_by_then[0] <= 4
+
+
+@pytest.mark.parametrize("hides_lengths", [False, True])
+def test_a_winner_is_fast_on_ragged_lengths_too_where_calls_may_have_them(store, monkeypatch, hides_lengths):
+    problem, steady = PROBLEM, DEFAULT | {"tile": 64}
+
+    def on_either(timed, config):
+        if config == steady:
+            return 103.0
+        return 300.0 if config["tile"] != 32 else 100.0 if timed == problem else 200.0
+
+    monkeypatch.setattr(SOUND, "hides_lengths", lambda _: hides_lengths)
+    winner = run_sweep(store, [problem], Simulated(on_either), exhaustive=True)[problem].winner
+    assert (winner.config == steady, winner.latency_us) == (hides_lengths, pytest.approx(103 if hides_lengths else 100))

@@ -139,6 +139,12 @@ class ToyOp:
     def ragged_twin(self, problem):
         return problem._replace(size=problem.size + 3)
 
+    def hides_lengths(self, problem):
+        return False
+
+    def variant(self, config):
+        return f"tile {config['tile']}"
+
     def make_inputs(self, problem, device, seed):
         import torch
 

@@ -1,18 +1,11 @@
 """Ranks configs that cannot be timed, by a rough model of one SM fed with the compiler's figures."""
 
 import math
+from typing import NamedTuple
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import (
-    HOPPER,
-    HOPPER_TRANSPOSED,
-    STREAMING,
-    Tiling,
-    ceil_div,
-    math_warps,
-    matmul_rows,
-    tile_widths,
-)
+from autotune_kernels.attention.schedule.tiling import Tiling, gains_from_stream_k
+from autotune_kernels.attention.tiles import ceil_div, tile_widths
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.op import Config, Resources
 from autotune_kernels.quant.formats import KV_FORMATS
@@ -57,11 +50,26 @@ _SHOWING_UNDER_OTHERS = 0.18
 _FIRST_TILE = 0.35
 _LAST_WAVE = 0.32
 
+_RAGGED_WITHOUT_STREAM_K = 1.3
+"""Not fitted: evenly spread lengths take 1.04 to 1.3 times as long, and one long sequence among short ones 3 times."""
 
-def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
-    tiling = Tiling.of(problem, config, target)
-    block_m, block_n = matmul_rows(config), config["block_n"]
-    warps = math_warps(problem, config)
+
+class Traits(NamedTuple):
+    """What the model needs to know of a variant's config."""
+
+    math_warps: int
+    matmul_rows: int
+    """Tensor cores multiply 16 rows, however few the tile has, or 8 as their right operand."""
+    tiles_ahead: int
+    is_warp_specialized: bool = False
+    hides_softmax: bool = False
+    """Under the previous tile's matmul."""
+
+
+def estimate_cycles(
+    problem: AttentionProblem, config: Config, target: Target, resources: Resources, tiling: Tiling, traits: Traits
+) -> float:
+    block_m, block_n, warps = traits.matmul_rows, config["block_n"], traits.math_warps
     programs = round(tiling.kv_heads * tiling.work_per_kv_head * tiling.shares)
     resident = min(_resident_programs(warps, resources, target), ceil_div(programs, target.multiprocessors))
 
@@ -69,11 +77,10 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     keys = min(pairs_seen(problem) / problem.q_len + (tokens + block_n) / 2, problem.keys_read)
     most_keys = min(2 * keys, problem.keys_read)
     tiles, most_tiles = (math.ceil(ceil_div(round(count), block_n) / tiling.shares) for count in (keys, most_keys))
-    compute = _compute_cycles(problem, config, target, resources, warps)
+    compute = _compute_cycles(problem, config, target, resources, traits)
     busy = _overlapped(compute, _memory_cycles(problem, config, target, tiling), _SHOWING_UNDER_MEMORY)
     running = compute * max(_WARPS_TO_FILL / warps, 1) + _TILE_LATENCY
-    tiles_ahead = config["stages"] if config["variant"] in STREAMING else max(config["stages"] - 1, 1)
-    alone = _overlapped(running, _LOAD_LATENCY / tiles_ahead, _SHOWING_UNDER_LATENCY)
+    alone = _overlapped(running, _LOAD_LATENCY / traits.tiles_ahead, _SHOWING_UNDER_LATENCY)
 
     # A program's first tile also waits for its instructions, and a second loop has to fill the pipeline again.
     start_up = _START_UP + _FIRST_TILE * running + _SECOND_LOOP * config.get("unmasked_loop", False)
@@ -82,8 +89,10 @@ def estimate_cycles(problem: AttentionProblem, config: Config, target: Target, r
     waves = waves + _LAST_WAVE * min(-waves % 1, waves - 1) if waves > 1 else 1
     cycles = waves * (start_up + tiles * _overlapped(resident * busy, alone, _SHOWING_UNDER_OTHERS))
     cycles = max(cycles, start_up + most_tiles * _overlapped(busy, alone, _SHOWING_UNDER_OTHERS))
-    if config["variant"] in (HOPPER, HOPPER_TRANSPOSED):
+    if traits.is_warp_specialized:
         cycles += _HOPPER_START_UP * (1 if config.get("persistent") else waves)
+    if gains_from_stream_k(problem) and not tiling.workers:
+        cycles *= _RAGGED_WITHOUT_STREAM_K
     return float(cycles + _other_launches_cycles(problem, config, target, tiling))
 
 
@@ -92,7 +101,7 @@ def _other_launches_cycles(problem: AttentionProblem, config: Config, target: Ta
     if tiling.pieces > 1:
         partials = 8 * problem.batch * problem.q_len * problem.heads * problem.v_head_dim * tiling.pieces
         cycles += _COMBINE + _COMBINE_PER_SPLIT * tiling.pieces + partials / (_L2_BYTES * target.multiprocessors)
-    if config["staged"]:
+    if config.get("staged"):
         values = tiling.kv_heads * problem.keys_read * (problem.head_dim + problem.v_head_dim)
         cycles += _STAGING + _STAGED_BYTES * values / (_dram_bytes(target) * target.multiprocessors)
     return cycles
@@ -117,15 +126,15 @@ def _memory_cycles(problem: AttentionProblem, config: Config, target: Target, ti
     """To load one tile of keys. Of the work tiles that read it, all but one find it in L2."""
     k_width, v_width = tile_widths(problem)
     row_bytes = KV_FORMATS[problem.k_quant].row_bytes(k_width) + KV_FORMATS[problem.v_quant].row_bytes(v_width)
-    loaded: int = config["block_n"] * (2 * (k_width + v_width) if config["staged"] else row_bytes)
+    loaded: int = config["block_n"] * (2 * (k_width + v_width) if config.get("staged") else row_bytes)
     return max(loaded / _L2_BYTES, loaded / tiling.work_per_kv_head / _dram_bytes(target))
 
 
 def _compute_cycles(
-    problem: AttentionProblem, config: Config, target: Target, resources: Resources, warps: int
+    problem: AttentionProblem, config: Config, target: Target, resources: Resources, traits: Traits
 ) -> float:
     """What one tile of keys costs an SM that is kept busy."""
-    block_m, block_n = matmul_rows(config), config["block_n"]
+    block_m, block_n, warps = traits.matmul_rows, config["block_n"], traits.math_warps
     k_width, v_width = tile_widths(problem)
     values = block_n * (k_width + v_width)
 
@@ -144,7 +153,7 @@ def _compute_cycles(
 
     scores = repeats * max(config["block_m"], 8) * block_n
     per_score = _PER_SCORE if config.get("unmasked_loop", True) else _PER_MASKED_SCORE
-    dequantizes = problem.is_quantized and not config["staged"]
+    dequantizes = problem.is_quantized and not config.get("staged")
     per_value = _PER_VALUE + _PER_CODE * dequantizes * (1 if warpgroups else kv_readers)
     per_thread = _PER_THREAD + _PER_SPILLED_BYTE * resources.spill_bytes
     if not by_rows and warps > 1:
@@ -152,5 +161,5 @@ def _compute_cycles(
     issue = (per_score * scores + block_m * v_width + per_value * values + 32 * warps * per_thread) / _LANES
     if resources.registers == 255:
         issue *= _OUT_OF_REGISTERS
-    showing = _SHOWING_UNDER_HOPPER_MATMUL if config["variant"] == HOPPER else _SHOWING_UNDER_MATMUL
+    showing = _SHOWING_UNDER_HOPPER_MATMUL if traits.hides_softmax else _SHOWING_UNDER_MATMUL
     return _overlapped(max(matmul, shared), issue, showing)

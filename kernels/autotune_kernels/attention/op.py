@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune_kernels.attention import space, work
 from autotune_kernels.attention.call import AttentionCall
-from autotune_kernels.attention.estimate import estimate_cycles
-from autotune_kernels.attention.neighbours import carries_over
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
-from autotune_kernels.attention.schedule.tiling import TILED, TRANSPOSED, register_limit, uses_stream_k
 from autotune_kernels.attention.step import space as step_space
 from autotune_kernels.op import Check, Config, Launch, Op, Resources
 from autotune_kernels.runtime.source_hash import hash_package
@@ -45,24 +42,16 @@ class _Attention:
         return (step_space.default_configs if problem.is_step else space.default_configs)(problem, target)
 
     def carries_over(self, config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
-        if problem.is_step:  # its space holds all that suits its rows
-            return config in step_space.space(problem, target)
-        return carries_over(config, tuned, problem, target)
+        return (step_space.carries_over if problem.is_step else space.carries_over)(config, tuned, problem)
 
     def estimate(self, problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
-        return (step_space.estimate if problem.is_step else estimate_cycles)(problem, config, target, resources)
+        return (step_space.estimate if problem.is_step else space.estimate)(problem, config, target, resources)
 
     def compile_key(self, problem: AttentionProblem, config: Config) -> Hashable:
-        if problem.is_step:
-            return step_space.compile_key(problem, config)
-        # Test inputs come with lengths on the device unless they are a plain prompt.
-        has_lengths = problem.phase == "decode" or problem.q_len < problem.seqlen or problem.min_seqlen is not None
-        layout = (problem.group_size, problem.page_size, has_lengths and not problem.varlen)
-        schedule = (uses_stream_k(problem, config), register_limit(problem, config))
-        return (*sorted(problem.kind().items()), *layout, *schedule, *space.binary_key(config))
+        return (step_space.compile_key if problem.is_step else space.compile_key)(problem, config)
 
     def variant(self, config: Config) -> str:
-        return step_space.kernels_of(config) if config["variant"] == step_space.STEP else str(config["variant"])
+        return (step_space.kernels_of if "short" in config else space.kernels_of)(config)
 
     def source_hash(self, config: Config) -> str:
         return hash_package()
@@ -71,8 +60,6 @@ class _Attention:
         if problem.is_step:
             return problem.replace(mix=_RAGGED_MIX, batch=None, q_len=None, seqlen=None)
         seqlen = (problem.seqlen - 14 if problem.seqlen > 2 * MAX_DECODE_Q_LEN else problem.seqlen) | 1
-        if problem.phase == "decode" and not _is_balanced_alike(problem, seqlen):
-            seqlen = problem.seqlen | 1
         q_len = problem.q_len
         if problem.q_len == problem.seqlen:
             q_len = min(seqlen, MAX_DECODE_Q_LEN) if problem.phase == "decode" else seqlen
@@ -80,6 +67,9 @@ class _Attention:
             q_len = max(problem.q_len - 22, MAX_DECODE_Q_LEN) | 1
         is_ragged = problem.batch > 1 and (problem.phase == "decode" or problem.varlen or problem.min_seqlen)
         return problem.replace(seqlen=seqlen, q_len=q_len, min_seqlen=1 if is_ragged else None)
+
+    def hides_lengths(self, problem: AttentionProblem) -> bool:
+        return problem.phase == "decode" and problem.batch > 1 and problem.bias != "mask" and not problem.min_seqlen
 
     def make_inputs(self, problem: AttentionProblem, device: str, seed: int) -> AttentionCall:
         from autotune_kernels.attention.inputs import make_inputs
@@ -98,12 +88,6 @@ class _Attention:
         from autotune_kernels.attention.plan import plan_attention
 
         return plan_attention(problem, config, tensors, target)
-
-
-def _is_balanced_alike(problem: AttentionProblem, other_seqlen: int) -> bool:
-    other = problem.replace(seqlen=other_seqlen, min_seqlen=None)
-    configs = ({"variant": variant, "splits_per_sm": 1} for variant in (TILED, TRANSPOSED))
-    return all(uses_stream_k(problem, config) == uses_stream_k(other, config) for config in configs)
 
 
 ATTENTION: Op[AttentionProblem, AttentionCall] = _Attention()

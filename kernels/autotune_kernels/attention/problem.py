@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune_kernels.attention.step.mix import MAX_SIZE as MAX_SIZE
 from autotune_kernels.attention.step.mix import (
     MOST_DRAFTS,
     Sequences,
@@ -24,7 +25,6 @@ from autotune_kernels.quant.formats import UNQUANTIZED, kv_format_named
 MAX_DECODE_Q_LEN = MOST_DRAFTS
 MAX_HEAD_DIM = 576
 MAX_V_HEAD_DIM = 512
-MAX_SIZE = 2**30
 UNBOUNDED = -1
 _USUAL_PAGE_SIZE = 16
 _ONE_TILE = 128  # fewer keys than this all want the same config

@@ -11,6 +11,7 @@ SAMPLE_PROBLEMS: tuple[Json, ...] = (
     {"head_dim": 256, "seqlen": 8192, "q_len": 64, "kv_quant": "q8_0"},  # a short chunk
     {"head_dim": 128, "seqlen": 512, "q_len": 1, "kv_quant": "q4_0"},  # split
     {"head_dim": 128, "seqlen": 32768, "q_len": 1, "batch": 4, "kv_quant": "q8_0", "page_size": 16},  # stream-K
+    {"head_dim": 128, "seqlen": 8192, "q_len": 1, "batch": 9},
     {"head_dim": 128, "seqlen": 700, "q_len": 1},
     {"head_dim": 128, "seqlen": 700, "q_len": 1, "heads": 128},  # 16 rows for each KV head
     {"head_dim": 128, "seqlen": 8192, "q_len": 8, "batch": 32, "page_size": 16},  # drafts

@@ -34,7 +34,7 @@ def run_plan(launches: Sequence[Launch]) -> None:
     with guard:
         for launch in launches:
             arguments = _with_scratch(launch, allocate)
-            triton_internals.settle_hash(launch.kernel)
+            triton_internals.settle_hashes(launch.kernel, arguments)
             triton_internals.with_scratch_allocator(launch.kernel[launch.grid], **arguments, **launch.options)
 
 

@@ -114,9 +114,15 @@ def settle_hash(function: Any, callers: tuple[int, ...] = ()) -> None:
     _ = function.cache_key  # which also waits for another thread that is at it
 
 
+def settle_hashes(kernel: Any, arguments: Mapping[str, Any]) -> None:
+    """A function among the arguments is part of the key too."""
+    for value in (kernel, *arguments.values()) if _HASHES_DEPEND_ON_ORDER else ():
+        settle_hash(value)
+
+
 def compile_for_current_device(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     """The `CompiledKernel` that `kernel[grid](**arguments, **options)` would launch."""
-    settle_hash(kernel)
+    settle_hashes(kernel, arguments)
     try:
         return kernel.run(grid=None, warmup=True, **arguments, **options)
     except OSError as error:

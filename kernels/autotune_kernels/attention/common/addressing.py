@@ -11,7 +11,7 @@ ANY_LENGTH = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def await_earlier_kernels(DEPENDENT_LAUNCH: tl.constexpr) -> None:
-    """Only `prefetching` reads before this. From sm90 on, a kernel may start while the one before it still runs."""
+    """Nothing may be read before this. From sm90 on, a kernel may start while the one before it still runs."""
     if DEPENDENT_LAUNCH:
         gdc_wait()
 

@@ -58,24 +58,13 @@ class Outputs(NamedTuple):
     sinks: Any
     factor: Any
     partials: Any
-    """fp32 [rows, splits, v_head_dim]: each split's weighted sum of values, not yet normalized."""
+    """fp32 [places, v_head_dim]: each piece's weighted sum of values, not yet normalized."""
     partial_stats: Any
-    """fp32 [rows, splits, 2]: each split's largest score and sum of weights."""
-
-
-class PieceOutputs(NamedTuple):
-    """Where a piece of a stream-K decode goes: to the call's outputs if it is a whole sequence. Made on the device."""
-
-    whole: Any
-    part: Any
-    is_whole: Any
-    admits_next: Any
-    """Whether the next kernel may come in once the keys are read. None if it never does so here."""
-    end: Any = None
+    """fp32 [places, 2]: each piece's largest score and sum of weights."""
 
 
 class Sizes(NamedTuple):
-    """A Gluon kernel's integer arguments. Bundled on the device."""
+    """A split-KV kernel's integer arguments. Bundled on the device."""
 
     q_len: Any
     seqlen: Any
@@ -164,8 +153,7 @@ class AttentionSpec:
     integer_values: bool = False
     """Whether int8 values meet int8 weights. Otherwise both are made bf16, and only Q·K is in integers."""
     may_split: bool = False
-    stream_k: bool = False
-    """Whether the kernel is called for one piece after another, by `balancing`."""
-    claims_jobs: bool = False
+    claims_tiles: bool = False
     """Whether persistent programs claim their work tiles from a counter. Otherwise the order is fixed."""
     dependent_launch: bool = False
+    """Whether a launch may start while the one before it still runs."""

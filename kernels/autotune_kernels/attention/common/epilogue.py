@@ -1,10 +1,10 @@
-"""Writes results: a finished tile of rows, or one split's share of it."""
+"""Writes results: a finished tile of rows, or one piece's share of it."""
 
 import triton
 import triton.language as tl
 
-from autotune_kernels.attention.common.addressing import admit_next_kernel, row_offsets, tile_pointers
-from autotune_kernels.attention.common.arguments import Outputs, Sequence, Strided
+from autotune_kernels.attention.common.addressing import row_offsets, tile_pointers
+from autotune_kernels.attention.common.arguments import Outputs, Strided
 from autotune_kernels.attention.common.softmax import softmax_finish
 from autotune_kernels.runtime.numerics import round_to
 
@@ -71,50 +71,12 @@ def store_partial(
     total: tl.tensor,
     row_max: tl.tensor,
     row_sum: tl.tensor,
-    rows: tl.tensor,
+    places: tl.tensor,
     wanted: tl.tensor,
     channels: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """Stores this split's share. `rows` number the (batch, token, head) of the whole call."""
-    slots = rows.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    pointers = outputs.partials + slots[:, None] * DIM + channels[None, :]
+    pointers = outputs.partials + places[:, None] * DIM + channels[None, :]
     tl.store(pointers, total, wanted[:, None] & (channels < DIM)[None, :])
-    tl.store(outputs.partial_stats + 2 * slots, row_max, wanted)
-    tl.store(outputs.partial_stats + 2 * slots + 1, row_sum, wanted)
-
-
-@triton.jit
-def store_results(
-    outputs: tl.tuple,
-    total: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    sequence: Sequence,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    channels: tl.tensor,
-    q_len: tl.tensor,
-    kv_heads: tl.tensor,
-    DIM: tl.constexpr,
-    SPEC: tl.constexpr,
-) -> None:
-    """Stores the rows that the sequence has: finished, or as this split's share. `q_len` is the call's.
-
-    `outputs` are `Outputs`, or in a stream-K decode `PieceOutputs`.
-    """
-    wanted = tokens < sequence.q_len
-    batch, tokens = sequence.q_batch, tokens + sequence.q_start
-    if SPEC.stream_k:
-        if outputs.admits_next is not None:
-            if outputs.admits_next:
-                admit_next_kernel(True)
-        if outputs.is_whole:
-            store_finished(outputs.whole, total, row_max, row_sum, batch, tokens, heads, wanted, channels, DIM)
-        else:
-            store_finished(outputs.part, total, row_max, row_sum, 0, tokens, heads, wanted, channels, DIM)
-    elif SPEC.may_split and tl.num_programs(1) > 1:
-        call_rows = (batch * q_len + tokens) * (kv_heads * SPEC.group_size) + heads
-        store_partial(outputs, total, row_max, row_sum, call_rows, wanted, channels, DIM)
-    else:
-        store_finished(outputs, total, row_max, row_sum, batch, tokens, heads, wanted, channels, DIM)
+    tl.store(outputs.partial_stats + 2 * places, row_max, wanted)
+    tl.store(outputs.partial_stats + 2 * places + 1, row_sum, wanted)

@@ -23,31 +23,36 @@ def visible_keys(
 
 
 @triton.jit
+def start_of_run(sequence: Sequence, key: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    if SPEC.page_run > 1 and SPEC.left_bounded:
+        key -= (sequence.k_start + key) & SPEC.page_run - 1
+    return key
+
+
+@triton.jit
 def key_tiles(
-    sequence: Sequence,
-    first_token: tl.tensor,
-    last_token: tl.tensor,
-    window_left: tl.tensor,
-    window_right: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    SPEC: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The keys [begin, end) that this program takes for a run of queries, and the whole tiles of them that all see.
+    sequence: Sequence, tokens: tl.tuple, piece: tl.tuple, sizes: tl.tuple, BLOCK_N: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tuple:
+    """The keys for the first to the last of `tokens`, as a `WorkTile` has them from `first_seen` on.
 
-    Tiles count from `begin`, so nothing before a window is read. The splits on grid axis 1 share the real length.
+    They are those of `piece`, or with None those of this program's split. No tile lies wholly before a window.
     """
-    begin, shared_end = visible_keys(sequence, first_token, window_left, window_right, SPEC)
-    shared_begin, end = visible_keys(sequence, last_token, window_left, window_right, SPEC)
-
-    if SPEC.may_split:
+    last_token = tl.minimum(tokens[1], sequence.q_len - 1)
+    first_seen, shared_end = visible_keys(sequence, tokens[0], sizes.window_left, sizes.window_right, SPEC)
+    shared_begin, end = visible_keys(sequence, last_token, sizes.window_left, sizes.window_right, SPEC)
+    begin = start_of_run(sequence, first_seen, SPEC)
+    if piece is not None:
+        begin += piece.first_tile * BLOCK_N
+        end = tl.minimum(end, begin + piece.tiles * BLOCK_N)
+    elif SPEC.may_split:
         split = tl.program_id(1)
         share, left_over = divide(tl.cdiv(tl.maximum(end - begin, 0), BLOCK_N), tl.num_programs(1))
         begin += (split * share + tl.minimum(split, left_over)) * BLOCK_N
         end = tl.minimum(end, begin + (share + (split < left_over).to(tl.int32)) * BLOCK_N)
-
-    clear_begin = begin + tl.cdiv(tl.maximum(shared_begin - begin, 0), BLOCK_N) * BLOCK_N
-    clear_end = clear_begin + tl.maximum(tl.minimum(shared_end, end) - clear_begin, 0) // BLOCK_N * BLOCK_N
-    return begin, end, clear_begin, clear_end
+    tiles = tl.cdiv(tl.maximum(end - begin, 0), BLOCK_N)
+    clear_begin = tl.minimum(tl.cdiv(tl.maximum(shared_begin - begin, 0), BLOCK_N), tiles)
+    clear_end = tl.maximum(tl.maximum(tl.minimum(shared_end, end) - begin, 0) // BLOCK_N, clear_begin)
+    return first_seen, begin, end, tiles, clear_begin, clear_end
 
 
 @triton.jit

@@ -1,11 +1,11 @@
-"""How `transposed` and `sliced` keep the memory busy: a tile's buffer is refilled as soon as it has been read."""
+"""How the decode mainloops keep the memory busy: a tile's buffer is refilled as soon as it has been read."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
-from autotune_kernels.attention.common.arguments import Cache, Lengths, Sizes, Strided, WorkTile
+from autotune_kernels.attention.common.arguments import Cache, Lengths, Strided, WorkTile
+from autotune_kernels.attention.common.gluon_tiles import load_queries
 from autotune_kernels.attention.decode.kv_copy import (
     Runs,
     dequantize,
@@ -15,19 +15,6 @@ from autotune_kernels.attention.decode.kv_copy import (
     tile_at,
 )
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
-from autotune_kernels.attention.decode.work_tile import load_queries, locate_work
-
-
-@gluon.jit
-def await_work(
-    lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
-) -> WorkTile:
-    """Only the kernel that combines splits is let in this early."""
-    await_earlier_kernels(SPEC.dependent_launch)
-    if SPEC.may_split and gl.num_programs(1) > 1:
-        admit_next_kernel(SPEC.dependent_launch)
-    work: WorkTile = locate_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    return work
 
 
 @gluon.jit

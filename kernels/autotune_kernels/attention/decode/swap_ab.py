@@ -11,23 +11,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from autotune_kernels.attention.common.addressing import admit_next_kernel
 from autotune_kernels.attention.common.arguments import (
     Cache,
     Lengths,
-    Outputs,
     ScoreTerms,
-    Sizes,
     Strided,
     Sums,
     WorkTile,
 )
+from autotune_kernels.attention.common.gluon_tiles import mask_scores, sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.decode.kv_copy import next_stage
 from autotune_kernels.attention.decode.page_lookahead import take_runs
-from autotune_kernels.attention.decode.pipeline import await_work, start_streams, take_planes
-from autotune_kernels.attention.decode.work_tile import has_rows, mask_scores, store_tile, sums_of
+from autotune_kernels.attention.decode.pipeline import start_streams, take_planes
 from autotune_kernels.quant.dequantize import merge_planes, split_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST, rows_to_fp16
 
@@ -121,47 +118,6 @@ def attend_swap_ab(
         stage = next_stage(k_buffers, stage)
 
     async_copy.wait_group(0)
-    admit_next_kernel(SPEC.dependent_launch)
     merged = merge_planes([plane.T for plane in total]) * tensor_scale(v, V)
     sums: Sums = sums_of(merged, row_max, row_sum)
     return sums
-
-
-@gluon.jit(do_not_specialize=Sizes._fields)
-def swap_ab_attention(
-    q: Strided,
-    k: Cache,
-    v: Cache,
-    outputs: Outputs,
-    lengths: Lengths,
-    terms: ScoreTerms,
-    softmax_scale: gl.tensor,
-    q_len: gl.tensor,
-    seqlen: gl.tensor,
-    appended: gl.tensor,
-    window_left: gl.tensor,
-    window_right: gl.tensor,
-    table_stride: gl.tensor,
-    kv_heads: gl.tensor,
-    first_head: gl.tensor,
-    sections: gl.tensor,
-    row_tiles: gl.tensor,
-    section_heads: gl.tensor,
-    BLOCK_M: gl.constexpr,
-    BLOCK_N: gl.constexpr,
-    STAGES: gl.constexpr,
-    K: gl.constexpr,
-    V: gl.constexpr,
-    SPEC: gl.constexpr,
-) -> None:
-    """Takes its arguments as `portable_attention` does."""
-    sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
-        section_heads,
-    )  # fmt: skip
-    work = await_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
-        if not has_rows(work, SPEC):
-            return
-    sums = attend_swap_ab(q, k, v, lengths, terms, softmax_scale, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
-    store_tile(outputs, sums, work, 0, 0, V.dim, SPEC)

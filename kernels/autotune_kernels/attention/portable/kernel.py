@@ -1,7 +1,7 @@
 """Flash attention in plain Triton, for prefill and decode on every architecture.
 
-A program takes BLOCK_M rows of one KV head, a row being one token of one query head in that head's group, so a group
-reads its K and V once. Grid axis 1 splits the keys; `combine_splits` then merges the shares.
+A work tile is BLOCK_M rows of one KV head, a row being one token of one query head in that head's group, so a group
+reads its K and V once.
 """
 
 from typing import Any, NamedTuple
@@ -10,31 +10,22 @@ import triton
 import triton.language as tl
 
 from autotune_kernels.attention.common.addressing import (
-    admit_next_kernel,
-    await_earlier_kernels,
-    divide,
     locate_pages,
     locate_rows,
-    locate_sequence,
-    locate_tile,
     locate_tokens,
     row_offsets,
 )
 from autotune_kernels.attention.common.arguments import (
     Cache,
     Lengths,
-    Outputs,
     ScoreTerms,
-    Sizes,
     Strided,
     Sums,
     WorkTile,
 )
-from autotune_kernels.attention.common.epilogue import store_results
 from autotune_kernels.attention.common.kv_loading import load_columns, load_kv, tensor_scale
-from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, key_tiles, visible_keys
+from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, visible_keys
 from autotune_kernels.attention.common.softmax import softmax_step
-from autotune_kernels.attention.common.staging import staged_sequence
 from autotune_kernels.quant.dequantize import merge_planes, split_planes
 from autotune_kernels.runtime.numerics import INTERPRETED, LOG2_E, LOWEST, matmul, round_to, rows_to_fp16
 
@@ -144,7 +135,7 @@ def attend_tile(
 
 
 @triton.jit
-def attend_portably(
+def attend_portable(
     q: Strided,
     k: Cache,
     v: Cache,
@@ -196,67 +187,8 @@ def attend_portably(
         state = attend_tile(state, rows, k, v, terms, keys, pages, first_key, end, BLOCK_N, K, V, SPEC)
         pages = next_pages
 
-    admit_next_kernel(SPEC.dependent_launch)
     total, row_max, row_sum = state
     total = merge_planes(total) * tensor_scale(v, V)
     if SPEC.integer_values:
         total *= 1 / INT8_WEIGHT
     return Sums(total, row_max, row_sum, tl.arange(0, BLOCK_M), tl.arange(0, V_WIDTH))
-
-
-@triton.jit(do_not_specialize=Sizes._fields)
-def portable_attention(
-    q: Strided,
-    k: Cache,
-    v: Cache,
-    outputs: Outputs,
-    lengths: Lengths,
-    terms: ScoreTerms,
-    softmax_scale: tl.tensor,
-    q_len: tl.tensor,
-    seqlen: tl.tensor,
-    appended: tl.tensor,
-    window_left: tl.tensor,
-    window_right: tl.tensor,
-    table_stride: tl.tensor,
-    kv_heads: tl.tensor,
-    first_head: tl.tensor,
-    sections: tl.tensor,
-    row_tiles: tl.tensor,
-    section_heads: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    UNMASKED_LOOP: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    SPEC: tl.constexpr,
-) -> None:
-    """KV heads are numbered through the whole batch. A launch takes its sections of them from `first_head` on."""
-    slot, row_tile = locate_tile(tl.program_id(0), row_tiles, sections, section_heads)
-    batch, kv_head = divide(first_head + slot, kv_heads)
-    await_earlier_kernels(SPEC.dependent_launch)
-    # `combine_splits` may come in now. Another kernel's programs would crowd the SMs that have room.
-    if SPEC.may_split and tl.num_programs(1) > 1:
-        admit_next_kernel(SPEC.dependent_launch)
-    sequence = locate_sequence(lengths, batch, q_len, seqlen, appended, SPEC)
-    first_token = row_tile * BLOCK_M // SPEC.group_size
-    if not SPEC.stream_k:  # a function that may return early cannot be inlined into a loop
-        if first_token >= sequence.q_len:
-            return
-    if SPEC.staged:
-        sequence = staged_sequence(sequence, slot, window_left, SPEC)
-    last_token = tl.minimum((row_tile * BLOCK_M + BLOCK_M - 1) // SPEC.group_size, sequence.q_len - 1)
-    begin, end, clear_begin, clear_end = key_tiles(
-        sequence, first_token, last_token, window_left, window_right, BLOCK_N, SPEC
-    )
-    sizes = Sizes(
-        q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,
-        section_heads,
-    )  # fmt: skip
-    tiles = tl.cdiv(end - begin, BLOCK_N)
-    clear = (clear_begin - begin) // BLOCK_N, (clear_end - begin) // BLOCK_N
-    work = WorkTile(sequence, sizes, kv_head, row_tile * BLOCK_M, begin, begin, end, tiles, clear[0], clear[1])
-    sums = attend_portably(q, k, v, lengths, terms, softmax_scale, work, BLOCK_M, BLOCK_N, UNMASKED_LOOP, K, V, SPEC)
-    total, row_max, row_sum, rows, channels = sums
-    tokens, heads = locate_rows(work.first_row + rows, kv_head, SPEC)
-    store_results(outputs, total, row_max, row_sum, sequence, tokens, heads, channels, q_len, kv_heads, V.dim, SPEC)

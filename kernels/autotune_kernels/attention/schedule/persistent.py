@@ -1,4 +1,4 @@
-"""The Hopper kernel's work tiles, and which program takes which."""
+"""Split-KV for programs that each take many work tiles, in a fixed order or from a counter. In Gluon."""
 
 from typing import Any, NamedTuple
 
@@ -62,14 +62,11 @@ def locate_work(
     RUNS: gl.constexpr = BLOCK_M // GROUP_ROWS
     first_run = row_tile * RUNS
     first_token = first_token_of(first_run, SPEC)
-    last_token = gl.minimum(first_token_of(first_run + RUNS - 1, SPEC) + GROUP_ROWS, sequence.q_len) - 1
-    begin, end, clear_begin, clear_end = key_tiles(
-        sequence, first_token, last_token, sizes.window_left, sizes.window_right, BLOCK_N, SPEC
-    )
+    tokens = first_token, first_token_of(first_run + RUNS - 1, SPEC) + GROUP_ROWS - 1
+    _, begin, end, tiles, clear_begin, rotation = key_tiles(sequence, tokens, None, sizes, BLOCK_N, SPEC)
     # Rows that see nothing still take one tile, all masked, so that the pipeline has no special case.
-    tiles = gl.maximum((end - begin + BLOCK_N - 1) // BLOCK_N, 1)
-    edge_tiles = tiles - (clear_end - clear_begin) // BLOCK_N
-    rotation = gl.minimum((clear_end - begin) // BLOCK_N, tiles)
+    tiles = gl.maximum(tiles, 1)
+    edge_tiles = tiles - (rotation - clear_begin)
     return WorkTile(pack * SPEC.packed_heads, first_run, first_token, begin, end, tiles, edge_tiles, rotation), sequence
 
 
@@ -99,7 +96,7 @@ def make_tickets(READERS: gl.constexpr) -> Ring:
 @gluon.jit
 def next_work(tickets: Ring, lap: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """The index of this program's lap-th work tile. One from `work_count` on says that there is none."""
-    if SPEC.claims_jobs:
+    if SPEC.claims_tiles:
         slot, phase = place_in(tickets, lap)
         mbarrier.wait(tickets.full.index(slot), phase)
         index = gl.max(tickets.buffers.index(slot).load(ticket_layout(gl.num_warps())), 0)
@@ -136,7 +133,7 @@ def claim_work(
     claimed: gl.tensor, tickets: Ring, lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, SPEC: gl.constexpr
 ) -> None:
     """The warp that takes the next work tile that no program has, whenever the other warps have begun the last one."""
-    if SPEC.claims_jobs:
+    if SPEC.claims_tiles:
         counter = claimed + gl.program_id(1)
         lap, index = 0, 0
         while index < work_count(sizes):

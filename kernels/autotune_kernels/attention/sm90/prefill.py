@@ -17,6 +17,7 @@ from autotune_kernels.attention.schedule.persistent import (
     next_work,
     work_count,
 )
+from autotune_kernels.attention.schedule.split_kv import place_of
 from autotune_kernels.attention.sm90.mainloop import (
     GROUP_CHANNELS,
     Rows,
@@ -53,9 +54,9 @@ def store_results(
     first, end = sequence.q_start + first_token_of(run, SPEC), sequence.q_start + sequence.q_len
     tokens, head = first + gl.arange(0, GROUP_ROWS, ROW_LAYOUT), head_of(work, run, SPEC)
     if SPEC.may_split and gl.num_programs(1) > 1:
-        rows = (sequence.q_batch * sizes.q_len + tokens) * (sizes.kv_heads * SPEC.group_size) + head
+        places = place_of(sequence, sizes, tokens, head, SPEC)
         channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
-        store_partial(outputs, total, row_max, row_sum, rows, tokens < end, channels, DIM)
+        store_partial(outputs, total, row_max, row_sum, places, tokens < end, channels, DIM)
     else:
         values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, head, tokens < end)
         LAYOUT: gl.constexpr = store_layout(WIDTH)
@@ -155,7 +156,7 @@ def sm90_attention(
         make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.width, GROUPS // ROW_GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
         make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
-        make_tickets(GROUPS + LOADERS if SPEC.claims_jobs else 0),
+        make_tickets(GROUPS + LOADERS if SPEC.claims_tiles else 0),
     )
     sizes = Sizes(
         q_len, seqlen, appended, window_left, window_right, table_stride, kv_heads, first_head, sections, row_tiles,

@@ -9,6 +9,7 @@ from statistics import NormalDist
 
 from autotune_kernels.errors import InvalidInputError
 
+MAX_SIZE = 2**30
 MOST_SEQUENCES = 65_536
 MOST_DRAFTS = 16
 _SPREAD = 0.8
@@ -48,7 +49,7 @@ def buckets_up_to(bucket: Callable[[int], int], size: int) -> list[int]:
 
 def sizes_of(batch: int, table_width: int, page_size: int, table_stride: int, lse_stride: int) -> tuple[int, ...]:
     """All that a bound plan must be told of a call, in the order of its `Size`s."""
-    return batch, min(table_width * page_size, 2**30), table_stride, lse_stride
+    return batch, min(table_width * page_size, MAX_SIZE), table_stride, lse_stride
 
 
 @functools.lru_cache(maxsize=256)

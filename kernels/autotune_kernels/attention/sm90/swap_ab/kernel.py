@@ -8,11 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
+from autotune_kernels.attention.common.addressing import admit_next_kernel
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sizes, Strided, WorkTile
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import make_buffers
-from autotune_kernels.attention.decode.work_tile import has_rows, locate_work
+from autotune_kernels.attention.schedule.split_kv import has_rows, locate_work
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, STAGES, Handover, make_handover
 from autotune_kernels.attention.sm90.swap_ab.producer import produce
 from autotune_kernels.attention.sm90.swap_ab.pv_consumer import consume_values
@@ -71,7 +71,7 @@ def sm90_swap_ab_attention(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> None:
-    """Takes its arguments as `portable_attention` does."""
+    """Takes its arguments as `split_kv_attention` does."""
     PV_GROUPS: gl.constexpr = V.dim // GROUP_CHANNELS
     PRODUCER_WARPS: gl.constexpr = 1 if BY_TMA else 4
     handover = make_handover(BLOCK_M, BLOCK_N, PV_GROUPS)
@@ -82,9 +82,8 @@ def sm90_swap_ab_attention(
         section_heads,
     )  # fmt: skip
     scale = softmax_scale * LOG2_E
-    await_earlier_kernels(SPEC.dependent_launch)
-    admit_next_kernel(SPEC.dependent_launch)
     work = locate_work(lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    admit_next_kernel(SPEC.dependent_launch)
     if not has_rows(work, SPEC):
         return
     # The first partition has the registers that the others leave.

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from autotune_kernels.attention.common.arguments import Cache, Outputs, WorkTile
+from autotune_kernels.attention.common.gluon_tiles import sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import (
     SCALES,
@@ -20,7 +21,7 @@ from autotune_kernels.attention.decode.kv_copy import (
     some_channels,
     tile_at,
 )
-from autotune_kernels.attention.decode.work_tile import store_tile, sums_of
+from autotune_kernels.attention.schedule.split_kv import store_tile
 from autotune_kernels.attention.sm90.rings import Ring, await_tile, place_in, product_layout, release_tile
 from autotune_kernels.attention.sm90.swap_ab.handover import GROUP_CHANNELS, ONE_EACH, Handover, side_by_side
 

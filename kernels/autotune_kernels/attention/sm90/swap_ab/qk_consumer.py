@@ -18,9 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from autotune_kernels.attention.common.arguments import Cache, CacheSpec, ScoreTerms, Strided, WorkTile
+from autotune_kernels.attention.common.gluon_tiles import mask_scores
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import dequantize, next_stage, read_tile, some_channels, tile_at
-from autotune_kernels.attention.decode.work_tile import mask_scores
 from autotune_kernels.attention.sm90.rings import await_vacancy, place_in, product_layout
 from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, STAGES, Handover, side_by_side
 from autotune_kernels.attention.sm90.swap_ab.queries import FP16_LIMIT, RUN, Queries, store_offsets, usual_scale_of

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from autotune_kernels.attention.common.arguments import Strided, WorkTile
-from autotune_kernels.attention.decode.work_tile import load_queries
+from autotune_kernels.attention.common.gluon_tiles import load_queries
 from autotune_kernels.attention.sm90.swap_ab.handover import ONE_EACH, make_vectors
 
 RUN = gl.constexpr(64)
@@ -42,10 +42,11 @@ def make_queries(BLOCK_M: gl.constexpr, DIM: gl.constexpr) -> Queries:
 @gluon.jit
 def store_offsets(queries: Queries, offset: gl.tensor) -> None:
     """Three fp16 terms hold all of an fp32's bits."""
+    ROWS: gl.constexpr = offset.shape[0]
     queries.offset.store(offset)
     rest = gl.convert_layout(offset, gl.SliceLayout(1, TERMS_LAYOUT), True)[:, None]
     columns = gl.arange(0, 16, gl.SliceLayout(0, TERMS_LAYOUT))[None, :]
-    terms = gl.zeros(queries.offset_terms.shape, gl.float16, TERMS_LAYOUT)
+    terms = gl.zeros([ROWS, 16], gl.float16, TERMS_LAYOUT)
     for column in gl.static_range(3):
         term = rest.to(gl.float16)
         terms = gl.where(columns == column, term, terms)

@@ -8,24 +8,25 @@ from triton.experimental.gluon import language as gl
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
+from autotune_kernels.attention.common.gluon_tiles import in_each_warp
 from autotune_kernels.attention.common.kv_loading import tensor_scale
-from autotune_kernels.attention.common.partials import Shares
+from autotune_kernels.attention.schedule.claims import make_schedule
+from autotune_kernels.attention.schedule.pieces import LANES, BatchSizes
 from autotune_kernels.attention.sm90.mainloop import declare_vote
+from autotune_kernels.attention.sm90.paged.consumer import consume
+from autotune_kernels.attention.sm90.paged.producer import PRODUCER_THREADS, make_tickets, produce
+from autotune_kernels.attention.sm90.paged.staging import Staging
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, barriers, make_ring
-from autotune_kernels.attention.step.sm90_consumer import consume
-from autotune_kernels.attention.step.sm90_producer import PRODUCER_THREADS, make_tickets, produce
-from autotune_kernels.attention.step.staging import Staging
-from autotune_kernels.attention.step.work import StepSizes
 from autotune_kernels.runtime.numerics import LOG2_E
 
 
-@gluon.jit(do_not_specialize=StepSizes._fields)
-def sm90_step_attention(
+@gluon.jit(do_not_specialize=BatchSizes._fields)
+def sm90_paged_attention(
     q: Strided,
     k: Cache,
     v: Cache,
     outputs: Outputs,
-    shares: Shares,
+    headers: gl.tensor,
     lengths: Lengths,
     terms: ScoreTerms,
     softmax_scale: gl.tensor,
@@ -36,8 +37,7 @@ def sm90_step_attention(
     kv_heads: gl.tensor,
     batch_size: gl.tensor,
     short_rows: gl.tensor,
-    start_tiles: gl.tensor,
-    schedule: gl.tensor,
+    counter: gl.tensor,
     staging: Staging,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
@@ -48,7 +48,6 @@ def sm90_step_attention(
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
-    DEPENDENT_LAUNCH: gl.constexpr,
 ) -> None:
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
     GROUPS: gl.constexpr = 2
@@ -60,17 +59,18 @@ def sm90_step_attention(
         make_tickets(GROUPS),
         barriers(1, GROUPS if ROW_GROUPS == 1 and K.planes > 1 else 0),
     )
-    sizes = StepSizes(capacity, window_left, window_right, table_stride, kv_heads, batch_size, short_rows, start_tiles)
+    sizes = BatchSizes(0, capacity, 0, window_left, window_right, table_stride, kv_heads, batch_size, short_rows)
     declare_vote()
-    await_earlier_kernels(DEPENDENT_LAUNCH)
-    admit_next_kernel(DEPENDENT_LAUNCH)
+    await_earlier_kernels(SPEC.dependent_launch)
+    admit_next_kernel(SPEC.dependent_launch)
+    schedule = make_schedule(in_each_warp(LANES), headers, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
     scale = softmax_scale * LOG2_E * tensor_scale(k, K)
     # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
     gl.warp_specialize(
         [
-            (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 0, BLOCK_M, Q_HELD, K, V, SPEC)),
-            (consume, (rings, v, outputs, shares, lengths, terms, sizes, scale, 1, BLOCK_M, Q_HELD, K, V, SPEC)),
-            (produce, (rings, q, k, v, staging, schedule, shares, lengths, sizes, BLOCK_M, K, V, SPEC)),
+            (consume, (rings, v, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, Q_HELD, K, V, SPEC)),
+            (consume, (rings, v, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, Q_HELD, K, V, SPEC)),
+            (produce, (rings, q, k, v, staging, schedule, counter, headers, lengths, sizes, BLOCK_M, K, V, SPEC)),
         ],
         [4, 4],
         [(504 - PRODUCER_REGISTERS) // GROUPS, PRODUCER_REGISTERS],

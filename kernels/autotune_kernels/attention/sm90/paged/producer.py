@@ -12,7 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from autotune_kernels.attention.common.addressing import row_offsets
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Strided, WorkTile
-from autotune_kernels.attention.common.partials import Shares
+from autotune_kernels.attention.common.gluon_tiles import rows_of
+from autotune_kernels.attention.common.masking import start_of_run
 from autotune_kernels.attention.decode.kv_copy import (
     Runs,
     dequantize,
@@ -23,8 +24,17 @@ from autotune_kernels.attention.decode.kv_copy import (
     tile_at,
 )
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
-from autotune_kernels.attention.decode.work_tile import rows_of
-from autotune_kernels.attention.schedule.workers import LANES
+from autotune_kernels.attention.schedule.claims import Schedule, claim_next, first_cursor, locate_claim
+from autotune_kernels.attention.schedule.pieces import (
+    LANES,
+    BatchSizes,
+    Piece,
+    first_key_seen,
+    one_in_each_lane,
+    sequence_at,
+    work_of,
+)
+from autotune_kernels.attention.sm90.paged.staging import NOT_STAGED, Staging, by_plane, locate_staged
 from autotune_kernels.attention.sm90.rings import (
     GROUP_ROWS,
     Ring,
@@ -33,17 +43,6 @@ from autotune_kernels.attention.sm90.rings import (
     buffer_at,
     place_in,
     release_tile,
-)
-from autotune_kernels.attention.step.claims import claim_next, count_pieces, first_cursor, locate_claim
-from autotune_kernels.attention.step.staging import NOT_STAGED, Staging, by_plane, locate_staged
-from autotune_kernels.attention.step.work import (
-    Piece,
-    StepSizes,
-    first_key_seen,
-    one_in_each_lane,
-    sequence_at,
-    start_of_run,
-    work_of,
 )
 from autotune_kernels.quant.dequantize import merge_planes
 from autotune_kernels.runtime.async_copies import cp_async
@@ -204,7 +203,7 @@ def copy_staged_piece(
     SPEC: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = rings[1].buffers.shape[3]
-    key_zero = first_tile * BLOCK_N - start_of_run(first_key_seen(work.sequence, work.sizes, SPEC), SPEC)
+    key_zero = first_tile * BLOCK_N - start_of_run(work.sequence, first_key_seen(work.sequence, work.sizes, SPEC), SPEC)
     row, end_row = key_zero + work.begin, key_zero + work.end
     copy_staged_tile(rings[1], turn, staging.k, row, end_row)
     fetch_queries(rings[0], lap, q, work, BLOCK_M, SPEC)
@@ -259,10 +258,11 @@ def produce(
     k: Cache,
     v: Cache,
     staging: Staging,
-    schedule: gl.tensor,
-    shares: Shares,
+    schedule: Schedule,
+    counter: gl.tensor,
+    headers: gl.tensor,
     lengths: Lengths,
-    sizes: StepSizes,
+    sizes: BatchSizes,
     BLOCK_M: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
@@ -271,8 +271,10 @@ def produce(
     BLOCK_N: gl.constexpr = rings[1].buffers.shape[3]
     tickets, lanes = rings[3], gl.arange(0, LANES, IN_EACH_WARP)
     index, cursor, turn, lap = gl.program_id(0), first_cursor(), 0, 0
-    while tl.condition(index < count_pieces(schedule), disable_licm=True):
-        piece, cursor = locate_claim(index, cursor, lanes, schedule, shares, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    while tl.condition(index < schedule.pieces, disable_licm=True):
+        piece, cursor = locate_claim(
+            index, cursor, lanes, schedule, headers, lengths, sizes, BLOCK_M, BLOCK_N, K.dim + V.dim, SPEC
+        )
         work = work_of(piece, sequence_at(piece.batch, lengths, sizes, SPEC), sizes, BLOCK_M, BLOCK_N, SPEC)
         # Rows that see nothing still take one tile, all masked, so that the pipeline has no special case.
         tiles = gl.maximum(work.tiles, 1)
@@ -286,5 +288,5 @@ def produce(
             copy_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, SPEC)
         else:
             dequantize_piece(rings, turn, lap, q, k, v, lengths, work, tiles, BLOCK_M, K, V, SPEC)
-        index, turn, lap = claim_next(schedule), turn + tiles, lap + 1
+        index, turn, lap = claim_next(counter, index, schedule.pieces), turn + tiles, lap + 1
     post_ticket(tickets, lap, gl.full_like(lanes, NO_PIECE))

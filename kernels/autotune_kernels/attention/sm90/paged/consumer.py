@@ -7,10 +7,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from autotune_kernels.attention.common.addressing import locate_rows
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Sums, WorkTile
-from autotune_kernels.attention.common.epilogue import normalize, store_rows
+from autotune_kernels.attention.common.epilogue import normalize, store_partial, store_rows
+from autotune_kernels.attention.common.gluon_tiles import rows_of, sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
-from autotune_kernels.attention.common.partials import Shares
-from autotune_kernels.attention.decode.work_tile import rows_of, sums_of
+from autotune_kernels.attention.schedule.pieces import WHOLE, BatchSizes, sequence_at, work_of
 from autotune_kernels.attention.sm90.mainloop import (
     GROUP_CHANNELS,
     Rows,
@@ -19,10 +19,9 @@ from autotune_kernels.attention.sm90.mainloop import (
     attend_tile,
     store_layout,
 )
+from autotune_kernels.attention.sm90.paged.producer import NO_PIECE, take_ticket
+from autotune_kernels.attention.sm90.paged.staging import by_plane
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, await_tile, product_layout
-from autotune_kernels.attention.step.sm90_producer import NO_PIECE, take_ticket
-from autotune_kernels.attention.step.staging import by_plane
-from autotune_kernels.attention.step.work import WHOLE, StepSizes, sequence_at, store_piece, work_of
 from autotune_kernels.runtime.numerics import rows_to_fp16
 
 
@@ -73,7 +72,6 @@ def in_channel_order(total: gl.tensor, PLANES: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def store_result(
     outputs: Outputs,
-    shares: Shares,
     sums: Sums,
     work: WorkTile,
     place: gl.tensor,
@@ -94,8 +92,8 @@ def store_result(
         stored = gl.convert_layout(values, LAYOUT)
         store_rows(outputs.out, stored, 0, q_start + out_tokens, out_heads, out_tokens < q_len, out_channels, V.dim)
     else:
-        own = Sums(total, row_max, row_sum, rows, FIRST_CHANNEL + channels)
-        store_piece(shares, place + FIRST_ROW, own, tokens < q_len, V.dim)
+        places = place + FIRST_ROW + rows
+        store_partial(outputs, total, row_max, row_sum, places, tokens < q_len, FIRST_CHANNEL + channels, V.dim)
 
 
 @gluon.jit
@@ -103,10 +101,9 @@ def consume(
     rings: gl.tuple,
     v: Cache,
     outputs: Outputs,
-    shares: Shares,
     lengths: Lengths,
     terms: ScoreTerms,
-    sizes: StepSizes,
+    sizes: BatchSizes,
     softmax_scale: gl.tensor,
     GROUP: gl.constexpr,
     BLOCK_M: gl.constexpr,
@@ -148,6 +145,6 @@ def consume(
         if V.planes > 1:
             total = in_channel_order(total, V.planes) * tensor_scale(v, V)
         sums = sums_of(total, state.row_max, row_sum)
-        store_result(outputs, shares, sums, work, piece.place, FIRST_ROW, FIRST_CHANNEL, V, SPEC)
+        store_result(outputs, sums, work, piece.place, FIRST_ROW, FIRST_CHANNEL, V, SPEC)
         turn, lap = state.turn + 1, lap + 1
         piece = take_ticket(tickets, lap)

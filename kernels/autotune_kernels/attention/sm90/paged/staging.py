@@ -8,14 +8,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from autotune_kernels.attention.common.addressing import divide, locate_pages, locate_tokens
+from autotune_kernels.attention.common.addressing import (
+    admit_next_kernel,
+    await_earlier_kernels,
+    divide,
+    locate_pages,
+    locate_tokens,
+)
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Sequence
 from autotune_kernels.attention.common.kv_loading import load_kv
-from autotune_kernels.attention.step.work import StepSizes, first_key_seen, measure_long, sequence_at, start_of_run
+from autotune_kernels.attention.common.masking import start_of_run
+from autotune_kernels.attention.schedule.claims import measure_long
+from autotune_kernels.attention.schedule.pieces import BatchSizes, first_key_seen, sequence_at
 from autotune_kernels.quant.dequantize import merge_planes
 
-FEWEST_READS = tl.constexpr(8)
-"""Of each key. With fewer, writing it out takes longer than it saves."""
+LANES = tl.constexpr(128)
 NOT_STAGED = tl.constexpr(-1)
 
 
@@ -24,6 +31,8 @@ class Staging(NamedTuple):
 
     k: Any
     v: Any
+    fewest_reads: Any
+    """Of each key. With fewer, it is not staged."""
     tiles: Any
     """Constant: how many there is room for."""
 
@@ -39,8 +48,9 @@ def by_plane(tile: tl.tensor, PLANES: tl.constexpr) -> tl.tensor:
 @triton.jit
 def staged_tiles(
     batches: tl.tensor,
+    staging: Staging,
     lengths: Lengths,
-    sizes: StepSizes,
+    sizes: BatchSizes,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
@@ -49,8 +59,10 @@ def staged_tiles(
     exist = batches < sizes.batch_size
     sequence = sequence_at(tl.where(exist, batches, 0), lengths, sizes, SPEC)
     row_tiles, _most, mean = measure_long(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
-    tiles = tl.cdiv(sequence.k_len - start_of_run(first_key_seen(sequence, sizes, SPEC), SPEC), BLOCK_N)
-    return tl.where(exist & (row_tiles > 0) & (row_tiles.to(tl.float32) * mean >= tiles * FEWEST_READS), tiles, 0)
+    tiles = tl.cdiv(sequence.k_len - start_of_run(sequence, first_key_seen(sequence, sizes, SPEC), SPEC), BLOCK_N)
+    return tl.where(
+        exist & (row_tiles > 0) & (row_tiles.to(tl.float32) * mean >= tiles * staging.fewest_reads), tiles, 0
+    )
 
 
 @triton.jit
@@ -60,17 +72,17 @@ def locate_staged(
     lanes: tl.tensor,
     staging: Staging,
     lengths: Lengths,
-    sizes: StepSizes,
+    sizes: BatchSizes,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """The first tile of a head's room, or NOT_STAGED."""
-    LANES: tl.constexpr = lanes.shape[0]
-    tiles, before = staged_tiles(batch, lengths, sizes, BLOCK_M, BLOCK_N, SPEC), lanes * 0
-    for first in tl.range(0, tl.where(tiles > 0, batch, 0), LANES, num_stages=1):
+    AT_ONCE: tl.constexpr = lanes.shape[0]
+    tiles, before = staged_tiles(batch, staging, lengths, sizes, BLOCK_M, BLOCK_N, SPEC), lanes * 0
+    for first in tl.range(0, tl.where(tiles > 0, batch, 0), AT_ONCE, num_stages=1):
         before += tl.where(
-            first + lanes < batch, staged_tiles(first + lanes, lengths, sizes, BLOCK_M, BLOCK_N, SPEC), 0
+            first + lanes < batch, staged_tiles(first + lanes, staging, lengths, sizes, BLOCK_M, BLOCK_N, SPEC), 0
         )
     start = tl.sum(before, 0) * sizes.kv_heads + kv_head * tiles
     return tl.where((tiles > 0) & (start + tiles <= staging.tiles), start, NOT_STAGED)
@@ -86,7 +98,7 @@ def stage_tile(
     v: Cache,
     staging: Staging,
     lengths: Lengths,
-    sizes: StepSizes,
+    sizes: BatchSizes,
     BLOCK_N: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -94,7 +106,7 @@ def stage_tile(
 ) -> None:
     """Keys that no query sees become zeros."""
     first_seen, steps = first_key_seen(sequence, sizes, SPEC), tl.arange(0, BLOCK_N)
-    first_key = start_of_run(first_seen, SPEC) + tile * BLOCK_N
+    first_key = start_of_run(sequence, first_seen, SPEC) + tile * BLOCK_N
     present = (steps >= first_seen - first_key) & (steps < sequence.k_len - first_key)
     pages = locate_pages(lengths.block_table, sizes.table_stride, sequence, first_key, steps, present, SPEC)
     slots = locate_tokens(lengths.block_table, sequence, first_key, steps, SPEC)
@@ -105,16 +117,19 @@ def stage_tile(
     tl.store(staging.v + rows * V.dim + tl.arange(0, V.dim)[None, :], by_plane(merge_planes(values), V.planes))
 
 
-@triton.jit
-def stage_share(
-    program: tl.tensor,
-    programs: tl.tensor,
-    lanes: tl.tensor,
+@triton.jit(do_not_specialize=BatchSizes._fields)
+def stage_pages(
     k: Cache,
     v: Cache,
     staging: Staging,
     lengths: Lengths,
-    sizes: StepSizes,
+    capacity: tl.tensor,
+    window_left: tl.tensor,
+    window_right: tl.tensor,
+    table_stride: tl.tensor,
+    kv_heads: tl.tensor,
+    batch_size: tl.tensor,
+    short_rows: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     K: tl.constexpr,
@@ -122,17 +137,19 @@ def stage_share(
     SPEC: tl.constexpr,
 ) -> None:
     """Programs take the scratch's tiles in turn."""
-    LANES: tl.constexpr = lanes.shape[0]
-    index, before = program, 0
+    sizes = BatchSizes(0, capacity, 0, window_left, window_right, table_stride, kv_heads, batch_size, short_rows)
+    await_earlier_kernels(SPEC.dependent_launch)
+    admit_next_kernel(SPEC.dependent_launch)
+    lanes, index, before = tl.arange(0, LANES), tl.program_id(0), 0
     for first in tl.range(0, sizes.batch_size, LANES, num_stages=1):
-        tiles = staged_tiles(first + lanes, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+        tiles = staged_tiles(first + lanes, staging, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
         ends = before + tl.cumsum(tiles, 0) * sizes.kv_heads
         end = tl.max(ends, 0)
         while index < tl.minimum(end, staging.tiles):
             batch = first + tl.sum((ends <= index).to(tl.int32), 0)
             start = tl.max(tl.where(ends <= index, ends, before), 0)
-            kv_head, tile = divide(index - start, staged_tiles(batch, lengths, sizes, BLOCK_M, BLOCK_N, SPEC))
+            kv_head, tile = divide(index - start, staged_tiles(batch, staging, lengths, sizes, BLOCK_M, BLOCK_N, SPEC))
             sequence = sequence_at(batch, lengths, sizes, SPEC)
             stage_tile(index, tile, kv_head, sequence, k, v, staging, lengths, sizes, BLOCK_N, K, V, SPEC)
-            index += programs
+            index += tl.num_programs(0)
         before = end

@@ -1,0 +1,10 @@
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.schedule.mainloop import with_mainloop
+from autotune_kernels.attention.specs import for_async_copies, gluon_function
+from autotune_kernels.op import Config, Launch
+
+
+def launch(variant: str, problem: AttentionProblem, config: Config, draft: Launch, registers: int) -> Launch:
+    attend = gluon_function(f"decode.{variant}", f"attend_{variant}")
+    constants = {"LOOP": config["stages"], **for_async_copies(variant, problem, draft.arguments)}
+    return with_mainloop(draft, attend, constants, num_warps=config["warps"], maxnreg=registers)

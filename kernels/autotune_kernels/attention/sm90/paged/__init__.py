@@ -1,0 +1,1 @@
+"""A step's long sequences on Hopper."""

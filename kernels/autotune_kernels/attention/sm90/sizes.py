@@ -1,0 +1,37 @@
+"""What a Hopper program's warpgroups have room for."""
+
+from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiles import padded_width
+
+WARPGROUP_ROWS = 64
+
+
+def usual_tile(width: int) -> dict[str, int]:
+    rows, keys = (128, 128) if width <= 128 else (128, 64) if width <= 256 else (64, 32)
+    return {"block_m": rows, "block_n": keys}
+
+
+def suits_channels(problem: AttentionProblem, block_m: int) -> bool:
+    """Where a row's sums are too many for one warpgroup, two share 64 rows."""
+    return (block_m == WARPGROUP_ROWS) == (problem.v_head_dim > 256)
+
+
+def tile_registers(problem: AttentionProblem, block_n: int) -> int:
+    """Of a consumer's thread: its sums, a tile's scores, and the weights of this tile and the last."""
+    return min(padded_width(problem.v_head_dim, 16), 256) // 2 + block_n
+
+
+def held_channels(problem: AttentionProblem, block_n: int, registers: int) -> int:
+    """Of Q, that fit in so many registers beside the tiles: up to 128, or none."""
+    channels = min(padded_width(problem.head_dim, 16), 128)
+    return channels if tile_registers(problem, block_n) + channels // 4 <= registers else 0
+
+
+def query_stages(problem: AttentionProblem) -> int:
+    """Narrow heads make short work tiles, so the next one's Q has to load early."""
+    return 2 if problem.head_dim <= 64 else 1
+
+
+def starting_registers(consumers: int) -> int:
+    """Every warpgroup, the producer's too, starts with an equal share."""
+    return 512 // (consumers + 1) // 8 * 8
