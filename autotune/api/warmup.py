@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -52,18 +53,22 @@ def warmup(workload: Source | Sequence[Source], device: torch.device | str | int
         warn_once("autotune.warmup has nothing to compile: kernels are compiled only for an NVIDIA GPU")
         return
     ladder = dict.fromkeys(rung for problem in problems for rung in _ladder(problem, gpu.target))
-    for_each_in_threads(list(ladder), gpu, lambda problem: _load_all_forms(problem, gpu))
+    for_each_in_threads(list(ladder), gpu, lambda problem: _load_all_forms(problem, gpu), compile_group)
+
+
+def compile_group(problem: AttentionProblem) -> object:
+    return str(problem.kind()), problem.group_size
 
 
 def for_each_in_threads(
-    problems: Iterable[AttentionProblem], gpu: Gpu, load: Callable[[AttentionProblem], object]
+    problems: Iterable[Any], gpu: Gpu, load: Callable[[Any], object], group_of: Callable[[Any], object]
 ) -> None:
-    """Most of Triton's compiling runs without the GIL. Problems of a kind share binaries, so they share a thread."""
-    kinds: dict[object, list[AttentionProblem]] = {}
+    """Most of Triton's compiling runs without the GIL. Problems of a group share binaries, so they share a thread."""
+    kinds: dict[object, list[Any]] = {}
     for problem in problems:
-        kinds.setdefault((str(problem.kind()), problem.group_size), []).append(problem)
+        kinds.setdefault(group_of(problem), []).append(problem)
 
-    def load_kind(alike: list[AttentionProblem]) -> None:
+    def load_kind(alike: list[Any]) -> None:
         with on_gpu(gpu):
             for problem in alike:
                 load(problem)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autotune.ops import load_op
+from autotune.ops import AnyOp, load_op
 from autotune.tuning.backend import Outcome, Status
 from autotune.tuning.timing import Call, Clock, CudaClock, rotation_size, time_briefly, time_together
 from autotune_kernels.op import Check, Config, Launch
@@ -72,7 +72,7 @@ class Bench:
         gc.collect()
         if self._try_to_make(problem):
             return ""
-        needed, free = _bytes_in(self._op.make_inputs(problem, "meta", 0)), self.free_bytes()
+        needed, free = bytes_in(self._op.make_inputs(problem, "meta", 0)), self.free_bytes()
         return f"its tensors take {needed / GIB:.1f} GiB and its reference more, with {free / GIB:.1f} GiB free"
 
     def screen(self, problem: Hashable, config: Config, best_us: float) -> Outcome:
@@ -94,7 +94,7 @@ class Bench:
     def _try_to_make(self, problem: Hashable) -> bool:
         try:
             tensors = self._op.make_inputs(problem, self._device, 0)
-            self._kept[problem] = _Inputs([tensors], self._op.checker(problem, tensors), _bytes_in(tensors))
+            self._kept[problem] = _Inputs([tensors], self._op.checker(problem, tensors), bytes_in(tensors))
         except torch.OutOfMemoryError:
             return False
         return True
@@ -109,10 +109,7 @@ class Bench:
             return Outcome(Status.DOES_NOT_FIT, str(error))
         worst = 0.0
         for run in range(runs):
-            for output in self._op.outputs(tensors):
-                output.fill_(_poison(output.dtype, run))
-            if restore := getattr(self._op, "restore", None):  # what an in-place kernel has changed
-                restore(tensors)
+            reset_outputs(self._op, tensors, run)
             run_plan(launches)
             check = inputs.check()
             if not check.passed:
@@ -157,6 +154,14 @@ class CudaBench(Bench):
         return [*bind_alike(plans, self._target)]
 
 
+def reset_outputs(op: AnyOp, tensors: Any, run: int = 0) -> None:
+    """Before a launch that is to be checked."""
+    for output in op.outputs(tensors):
+        output.fill_(_poison(output.dtype, run))
+    if restore := getattr(op, "restore", None):  # what an in-place kernel has changed
+        restore(tensors)
+
+
 def _poison(dtype: torch.dtype, run: int) -> float:
     """Integers have no NaN, so they get each extreme in turn."""
     if dtype.is_floating_point or dtype.is_complex:
@@ -166,7 +171,7 @@ def _poison(dtype: torch.dtype, run: int) -> float:
     return torch.iinfo(dtype).max if run % 2 else torch.iinfo(dtype).min
 
 
-def _bytes_in(tensors: Any) -> int:
+def bytes_in(tensors: Any) -> int:
     storages = [tensor.untyped_storage() for tensor in tensors_in(tensors)]
     return sum({id(storage): storage.nbytes() for storage in storages}.values())
 
