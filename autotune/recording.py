@@ -5,13 +5,13 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from autotune.recording_file import RecordingFile
-from autotune_kernels.attention.problem import AttentionProblem
+from autotune.ops import AnyOp
+from autotune.recording_file import Call, RecordingFile
 from autotune_kernels.errors import InvalidInputError
 
 _SAVE_EVERY_S = 2.0
@@ -22,17 +22,17 @@ active: list["_Recording"] = []
 _lock = threading.Lock()
 
 
-def note(problem: AttentionProblem) -> None:
+def note(op: AnyOp, problem: Hashable) -> None:
     with _lock:
         for recording in active:
-            recording.unsaved[problem] += 1
+            recording.unsaved[op, problem] += 1
             if recording.at_exit is None:
                 recording.start_saving()
 
 
 @contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Counts the attention calls of every thread, and adds them to the file as it goes, for `autotune sweep PATH`.
+    """Counts every thread's calls of any op, and adds them to the file as it goes, for `autotune sweep PATH`.
 
     What the file holds is kept, so several runs or processes may share one.
     """
@@ -52,7 +52,7 @@ class _Recording:
         self._file.add(Counter())  # a bad path fails before the program's work, not after it
 
     def start_afresh(self) -> None:
-        self.unsaved: Counter[AttentionProblem] = Counter()
+        self.unsaved: Counter[Call] = Counter()
         self.at_exit: Finalize | None = None
         self._file = RecordingFile(self._path)
         self._ended, self._file_lock = threading.Event(), threading.Lock()

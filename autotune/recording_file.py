@@ -4,16 +4,19 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
+from typing import TypeAlias
 
-from autotune_kernels.attention.problem import AttentionProblem
+from autotune.ops import AnyOp
 from autotune_kernels.errors import InvalidInputError
 
 if sys.platform != "win32":
     import fcntl
+
+Call: TypeAlias = tuple[AnyOp, Hashable]
 
 _LINE_START = b'{"problem":'
 
@@ -23,16 +26,16 @@ class RecordingFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lines: dict[AttentionProblem, tuple[int, int]] = {}
+        self._lines: dict[Call, tuple[int, int]] = {}
         """The offset and the count of each line that this object wrote."""
 
-    def add(self, calls: Counter[AttentionProblem]) -> None:
+    def add(self, calls: Counter[Call]) -> None:
         """Takes out of `calls` what it has written, so that after an error the rest can be tried again."""
         try:
             with self._opened() as (end, inside):
-                for problem in calls.keys() & self._lines.keys():
-                    if self._raise_count(inside, problem, calls[problem]):
-                        del calls[problem]
+                for call in calls.keys() & self._lines.keys():
+                    if self._raise_count(inside, call, calls[call]):
+                        del calls[call]
                 if calls:
                     self._append(end, calls)
         except OSError as error:
@@ -49,33 +52,35 @@ class RecordingFile:
                 raise InvalidInputError(f"cannot record to {self.path}: it holds something else, so name a new file")
             yield end, inside
 
-    def _raise_count(self, stream: FileIO, problem: AttentionProblem, more: int) -> bool:
+    def _raise_count(self, stream: FileIO, call: Call, more: int) -> bool:
         """False if the line is no longer there, because someone has moved or edited the file."""
-        offset, count = self._lines[problem]
+        offset, count = self._lines[call]
         stream.seek(offset)
-        if stream.read(len(old := _line(problem, count))) != old:
+        if stream.read(len(old := _line(call, count))) != old:
             return False
         stream.seek(offset)
-        stream.write(_line(problem, count + more))
-        self._lines[problem] = offset, count + more
+        stream.write(_line(call, count + more))
+        self._lines[call] = offset, count + more
         return True
 
-    def _append(self, stream: FileIO, calls: Counter[AttentionProblem]) -> None:
+    def _append(self, stream: FileIO, calls: Counter[Call]) -> None:
         stream.seek(max(stream.seek(0, os.SEEK_END) - 1, 0))
         if stream.read(1) not in (b"", b"\n"):  # a line was cut short
             stream.write(b"\n")
-        lines = {problem: _line(problem, count) for problem, count in calls.most_common()}
+        lines = {call: _line(call, count) for call, count in calls.most_common()}
         text = b"\n".join([*lines.values(), b""])
         written = stream.write(text)  # in one piece, so that processes do not interleave
         end = stream.tell()
         offset = end - written
-        for problem, line in lines.items():
+        for call, line in lines.items():
             if offset + len(line) <= end:
-                self._lines[problem] = offset, calls.pop(problem)
+                self._lines[call] = offset, calls.pop(call)
             offset += len(line) + 1
         if calls:
             self._append(stream, calls)  # a short write names no cause, but the next one fails with it
 
 
-def _line(problem: AttentionProblem, count: int) -> bytes:
-    return b'%s %s, "calls": %15d}' % (_LINE_START, json.dumps(problem.to_json()).encode(), count)
+def _line(call: Call, count: int) -> bytes:
+    op, problem = call
+    fields, name = (json.dumps(part).encode() for part in (op.problem_to_json(problem), op.name))
+    return b'%s %s, "op": %s, "calls": %15d}' % (_LINE_START, fields, name, count)

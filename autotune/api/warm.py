@@ -8,6 +8,7 @@ from torch import Tensor
 from autotune import recording
 from autotune.api.overlap import Spans
 from autotune.dispatch import Prepared, call_counts
+from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.runtime import torch_internals
 
@@ -56,4 +57,4 @@ def count_call(source: str, problem: AttentionProblem | None) -> None:
     if problem is not None:
         call_counts[source] += 1
         if recording.active:
-            recording.note(problem)
+            recording.note(ATTENTION, problem)

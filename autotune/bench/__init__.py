@@ -1,1 +1,1 @@
-"""`autotune bench`: the public functions, our default config and the peers, timed in one run by one method."""
+"""`autotune bench`: what the dispatcher serves, the default config and the peers, timed in one run by one method."""

@@ -4,20 +4,19 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
-from autotune.bench.contender import Binder
+from autotune.bench.runner import Binder
 from autotune.devices import Gpu
+from autotune.ops import AnyOp
+from autotune.tuning.measuring import bytes_in, reset_outputs
 from autotune.tuning.timing import Call, Clock, CudaClock, are_precise, rotation_size, time_together
-from autotune_kernels.attention.call import AttentionCall
-from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import AutotuneError
 from autotune_kernels.op import Check
 
-Lineup: TypeAlias = Mapping[AttentionProblem, Mapping[str, Sequence[Binder]]]
+Lineup: TypeAlias = Mapping[Any, Mapping[str, Sequence[Binder]]]
 """For each problem, its contenders by name. A contender may have several forms, and its fastest counts."""
 
 _LONGEST_REASON = 200
@@ -59,35 +58,32 @@ class Result:
 
 @dataclass(frozen=True)
 class _Entrant:
-    problem: AttentionProblem
+    problem: Any
     name: str
     rotation: list[Call]
     extra_bytes: int | None
 
 
-def held_bytes(problem: AttentionProblem) -> int:
-    call = ATTENTION.make_inputs(problem, "meta", 0)
-    return sum(part.nbytes for part in (call.q, call.k, call.v, call.out))
+def held_bytes(op: AnyOp, problem: Any) -> int:
+    return bytes_in(op.make_inputs(problem, "meta", 0))
 
 
 def race(
-    lineup: Lineup,
-    track: Track,
-    make_inputs: Callable[[AttentionProblem, str, int], AttentionCall] = ATTENTION.make_inputs,
-) -> dict[AttentionProblem, dict[str, Result]]:
+    op: AnyOp, lineup: Lineup, track: Track, make_inputs: Callable[[Any, str, int], Any] | None = None
+) -> dict[Any, dict[str, Result]]:
     """A contender that fails or is wrong gets a reason in place of a time."""
-    results: dict[AttentionProblem, dict[str, Result]] = {problem: {} for problem in lineup}
+    results: dict[Any, dict[str, Result]] = {problem: {} for problem in lineup}
     entrants: list[_Entrant] = []
     for problem, contenders in lineup.items():
-        first = make_inputs(problem, str(track.device), 0)
-        check = ATTENTION.checker(problem, first)
+        first = (make_inputs or op.make_inputs)(problem, str(track.device), 0)
+        check = op.checker(problem, first)
         spare_bytes = track.free_bytes // (3 * len(lineup))
-        size = rotation_size(ATTENTION.bytes_moved(problem), held_bytes(problem), track.l2_bytes, spare_bytes)
+        size = rotation_size(op.bytes_moved(problem), held_bytes(op, problem), track.l2_bytes, spare_bytes)
         inputs = [first, *(copy.deepcopy(first) for _ in range(size - 1))]
         for name, forms in contenders.items():
             for bind in forms:
                 try:
-                    entrants.append(_enter(problem, name, bind, inputs, check))
+                    entrants.append(_enter(op, problem, name, bind, inputs, check, track.device.type == "cuda"))
                 except Exception as error:  # peers raise whatever they like
                     results[problem].setdefault(name, Result(reason=reason_for(error)))
 
@@ -109,25 +105,27 @@ def reason_for(error: Exception) -> str:
 
 
 def _enter(
-    problem: AttentionProblem, name: str, bind: Binder, inputs: list[AttentionCall], check: Callable[[], Check]
+    op: AnyOp, problem: Any, name: str, bind: Binder, inputs: list[Any], check: Callable[[], Check], is_cuda: bool
 ) -> _Entrant:
-    first, out = bind(problem, inputs[0]), inputs[0].out
-    # Neither `out` nor the freed block that a contender is about to be given may hold the last one's answer.
-    poison = torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).min
-    out.fill_(poison)
-    torch.full_like(out, poison)
+    first, outputs = bind(problem, inputs[0]), op.outputs(inputs[0])
+    # Neither an output nor the freed block that a contender is about to be given may hold the last one's answer.
+    reset_outputs(op, inputs[0])
+    for output in outputs:
+        output.clone()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # SDPA says why each back end but the pinned one is off
-        out.copy_(first.unpack(first.run()))
+        if (returned := first.run()) is not None:
+            outputs[0].copy_(first.unpack(returned))
+    del returned
     verdict = check()
     if not (verdict := Check(verdict.error, verdict.tolerance * first.coarseness)).passed:
         raise AutotuneError(f"wrong: error {verdict.error:.3g}, against a tolerance of {verdict.tolerance:.3g}")
-    extra_bytes = _extra_bytes(first.run) if out.is_cuda else None
+    extra_bytes = _extra_bytes(first.run) if is_cuda else None
     others = [bind(problem, call).run for call in inputs[1:]]
     return _Entrant(problem, name, [first.run, *others], extra_bytes)
 
 
-def _extra_bytes(run: Callable[[], torch.Tensor]) -> int:
+def _extra_bytes(run: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     out = run()
     memory = torch.cuda.memory_stats()

@@ -6,31 +6,30 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.progress import track as with_progress
 
 from autotune import lookup
-from autotune.cli.axes import with_workload
 from autotune.cli.options import DbOption
 from autotune.cli.output import JsonFlag, error_console, print_json, print_line, print_note, print_table
+from autotune.cli.selection import Selection, with_workload
 from autotune.devices import Gpu, local_gpus, select_gpu
+from autotune.ops import BUILT_IN, AnyOp, load_op
+from autotune.ops.front import Front, front_of
 from autotune_db import Store
-from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
-from autotune_sweeps import Workload
 
-PEERS = ("cudnn", "flash", "efficient", "fa3", "flex")
-_USUAL_PEERS = "cudnn,flash,efficient,fa3"
+_PEERS = "; ".join(f"of {op}: {', '.join(peers)}" for op in BUILT_IN if (peers := front_of(load_op(op)).peers))
 
 
 @with_workload
 def bench(
-    workload: Workload,
+    selection: Selection,
     gpu: Annotated[str | None, typer.Option(metavar="INDEX|ARCH", help="A local card. By default the first.")] = None,
-    peers: Annotated[str, typer.Option(metavar="LIST", help=f"Of {', '.join(PEERS)}; or none.")] = _USUAL_PEERS,
+    peers: Annotated[str | None, typer.Option(metavar="LIST", help=f"none, or some {_PEERS}.")] = None,
     fa3_library: Annotated[
         Path | None, typer.Option(metavar="FILE", help="vLLM's _vllm_fa3_C library, to time as FlashAttention-3.")
     ] = None,
@@ -38,28 +37,33 @@ def bench(
     db: DbOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Time the public functions beside the default config, SDPA's back ends and FlashAttention-3."""
-    names = _peer_names(peers)
+    """Time what the dispatcher serves beside the default config, and beside other libraries' kernels."""
+    problems, names = selection.workload.problems, _peer_names(selection.front, peers)
     card = _local_card(gpu)
     if db is not None:
         os.environ["AUTOTUNE_DB"] = db  # the dispatcher reads it there
         lookup.reload()
     Store().snapshot(arch=card.device.arch)  # the dispatcher would only warn of a damaged database
 
-    report = _measure(workload.problems, card, names, fa3_library, rounds)
+    report = _measure(selection.op, problems, card, names, fa3_library, rounds)
     if json:
         print_json(report)
     else:
-        print_report(report)
+        print_report(selection.op, report)
     if any(row["latency_us"] is None for row in report["rows"]):
         raise typer.Exit(1)
 
 
-def _peer_names(text: str) -> list[str]:
+def _peer_names(front: Front, text: str | None) -> Sequence[str]:
+    if text is None:
+        return front.usual_peers
     names = [name for name in dict.fromkeys(part.strip().lower() for part in text.split(",")) if name != "none"]
     for name in names:
-        if name not in PEERS:
-            raise InvalidInputError(f"unknown peer {name!r}: --peers takes a list of {', '.join(PEERS)}, or none")
+        if name not in front.peers:
+            known = f"--peers takes a list of {', '.join(front.peers)}, or none"
+            raise InvalidInputError(
+                f"unknown peer {name!r}: {known if front.peers else f'op {front.op.name} has none'}"
+            )
     return names
 
 
@@ -75,23 +79,25 @@ def _local_card(spec: str | None) -> Gpu:
 
 
 def _measure(
-    problems: Sequence[AttentionProblem], card: Gpu, peers: Sequence[str], fa3_library: Path | None, rounds: int
+    op: AnyOp, problems: Sequence[Any], card: Gpu, peers: Sequence[str], fa3_library: Path | None, rounds: int
 ) -> Json:
     import torch
 
-    from autotune.bench import comparing, fa3, ours
+    from autotune.bench import comparing
+    from autotune.bench.contenders import contenders_of
     from autotune.bench.racing import Track
 
     track = Track.on_card(card, rounds)
+    contenders = contenders_of(op, card)
     if fa3_library:
-        fa3.load_library(fa3_library)
+        contenders.load_library(fa3_library)
     with error_console.status("Compiling"):
-        ours.compile_ahead(problems, card)
+        contenders.compile_ahead(problems)
     with torch.no_grad():
         ceilings = comparing.measure_ceilings(track)
-        rows = comparing.compare(problems, comparing.peers_named(peers), track, ceilings)
+        rows = comparing.compare(contenders, problems, {name: contenders.peer(name) for name in peers}, track, ceilings)
         by_problem = {
-            AttentionProblem.from_fields(row["problem"]): row
+            op.problem_from_json(row["problem"]): row
             for row in with_progress(rows, "Timing", len(problems), console=error_console, transient=True)
         }
     versions = {"torch": str(torch.__version__), "triton": lookup.triton_version()}
@@ -99,13 +105,13 @@ def _measure(
     return {"device": card.device.name, **versions, **dataclasses.asdict(ceilings), "rows": ordered}
 
 
-def print_report(report: Json) -> None:
+def print_report(op: AnyOp, report: Json) -> None:
     rows = report["rows"]
     peers = [name for name in rows[0]["peers"] if any(row["peers"][name]["latency_us"] for row in rows)]
     numeric = ["autotune", "default", *peers, "peer/ours", "of ceiling", "extra KiB"]
     print_table(
         ["problem", "source", *numeric],
-        (_cells(row, peers) for row in rows),
+        (_cells(op, row, peers) for row in rows),
         numeric=numeric,
         title=f"Microseconds on {report['device']}",
     )
@@ -123,13 +129,13 @@ def print_report(report: Json) -> None:
         print_note(f"{name} has no time for {count} of {len(rows)} problems: {reason}")
 
 
-def _cells(row: Json, peers: Sequence[str]) -> list[str]:
+def _cells(op: AnyOp, row: Json, peers: Sequence[str]) -> list[str]:
     def number(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
     times = [row["latency_us"], row["default_us"], *(row["peers"][name]["latency_us"] for name in peers)]
     return [
-        AttentionProblem.from_fields(row["problem"]).describe(),
+        op.describe(op.problem_from_json(row["problem"])),
         (row["source"] or "-") + (", stale" if row["stale"] else ""),
         *(number(time, ".1f") for time in times),
         number(row["speedup"], ".2f"),

@@ -18,7 +18,7 @@ from autotune.devices import arch_named
 from autotune.lookup.answers import is_legal
 from autotune.lookup.pruning import outdated
 from autotune.lookup.tiers import usable
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import BUILT_IN, DEFAULT_OP, load_op
 from autotune_db import Contents, Measurement, Merged, Store, Toolchain, Winner, jsonl
 from autotune_db.files import read_export, require_nothing_lost, write_export
 from autotune_kernels.errors import InvalidInputError
@@ -121,7 +121,7 @@ def prune(
     drop_winners: Annotated[
         bool, typer.Option("--drop-winners/--keep-winners", help="Whether stale winners go too. They still serve.")
     ] = False,
-    op: OpOption = ATTENTION_OP,
+    op: OpOption = DEFAULT_OP,
     db: DbOption = None,
 ) -> None:
     """Drop one op's measurements of older Triton versions, and of kernels that have changed since."""
@@ -147,11 +147,12 @@ def prune(
 
 def _wanted(records: Iterable[Measurement], arch: str | None, winners_only: bool) -> Iterator[Measurement]:
     """Ends with a note on whatever will be of no use."""
-    op, arches, taken, unusable = load_op(ATTENTION_OP), set(), 0, 0
+    arches, taken, unusable = set(), 0, 0
     for record in records:
         arches.add(record.device.arch)
         if arch in (None, record.device.arch) and (isinstance(record, Winner) or not winners_only):
-            if isinstance(record, Winner) and record.op == op.name:
+            if isinstance(record, Winner) and record.op in BUILT_IN:
+                op = load_op(record.op)
                 unusable += not any(is_legal(op, tuned) for tuned in usable(op, [record]))
             taken += 1
             yield record

@@ -1,6 +1,7 @@
 """`autotune doctor`: whether this machine has all that sweeping and launching need."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import shutil
@@ -20,6 +21,7 @@ from autotune.cli import output
 from autotune.cli.options import DbOption
 from autotune.devices import OLDEST_CAPABILITY, local_gpus
 from autotune.lookup import triton_version
+from autotune.ops import BUILT_IN
 from autotune.requirements import DISTRIBUTION, supported
 from autotune_db import Store, StoreError
 from autotune_kernels.errors import AutotuneError
@@ -161,8 +163,8 @@ def _variants() -> Iterator[Finding]:
 
     try:
         local = {gpu.target.arch: gpu.target for gpu in local_gpus() if gpu.target.capability >= OLDEST_CAPABILITY}
-        for target in local.values() or map(target_named, _COMMON_ARCHES):
-            for variant, obstacle in obstacles_by_variant(target).items():
+        for op, target in itertools.product(BUILT_IN, local.values() or map(target_named, _COMMON_ARCHES)):
+            for variant, obstacle in obstacles_by_variant(op, target).items():
                 yield Finding(f"{variant} on {target.arch}", "failed" if obstacle else "ok", obstacle or "compiles")
     except AutotuneError as error:
         yield Finding("variants", "failed", str(error).partition("\n")[0])

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from autotune.ops import ATTENTION_OP
-from autotune_kernels.errors import InvalidInputError
+from autotune.ops import BUILT_IN
+
+WORKLOAD_PANEL = "Workload"
 
 DbOption = Annotated[
     str | None,
@@ -17,22 +18,17 @@ DbOption = Annotated[
     ),
 ]
 OpOption = Annotated[
-    str, typer.Option("--op", metavar="MODULE:NAME", help="Your own kernel, in place of attention.", show_default=False)
+    str,
+    typer.Option(
+        "--op",
+        metavar="OP",
+        help=f"{', '.join(BUILT_IN)}, or your own kernel as file.py:name or module:name.",
+        autocompletion=lambda: list(BUILT_IN),
+        rich_help_panel=WORKLOAD_PANEL,
+    ),
 ]
 ArchOption = Annotated[str | None, typer.Option("--gpu", metavar="ARCH", help="One architecture only, such as sm86.")]
 ForceFlag = Annotated[bool, typer.Option("--force", help="Replace the file even if what it holds would be lost.")]
 BenchOption = Annotated[
     list[Path] | None, typer.Option("--bench", metavar="FILE", help="What `autotune bench --json` printed, for peers.")
 ]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="FIELD=LIST", help="With --op: a field's values, such as m=1,8,64."),
-]
-
-
-def check_problem_flags(op: str, *, has_axes: bool, has_settings: bool = False) -> None:
-    """Workloads and axes name attention's problems, and --set those of any other op."""
-    if has_settings and op == ATTENTION_OP:
-        raise InvalidInputError("--set goes with --op: attention has flags of its own, such as --seqlen")
-    if has_axes and op != ATTENTION_OP:
-        raise InvalidInputError("workloads and axis flags are attention's: `sweep` and `query` take --set with --op")

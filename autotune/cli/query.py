@@ -2,14 +2,12 @@
 
 import itertools
 import json
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from autotune.cli.axes import with_axes
-from autotune.cli.options import DbOption, OpOption, SetOption, check_problem_flags
+from autotune.cli.options import DbOption
 from autotune.cli.output import (
     JsonFlag,
     brief_config,
@@ -20,25 +18,25 @@ from autotune.cli.output import (
     print_note,
     print_table,
 )
+from autotune.cli.selection import Selection, with_workload
 from autotune.cli.stores import store_or_note
 from autotune.devices import arch_named, select_gpus
 from autotune.lookup import Choice, choices_in, first_choice
 from autotune.lookup.answers import Answer, fields_of, in_order, list_winners
 from autotune.lookup.listing import stored_answers
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
-from autotune.ops.problems import parse_settings
+from autotune.ops import AnyOp
 from autotune.tables import shipped_arches, shipped_winners
 from autotune_db import Store, Winner
 from autotune_kernels.errors import InvalidInputError
-from autotune_sweeps import Axes, load_workload
+from autotune_sweeps import Axes
 
 _FALLBACKS_SHOWN = 3
 _MAX_SORTED = 1000  # a longer listing is printed as it is read
 
 
-@with_axes
+@with_workload
 def query(
-    axes: Axes,
+    selection: Selection,
     gpu: Annotated[
         str | None, typer.Option(metavar="ARCH|INDEX|all", help="An architecture such as sm86, or local cards.")
     ] = None,
@@ -46,8 +44,6 @@ def query(
     shipped: Annotated[bool, typer.Option("--shipped", help="List the shipped tables, not the database.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, and nothing else, on standard output.")] = False,
     as_json: JsonFlag = False,
-    op: OpOption = ATTENTION_OP,
-    settings: SetOption = None,
     db: DbOption = None,
 ) -> None:
     """With --head-dim, and --mix or both --phase and --seqlen, show the config that the dispatcher tries first.
@@ -56,11 +52,9 @@ def query(
     """
     if as_csv and as_json:
         raise InvalidInputError("--csv and --json do not go together: give one")
-    check_problem_flags(op, has_axes=bool(axes), has_settings=bool(settings))
-    loaded, store = load_op(op), store_or_note(db)
-    if settings:
-        axes = _own_axes(loaded, settings)
-    problems = [] if shipped else _attention_problems(axes) if op == ATTENTION_OP else _own_problems(loaded, axes)
+    loaded, axes, store = selection.op, selection.axes, store_or_note(db)
+    is_lookup = not shipped and (selection.names_workload or selection.front.names_problems(axes))
+    problems = selection.workload.problems if is_lookup else []
     fallbacks: list[Iterator[Choice]] = []
     rest: Iterable[Answer] = ()
     if problems:
@@ -85,8 +79,6 @@ def query(
         _print_csv(answers, rest, explain)
     elif not answers:
         others = "run `autotune sweep`, list the tables with --shipped, or give --phase, --head-dim and --seqlen"
-        if op != ATTENTION_OP:
-            others = f"run `autotune sweep --op {op}`, or give every field with --set"
         print_note("no shipped winner matches" if shipped else f"no winner in {store.name} matches: {others}")
     else:
         _print_table(answers, rest)
@@ -94,29 +86,6 @@ def query(
             listed = _listing(store, loaded, axes, gpu, shipped) if rest else answers
             for answer, later in itertools.zip_longest(listed, fallbacks):
                 _explain(store, answer, later or iter(()))
-
-
-def _attention_problems(axes: Axes) -> Sequence[Any]:
-    has_mix = "mix" in axes and all(each["mix"] for each in axes["mix"])
-    is_named = "head_dim" in axes and (has_mix or axes.keys() >= {"phase", "seqlen"})
-    return load_workload((), axes).problems if is_named else []
-
-
-def _own_axes(op: AnyOp, settings: Sequence[str]) -> Axes:
-    """Spelt as stored problems are, so that half finds float16."""
-    axes = parse_settings(settings)
-    fields = set(getattr(op, "key", axes))
-    if unknown := sorted(axes.keys() - fields):
-        raise InvalidInputError(f"op {op.name} has no field {unknown[0]!r}: its fields are {', '.join(sorted(fields))}")
-    spelt = getattr(op, "field", lambda name, value: value)
-    return {name: tuple({name: spelt(name, each[name])} for each in values) for name, values in axes.items()}
-
-
-def _own_problems(op: AnyOp, axes: Axes) -> Sequence[Any]:
-    """Empty unless every field is set."""
-    if not axes or axes.keys() != set(getattr(op, "key", axes)):
-        return []
-    return [op.problem_from_json(dict(ChainMap(*parts))) for parts in itertools.product(*axes.values())]
 
 
 def _listing(store: Store, op: AnyOp, axes: Axes, gpu: str | None, shipped: bool) -> Iterator[Answer]:

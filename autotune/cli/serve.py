@@ -9,6 +9,7 @@ import typer
 
 from autotune.cli.options import BenchOption, DbOption
 from autotune.cli.output import print_line
+from autotune.ops import BUILT_IN, load_op
 from autotune.service import token_from_environment
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 
@@ -21,6 +22,10 @@ def serve(
     max_body: Annotated[int, typer.Option(min=1, metavar="MIB", help="The largest push, in MiB.")] = 4096,
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name that clients reach it by, such as a proxy's.")
+    ] = None,
+    own_ops: Annotated[
+        list[str] | None,
+        typer.Option("--op", metavar="OP", help="Look up your own kernel too, as file.py:name. Can be repeated."),
     ] = None,
     bench: BenchOption = None,
     db: DbOption = None,
@@ -49,10 +54,12 @@ def serve(
             f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
         ) from error
     with listener:
-        comparisons = read_comparisons(bench or [])
-        app = create_app(db, token=token, hosts=hosts, max_body_bytes=max_body * 2**20, comparisons=comparisons)
+        ops = [load_op(reference) for reference in dict.fromkeys([*BUILT_IN, *(own_ops or ())])]
+        comparisons = read_comparisons(bench or [], ops)
+        app = create_app(db, ops, token=token, hosts=hosts, max_body_bytes=max_body * 2**20, comparisons=comparisons)
         url = f"http://{in_url}:{listener.getsockname()[1]}"
         print_line(f"Serving on {url} ({'writes need the token' if token else 'read-only: AUTOTUNE_TOKEN is not set'})")
+        print_line(f"Ops: {', '.join(op.name for op in ops)}")
         uvicorn.Server(uvicorn.Config(app)).run(sockets=[listener])
 
 

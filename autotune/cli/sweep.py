@@ -2,22 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autotune.cli.axes import with_workload
-from autotune.cli.options import DbOption, OpOption, SetOption, check_problem_flags
+from autotune.cli.options import DbOption
 from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
-from autotune.ops.problems import problems_of
+from autotune.cli.selection import Selection, with_workload
+from autotune.ops import BUILT_IN, AnyOp
 from autotune.tuning.budget import Budget, parse_duration
 from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.runtime.targets import Target
-from autotune_sweeps import Workload, load_workload
 
 if TYPE_CHECKING:
     from autotune.tuning.rig import Rig
@@ -34,7 +32,7 @@ GpuOption = Annotated[
 
 @with_workload
 def sweep(
-    workload: Workload,
+    selection: Selection,
     gpu: GpuOption = None,
     trials: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Distinct configs for each problem, stored ones included.")
@@ -50,18 +48,17 @@ def sweep(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the problems, and do nothing.")] = False,
     as_json: JsonFlag = False,
-    op: OpOption = ATTENTION_OP,
-    settings: SetOption = None,
     db: DbOption = None,
 ) -> None:
     """Search for the best config of each problem, and store it. The same command resumes an interrupted sweep."""
     started = time.monotonic()
     budget = Budget(trials, None if duration is None else parse_duration(duration), exhaustive, retune)
-    check_problem_flags(op, has_axes=op != ATTENTION_OP and workload != load_workload(), has_settings=bool(settings))
     if dry_run:
-        return _list_problems(workload, op, settings, as_json)
+        return _list_problems(selection, as_json)
+    if is_built_in := selection.reference in BUILT_IN:
+        _ = selection.workload  # a mistake in it is named before any worker starts
 
-    with open_rigs(op, gpu, ray) as rigs:
+    with open_rigs(selection.reference, gpu, ray) as rigs:
         if require_gpu and not rigs[0].gpu.device.is_card:
             arch = rigs[0].gpu.target.arch
             raise InvalidInputError(f"there is no {arch} card here: without --require-gpu, configs are only compiled")
@@ -70,11 +67,11 @@ def sweep(
             from autotune.tuning.sweep import Sweep
             from autotune_db import Store
 
-            weights = _weights(workload, op, settings)
-            if op != ATTENTION_OP:
-                _try_out(load_op(op), weights, rigs[0].gpu.target)
+            op, weights = selection.op, selection.workload.weights
+            if not is_built_in:
+                _try_out(op, weights, rigs[0].gpu.target)
         store = Store(db, writable=True)
-        sweeps = [Sweep(load_op(op), rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
+        sweeps = [Sweep(op, rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
         _say_if_untimed(rigs, "is")
         try:
             asyncio.run(display.show_progress(sweeps))
@@ -95,12 +92,6 @@ def sweep(
         raise typer.Exit(1)
 
 
-def _weights(workload: Workload, op: str, settings: list[str] | None) -> Mapping[Hashable, float]:
-    if op == ATTENTION_OP:
-        return {problem: weight for problem, weight in workload.weights.items()}  # noqa: C416 (widens the keys' type)
-    return dict.fromkeys(problems_of(load_op(op), settings or ()), 1.0)
-
-
 def _try_out(op: AnyOp, problems: Iterable[Hashable], target: Target) -> None:
     """Runs the user's functions, so that a mistake in one is named before anything is stored."""
     for problem in problems:
@@ -109,17 +100,13 @@ def _try_out(op: AnyOp, problems: Iterable[Hashable], target: Target) -> None:
         op.bytes_moved(problem)
 
 
-def _list_problems(workload: Workload, op: str, settings: list[str] | None, as_json: bool) -> None:
-    if op == ATTENTION_OP:
-        listed = [(problem.describe(), problem.all_fields()) for problem in workload.problems]
-    else:
-        loaded = load_op(op)
-        listed = [(loaded.describe(each), loaded.problem_to_json(each)) for each in _weights(workload, op, settings)]
+def _list_problems(selection: Selection, as_json: bool) -> None:
+    problems = selection.workload.problems
     if as_json:
-        return print_json([fields for _, fields in listed])
-    for description, _ in listed:
-        print_line(description)
-    print_line(counted(len(listed), "problem"), style="bold")
+        return print_json([selection.front.schema.fields(problem) for problem in problems])
+    for problem in problems:
+        print_line(selection.op.describe(problem))
+    print_line(counted(len(problems), "problem"), style="bold")
 
 
 def open_rigs(op: str, gpu: str | None, ray: str | None = None) -> AbstractContextManager[list["Rig"]]:

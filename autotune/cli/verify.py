@@ -14,7 +14,7 @@ from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.lookup.answers import fields_of
 from autotune.lookup.inheriting import inherited_winners
 from autotune.lookup.tiers import Tuned
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.ops import DEFAULT_OP, AnyOp, load_op
 from autotune.tuning.budget import RECHECK
 from autotune.tuning.restamping import restamped
 from autotune.tuning.rig import Rig
@@ -38,7 +38,7 @@ def verify(
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Change nothing, and exit 1 if a winner has slipped.")] = False,
     as_json: JsonFlag = False,
-    op: OpOption = ATTENTION_OP,
+    op: OpOption = DEFAULT_OP,
     db: DbOption = None,
 ) -> None:
     """After an upgrade, restamp the stale winners whose machine code and launches are the same. That needs no GPU.

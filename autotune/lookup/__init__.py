@@ -8,7 +8,7 @@ from autotune.lookup.catalog import Catalog, choices_in, first_choice
 from autotune.lookup.choice import SOURCES, Choice, Source
 from autotune.lookup.tiers import MAX_DISTANCE
 from autotune.lookup.toolchain import staleness, toolchain_of, triton_version
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.ops import DEFAULT_OP, AnyOp, load_op
 from autotune_kernels.errors import InvalidInputError
 
 __all__ = [
@@ -40,11 +40,11 @@ def reload() -> None:
     _catalog = Catalog()
 
 
-def best_config(*, gpu: str | int | None = None, op: str = ATTENTION_OP, **fields: Any) -> Choice:
+def best_config(*, gpu: str | int | None = None, op: str = DEFAULT_OP, **fields: Any) -> Choice:
     """The config that the dispatcher tries first for the problem with these fields.
 
-    `gpu` is a local card's index or an architecture such as "sm86", and by default the first card. `op` names your own
-    kernel as "module:name".
+    `gpu` is a local card's index or an architecture such as "sm86", and by default the first card. `op` is a built-in
+    op's name, or your own kernel as "module:name".
     """
     loaded = load_op(op)
     problem = loaded.problem_from_json(fields)

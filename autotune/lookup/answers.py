@@ -1,26 +1,20 @@
 """What `query`, the service and the report show: the choice for a problem, or the stored winners that match."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import starmap
 from typing import Any
 
 from autotune.lookup.choice import Choice
 from autotune.lookup.tiers import Tuned, choice_of, usable
 from autotune.ops import AnyOp
+from autotune.ops.front import Filters, front_of
 from autotune_db import Device, Winner
 from autotune_db.records import precedence
-from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.step.mix import batch_bucket, q_len_bucket, seqlen_bucket
 from autotune_kernels.op import Config, Json
 from autotune_kernels.runtime.targets import Target
 
-Filters = Mapping[str, Sequence[Json]]
-"""A problem matches if, for each name, it has all the fields of one of the alternatives."""
-
 EVIDENCE = ("default_latency_us", "gain", "spread", "error", "shared_memory", "registers", "spill_bytes", "trials")
-_BUCKETS = {"batch": batch_bucket, "q_len": q_len_bucket, "seqlen": seqlen_bucket}
 
 
 @dataclass(frozen=True)
@@ -69,8 +63,9 @@ def list_winners(op: AnyOp, winners: Iterable[Winner], filters: Filters, *, is_s
 def preferred(op: AnyOp, winners: Iterable[Winner], filters: Filters, *, is_shipped: bool = False) -> Iterable[Answer]:
     """For each matching problem and device, the winner that lookup prefers."""
     answers: dict[tuple[Device, Any], Answer] = {}
+    front = front_of(op)
     for tuned in usable(op, sorted(winners, key=precedence)):
-        if matches(op, tuned.problem, filters) and is_legal(op, tuned):
+        if front.matches(tuned.problem, filters) and is_legal(op, tuned):
             device = tuned.winner.device
             choice = choice_of(op, tuned.problem, "measured" if device.is_card else "compiled", tuned, is_shipped)
             earlier = answers.get((device, tuned.problem))
@@ -86,22 +81,7 @@ def in_order(answers: Iterable[Answer]) -> list[Answer]:
 
 def fields_of(op: AnyOp, problem: Any) -> Json:
     """Every field, defaults too."""
-    return problem.all_fields() if isinstance(problem, AttentionProblem) else op.problem_to_json(problem)
-
-
-def matches(op: AnyOp, problem: Any, filters: Filters) -> bool:
-    fields, is_step = fields_of(op, problem), isinstance(problem, AttentionProblem) and problem.is_step
-
-    def has(name: str, value: Any) -> bool:
-        value = as_in_a_step(name, value) if is_step else value
-        return bool(fields.get(name) == (list(value) if isinstance(value, tuple) else value))
-
-    return all(any(all(starmap(has, each.items())) for each in alternatives) for alternatives in filters.values())
-
-
-def as_in_a_step(name: str, value: Any) -> Any:
-    """A step holds the buckets of its sizes."""
-    return _BUCKETS[name](value) if name in _BUCKETS else value
+    return front_of(op).schema.fields(problem)
 
 
 def is_legal(op: AnyOp, tuned: Tuned) -> bool:

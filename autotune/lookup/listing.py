@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import Any
 
-from autotune.lookup.answers import Answer, Filters, as_in_a_step, preferred
+from autotune.lookup.answers import Answer, preferred
 from autotune.lookup.inheriting import inherited_winners
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.ops import AnyOp
+from autotune.ops.front import Filters, front_of
 from autotune_db import Device, Store
 from autotune_db.store import AnyOf, Filter
 
@@ -31,17 +32,4 @@ def _narrowing(op: AnyOp, filters: Filters) -> Iterator[AnyOf]:
                 wanted[name].append(value)
         for name, values in wanted.items():
             if len(values) == len(alternatives):
-                yield _spellings(op, name, values)
-
-
-def _spellings(op: AnyOp, name: str, values: list[Any]) -> AnyOf:
-    """A stored problem leaves its defaults out."""
-    if op is not load_op(ATTENTION_OP):
-        return {name: [*values, *(each for each in (0, 1, False, True) if each in values), None]}
-    values = [*values, *(as_in_a_step(name, value) for value in values)]
-    if name == "v_head_dim":
-        return {name: values, "head_dim": values}
-    if name == "q_len":
-        return {name: values + [None] * (1 in values), "seqlen": values}
-    default = vars(op.problem_from_json({"head_dim": 1, "seqlen": 1}))[name]
-    return {name: values + [None] * (default in values)}
+                yield front_of(op).stored_forms(name, values)

@@ -1,26 +1,41 @@
-"""Finding an op from the `module:name` that flags and worker processes know it by."""
+"""Finding an op from the name, or the `module:name`, that flags and worker processes know it by."""
 
 import functools
 import importlib
+import importlib.util
 import os
+import pkgutil
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeAlias, cast
 
+from autotune.ops.mistakes import described, place_of
+from autotune.ops.registry import BUILT_IN
 from autotune_kernels.errors import AutotuneError, InvalidInputError
 from autotune_kernels.op import Op
 
 AnyOp: TypeAlias = Op[Any, Any]
 
-ATTENTION_OP = "autotune_kernels.attention.op:ATTENTION"
+
+@functools.cache
+def built_in_front(name: str) -> Any:
+    return pkgutil.resolve_name(BUILT_IN[name])
 
 
 @functools.cache
 def load_op(reference: str) -> AnyOp:
-    """The op at `package.module:name` or `path/to/file.py:name`. Modules are also looked for in the current folder."""
+    """A built-in op, or the one at `package.module:name` or `path/to/file.py:name`.
+
+    Modules are also looked for in the current folder.
+    """
+    if reference in BUILT_IN:
+        return cast(AnyOp, built_in_front(reference).op)
     where, _, name = reference.rpartition(":") if isinstance(reference, str) else ("", "", "")
     if not where or not name:
-        raise InvalidInputError(f"{reference!r} does not name an op: write module:name or file.py:name")
+        raise InvalidInputError(
+            f"{reference!r} does not name an op: write module:name or file.py:name, or one of {', '.join(BUILT_IN)}"
+        )
     module = _import(where)
     if not hasattr(module, name):
         raise InvalidInputError(f"{where} has nothing named {name!r}")
@@ -31,21 +46,28 @@ def load_op(reference: str) -> AnyOp:
     return cast(AnyOp, op)
 
 
-def _import(where: str) -> Any:
-    folder, module_name, file = os.getcwd(), where, None
-    if where.endswith(".py"):
-        file = Path(where).resolve()
-        if not file.is_file():
-            raise InvalidInputError(f"there is no file {where}")
-        folder, module_name = str(file.parent), file.stem
-    if folder not in sys.path:
+def _import(where: str) -> ModuleType:
+    file = Path(where).resolve() if where.endswith(".py") else None
+    if file and not file.is_file():
+        raise InvalidInputError(f"there is no file {where}")
+    if (folder := str(file.parent) if file else os.getcwd()) not in sys.path:
         sys.path.append(folder)
     try:
-        module = importlib.import_module(module_name)
-    except AutotuneError:
-        raise
+        return _import_file(file) if file else importlib.import_module(where)
+    except AutotuneError as error:
+        raise InvalidInputError(f"{place_of(error)}{error}") from error
     except (Exception, SystemExit) as error:  # a script's exit status must not pass for ours
-        raise InvalidInputError(f"cannot import {where}: {type(error).__name__}: {error}") from error
-    if file and Path(module.__file__ or "").resolve() != file:
-        raise InvalidInputError(f"{where} has the name of another module, {module_name}: rename the file")
+        raise InvalidInputError(f"cannot import {where}: {place_of(error)}{described(error)}") from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Under its own name, so that it is the module that the user's program imports, unless another has that name."""
+    found = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+    if found and found.origin and Path(found.origin).resolve() == file:
+        return importlib.import_module(file.stem)
+    spec = importlib.util.spec_from_file_location(str(file).replace(".", "_"), file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module

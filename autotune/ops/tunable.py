@@ -8,13 +8,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from autotune import lookup
+from autotune import lookup, recording
 from autotune.api.derivatives import refuse_derivatives
 from autotune.api.lazy import lazy_among, plain_copies
 from autotune.dispatch import Prepared, call_counts, warm_calls
 from autotune.dispatch.preparing import first_that_launches, has_no_memory, prepare_launches, require_gpu
-from autotune.ops.kernel_op import LAUNCH_OPTIONS, Arguments, KernelOp, Tensors
+from autotune.ops.kernel_op import LAUNCH_OPTIONS, Arguments, KernelOp, Problem, Tensors
 from autotune.ops.kernel_source import Kernel
+from autotune.ops.registry import BUILT_IN
 from autotune_db import canonical
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.op import Config
@@ -110,19 +111,22 @@ class TunableKernel:
                 signature += type(value), value
         key: Hashable = tuple(signature)
         try:
-            prepared = warm_calls.entries.get(key)
+            warm = warm_calls.entries.get(key)
         except TypeError:  # an argument that cannot be hashed, which preparing will name
-            key = prepared = None
-        if prepared is None:
+            key = warm = None
+        if warm is None:
             given = self._named(arguments, keywords)
             if lazy := lazy_among(given):
                 with plain_copies(lazy, (*self._op.output_names, *self._op.in_place_names), {}) as copies:
                     return self(**given | copies)
-            prepared = warm_calls.add(key, lambda: self._prepare(given))
-            if not prepared.is_reusable:
+            warm = warm_calls.add(key, lambda: self._prepare(given))
+            if not warm[0].is_reusable:
                 warm_calls.entries.pop(key, None)
+        prepared, problem = warm
         prepared.run(addresses)
         call_counts[prepared.source] += 1
+        if recording.active:
+            recording.note(self._op, problem)
 
     def __getitem__(self, grid: Any) -> NoReturn:
         raise UnsupportedError(f"{self._op.title} knows its own grid: call it without [grid]")
@@ -139,7 +143,7 @@ class TunableKernel:
                 if isinstance(value, torch.Tensor):
                     refuse_derivatives(name, value)
 
-    def _prepare(self, given: Arguments) -> Prepared:
+    def _prepare(self, given: Arguments) -> tuple[Prepared, Problem]:
         op = self._op
         for name, value in given.items():
             if isinstance(value, torch.Tensor) and has_no_memory(value):
@@ -157,7 +161,7 @@ class TunableKernel:
             launches = op.plan(problem, choice.config, Tensors(complete), gpu.target)
             return prepare_launches(launches, tensors, source=choice.source)
 
-        return first_that_launches(op, problem, gpu, bind)
+        return first_that_launches(op, problem, gpu, bind), problem
 
 
 def _listed(argument: str, values: Any) -> list[Any]:
@@ -192,8 +196,8 @@ def _flattened(config: Any) -> Config:
 
 
 def _check(op: KernelOp) -> None:
-    if op.name == "attention":
-        raise InvalidInputError("attention is the built-in op's name: give yours another with name=")
+    if op.name in BUILT_IN:
+        raise InvalidInputError(f"{op.name} is a built-in op's name: give yours another with name=")
     for argument, function in (("grid", op.grid), ("inputs", op.inputs), ("reference", op.reference)):
         if not callable(function):
             raise InvalidInputError(f"{argument} of {op.title} must be a function, not {function!r}")

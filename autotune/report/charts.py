@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import matplotlib
 from markupsafe import Markup
@@ -13,10 +13,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from autotune_kernels.quant.formats import KV_FORMATS
 
-Series: TypeAlias = tuple[str, tuple[tuple[int, float], ...]]
-"""A KV format, and its latency at each seqlen."""
+class Series(NamedTuple):
+    name: str
+    style: int
+    points: tuple[tuple[int, float], ...]
+    """The latency at each size."""
+
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # text stays text: it can be searched for, and is escaped
@@ -29,33 +32,34 @@ _STYLE: Any = {
     "grid.color": "#e4e4e4",
 }
 _MAX_TICKS = 8
+_COLORS, _LINES = 10, ("o-", "s--", "^:")
 _FASTER, _SLOWER = "#2a7f62", "#c8553d"
 _style_lock = threading.Lock()  # Matplotlib's style is global
 
 
 @lru_cache(maxsize=256)
-def latency_chart(series: tuple[Series, ...]) -> Markup:
+def latency_chart(series: tuple[Series, ...], x_axis: str, legend: str) -> Markup:
     with _axes(3.5, 2.5) as axes:
-        for name, points in series:
-            k_format, _, v_format = name.partition("/")
-            color = f"C{list(KV_FORMATS).index(k_format)}"
-            axes.plot(*zip(*points, strict=True), "s--" if v_format else "o-", color=color, label=name, markersize=4)
-        seqlens = sorted({seqlen for _, points in series for seqlen, _ in points})
+        for name, style, points in series:
+            form = _LINES[style // _COLORS % len(_LINES)]
+            axes.plot(*zip(*points, strict=True), form, color=f"C{style % _COLORS}", label=name, markersize=4)
+        sizes = sorted({size for line in series for size, _ in line.points})
         axes.set_xscale("log", base=2)
-        if len(seqlens) <= _MAX_TICKS:
-            axes.set_xticks(seqlens)
+        if len(sizes) <= _MAX_TICKS:
+            axes.set_xticks(sizes)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda n, _: f"{n / 1024:g}k" if n % 1024 == 0 else f"{n:g}"))
         axes.set_yscale("log")
-        latencies = [latency for _, points in series for _, latency in points]
+        latencies = [latency for line in series for _, latency in line.points]
         axes.set_ylim(min(latencies) / 1.7, max(latencies) * 1.7)
         span = max(latencies) / min(latencies)
         steps = (1,) if span > 100 else (1, 2, 5) if span > 3 else (1, 1.5, 2, 3, 5, 7)  # a scale needs two labels
         axes.yaxis.set_major_locator(LogLocator(subs=steps))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda latency, _: f"{latency:,g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.set(xlabel="seqlen", ylabel="µs")
+        axes.set(xlabel=x_axis, ylabel="µs")
         axes.grid()
-        axes.legend(title="KV format", frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        if legend:
+            axes.legend(title=legend, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
         return _svg(axes)
 
 

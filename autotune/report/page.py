@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from statistics import geometric_mean
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,18 +14,16 @@ from markupsafe import Markup
 
 from autotune.devices import Gpu
 from autotune.lookup import SOURCES
-from autotune.lookup.answers import Answer, Filters, describe_config, in_order, matches, target_of
+from autotune.lookup.answers import Answer, describe_config, in_order, target_of
 from autotune.lookup.catalog import shelves_in
 from autotune.lookup.listing import stored_answers
 from autotune.lookup.tiers import Request
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
-from autotune.report.charts import gain_chart, latency_chart
+from autotune.ops import AnyOp
+from autotune.ops.front import Filters, Front, front_of
+from autotune.report.charts import Series, gain_chart, latency_chart
 from autotune.report.peers import Comparison
-from autotune.tables import PRESETS
 from autotune_db import Device, Measurement, Store
-from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
-from autotune_sweeps import load_workload
 
 # A page must open in a browser whatever the database holds. It says so where it leaves something out.
 MAX_CHARTS = 24
@@ -75,30 +74,26 @@ def render_page(
     by_device: dict[Device, list[Answer]] = defaultdict(list)
     for answer in answers:
         by_device[answer.device].append(answer)
-    curves, unsolved = _curves(answers), _unsolved(store, op, arch, filters)
+    front, unsolved = front_of(op), _unsolved(store, op, arch, filters)
+    x_axis, latency_charts, curve_count = _latency_charts(front, answers)
     return _templates.get_template("page.html.jinja").render(
         op=op,
         messages=messages,
         winner_count=len(answers),
         devices=[(device, len(own), sum(a.choice.stale for a in own)) for device, own in by_device.items()],
         sources=SOURCES,
-        coverage=[row for device in by_device for row in _coverage(store, op, device)]
-        if _is_attention(answers)
-        else [],
+        coverage=[row for device in by_device for row in _coverage(store, op, device)],
         holdings=[holding for holding in store.holdings() if arch in (None, holding.device.arch)],
-        curve_count=len(curves),
-        latency_charts=[_latency_chart(title, points) for title, points in list(curves.items())[:MAX_CHARTS]],
+        x_axis=x_axis,
+        curve_count=curve_count,
+        latency_charts=latency_charts,
         gain_charts=list(_gains_over_default(by_device)),
         has_comparisons=bool(comparisons),
-        peer_charts=list(_gains_over_peers(comparisons, filters)),
+        peer_charts=list(_gains_over_peers(front, comparisons, filters)),
         searches=[(answer, _tried(store, answer)) for answer in answers[:MAX_WINNERS]],
         unsolved_count=len(unsolved),
         unsolved=list(unsolved.items())[:MAX_WINNERS],
     )
-
-
-def _is_attention(answers: Sequence[Answer]) -> bool:
-    return any(isinstance(answer.problem, AttentionProblem) for answer in answers)
 
 
 def _coverage(store: Store, op: AnyOp, device: Device) -> Iterator[Coverage]:
@@ -106,26 +101,27 @@ def _coverage(store: Store, op: AnyOp, device: Device) -> Iterator[Coverage]:
     assert target is not None  # or it would have no legal winner
     gpu = Gpu(device, target)
     shelves = shelves_in(store, gpu, op=op.name)
-    for preset in PRESETS:
-        firsts = [next(Request(op, each, gpu, shelves).choices()) for each in load_workload([preset]).problems]
+    for preset, problems in front_of(op).presets():
+        firsts = [choice for each in problems for choice in islice(Request(op, each, gpu, shelves).choices(), 1)]
         yield Coverage(device, preset, Counter(c.source for c in firsts), sum(c.stale for c in firsts))
 
 
-def _curves(answers: Sequence[Answer]) -> dict[str, dict[str, list[tuple[int, float]]]]:
-    """Latencies by shape, and within a shape by KV format. The shapes with the most points come first."""
+def _latency_charts(front: Front, answers: Sequence[Answer]) -> tuple[str, list[Chart], int]:
+    """The size along the x axis, the charts with the most points, and how many there would be in all."""
+    timed = [answer for answer in answers if answer.choice.latency_us is not None]
+    x_axis = front.x_axis([answer.problem for answer in timed]) or ""
     curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
-    for answer in answers:
-        problem, latency_us = answer.problem, answer.choice.latency_us
-        if isinstance(problem, AttentionProblem) and latency_us is not None:
-            formats = "/".join(dict.fromkeys((problem.k_quant, problem.v_quant)))
-            words = problem.replace(k_quant=None, v_quant=None).describe().split()
-            shape = " ".join(word for word in words if word != f"s{problem.seqlen}")
-            curves[f"{shape} on {answer.device.label}"][formats].append((problem.seqlen, latency_us))
-    return dict(sorted(curves.items(), key=lambda curve: -sum(map(len, curve[1].values()))))
-
-
-def _latency_chart(title: str, points: dict[str, list[tuple[int, float]]]) -> Chart:
-    return Chart(title, latency_chart(tuple((name, tuple(sorted(points[name]))) for name in sorted(points))))
+    for answer in timed:
+        if (size := front.schema.sizes(answer.problem).get(x_axis, 0)) > 0 and (latency_us := answer.choice.latency_us):
+            shape, line = front.curve(answer.problem, x_axis)
+            curves[f"{shape} on {answer.device.label}"][line].append((size, latency_us))
+    drawn = sorted(curves.items(), key=lambda curve: -sum(map(len, curve[1].values())))[:MAX_CHARTS]
+    names = sorted({name for _, lines in drawn for name in lines})  # a line has one style in all charts
+    charts = []
+    for title, lines in drawn:
+        series = tuple(Series(name, names.index(name), tuple(sorted(lines[name]))) for name in sorted(lines))
+        charts.append(Chart(title, latency_chart(series, x_axis, front.legend)))
+    return x_axis, charts, len(curves)
 
 
 def _gains_over_default(by_device: dict[Device, list[Answer]]) -> Iterator[Chart]:
@@ -135,11 +131,11 @@ def _gains_over_default(by_device: dict[Device, list[Answer]]) -> Iterator[Chart
             yield _gain_chart(device.label, gains, "the default config")
 
 
-def _gains_over_peers(comparisons: Sequence[Comparison], filters: Filters) -> Iterator[Chart]:
+def _gains_over_peers(front: Front, comparisons: Sequence[Comparison], filters: Filters) -> Iterator[Chart]:
     gains: dict[tuple[str, str], list[tuple[str, float]]] = defaultdict(list)
     for each in comparisons:
-        if matches(load_op(ATTENTION_OP), each.problem, filters):
-            gains[each.device, each.peer].append((each.problem.describe(), each.gain))
+        if each.op is front.op and front.matches(each.problem, filters):
+            gains[each.device, each.peer].append((each.op.describe(each.problem), each.gain))
     for (device, peer), own in gains.items():
         yield _gain_chart(f"Against {peer} on {device}", own, peer)
 
@@ -173,6 +169,6 @@ def _unsolved(store: Store, op: AnyOp, arch: str | None, filters: Filters) -> di
     for trial in store.without_winner(op=op.name, arch=arch):
         with suppress(InvalidInputError):  # a problem of another release
             problem = op.problem_from_json(trial.problem)
-            if matches(op, problem, filters):
+            if front_of(op).matches(problem, filters):
                 tried[f"{op.describe(problem)} on {trial.device.label}"].append(trial)
     return tried

@@ -1,4 +1,4 @@
-"""The routes. Nothing in a request ever names code to import: ops other than attention travel as data only."""
+"""The routes. A request picks an op among those that the server was started with, and never names code to import."""
 
 import logging
 import secrets
@@ -22,13 +22,13 @@ from autotune.devices import Gpu, arch_named
 from autotune.lookup import choices_in, first_choice
 from autotune.lookup.answers import Answer, target_of
 from autotune.lookup.listing import stored_answers
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.ops import AnyOp
+from autotune.ops.front import Front, front_of
 from autotune.report import Comparison, render_page
 from autotune.service import RESULTS_MEDIA_TYPE, RESULTS_PATH, models
 from autotune.tables import shipped_winners
 from autotune_db import Contents, Merged, Store, StoreError, jsonl
 from autotune_db.errors import SpoolError
-from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import AutotuneError, InvalidInputError
 from autotune_kernels.op import Json
 from autotune_kernels.runtime.targets import target_named
@@ -41,6 +41,7 @@ _bearer = HTTPBearer(auto_error=False, description="The server's AUTOTUNE_TOKEN.
 
 def create_app(
     location: str | None,
+    ops: Sequence[AnyOp],
     *,
     token: str | None,
     hosts: Sequence[str],
@@ -49,7 +50,7 @@ def create_app(
 ) -> FastAPI:
     """Without a token the database is only read. Raises now if it cannot be used."""
     writer = Store(location, writable=token is not None)
-    op = load_op(ATTENTION_OP)
+    fronts = {op.name: front_of(op) for op in ops}
     app = FastAPI(
         title="autotune",
         summary="Tuned kernel configs for a fleet.",
@@ -73,6 +74,11 @@ def create_app(
             message = "the token is missing or wrong: set AUTOTUNE_TOKEN to the server's"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
+    def front_named(name: str) -> Front:
+        if name not in fronts:
+            raise InvalidInputError(f"this server has no op {name!r}, only {', '.join(fronts)}: see `serve --op`")
+        return fronts[name]
+
     @app.exception_handler(StoreError)
     async def unavailable(request: Request, error: StoreError) -> JSONResponse:
         _log.error("%s", error)
@@ -84,9 +90,10 @@ def create_app(
         parameters: Annotated[models.FilterParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> HTMLResponse:
         """The page that `autotune report` writes."""
-        arch, filters = arch_named(parameters.gpu), models.axes_of(parameters)
+        front = front_named(parameters.op)
+        arch, filters = arch_named(parameters.gpu), models.axes_of(front, parameters)
         page = render_page(
-            Store(location), op, arch=arch, filters=filters, comparisons=comparisons, messages=is_trusted
+            Store(location), front.op, arch=arch, filters=filters, comparisons=comparisons, messages=is_trusted
         )
         return HTMLResponse(page.encode(errors="replace"))
 
@@ -94,8 +101,9 @@ def create_app(
     def best(
         parameters: Annotated[models.BestParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> Json:
-        """The config that a dispatcher on this GPU tries first. Needs `head_dim`, and `seqlen` or `mix`."""
-        store, problem = Store(location), _one_problem(parameters)
+        """The config that a dispatcher on this GPU tries first. Needs each field that has no default."""
+        front = front_named(parameters.op)
+        store, op, problem = Store(location), front.op, _one_problem(front, parameters)
         gpu = _gpu(store, op, problem, parameters.gpu, parameters.device)
         choice = first_choice(choices_in(store, op, problem, gpu), op, problem, gpu)
         return Answer.of(op, problem, choice, gpu.device).to_json(explain=True, messages=is_trusted)
@@ -105,7 +113,9 @@ def create_app(
         parameters: Annotated[models.WinnersParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> list[Json]:
         """The stored winners that match. Each axis takes a comma list."""
-        answers = stored_answers(Store(location), op, models.axes_of(parameters), arch=arch_named(parameters.gpu))
+        front = front_named(parameters.op)
+        filters = models.axes_of(front, parameters)
+        answers = stored_answers(Store(location), front.op, filters, arch=arch_named(parameters.gpu))
         page = islice(islice(answers, min(parameters.offset, sys.maxsize), None), parameters.limit)
         return [answer.to_json(explain=True, messages=is_trusted) for answer in page]
 
@@ -145,16 +155,16 @@ def _refusals(descriptions: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": models.Refusal, "description": text} for status, text in descriptions.items()}
 
 
-def _one_problem(parameters: models.BestParameters) -> AttentionProblem:
+def _one_problem(front: Front, parameters: models.BestParameters) -> Any:
     fields: Json = {}
-    for name, values in models.axes_of(parameters).items():
+    for name, values in models.axes_of(front, parameters).items():
         if len(values) > 1:
             raise InvalidInputError(f"{name} takes one value here: ask once for each")
         fields |= values[0]
-    return AttentionProblem.from_fields(fields)
+    return front.op.problem_from_json(fields)
 
 
-def _gpu(store: Store, op: AnyOp, problem: AttentionProblem, arch: str, name: str) -> Gpu:
+def _gpu(store: Store, op: AnyOp, problem: Any, arch: str, name: str) -> Gpu:
     """The client's card, never the server's. Its sizes are those stored under its name."""
     arch = arch_named(arch) or ""
     if not name:

@@ -5,14 +5,21 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from autotune.lookup import Source
-from autotune_sweeps import Axes, parse_axes
-from autotune_sweeps.axes import AXIS_NAMES
+from autotune.ops import DEFAULT_OP
+from autotune.ops.front import Front, built_in_flags
+from autotune_sweeps import Axes
 
-_axis_fields: dict[str, Any] = {
+_flags: dict[str, Any] = {
     name: (str | None, Field(None, description=f"As `--{name.replace('_', '-')}` on the command line."))
-    for name in AXIS_NAMES
+    for name in built_in_flags()
 }
-AxisParameters: Any = create_model("AxisParameters", __config__=ConfigDict(extra="forbid"), **_axis_fields)
+AxisParameters: Any = create_model(
+    "AxisParameters",
+    __config__=ConfigDict(extra="forbid"),
+    op=(str, Field(DEFAULT_OP, description="A built-in op's name, or that of one that the server was started with.")),
+    set=(list[str], Field([], description="Any field's values, such as `m=1,8`. Can be repeated.")),
+    **_flags,
+)
 
 
 class BestParameters(AxisParameters):  # type: ignore[misc]
@@ -53,5 +60,5 @@ class Refusal(BaseModel):
     detail: str
 
 
-def axes_of(parameters: BaseModel) -> Axes:
-    return parse_axes(parameters.model_dump(include=set(AXIS_NAMES)))
+def axes_of(front: Front, parameters: Any) -> Axes:
+    return front.axes(parameters.model_dump(include=set(_flags), exclude_none=True), parameters.set)

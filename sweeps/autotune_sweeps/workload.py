@@ -1,10 +1,7 @@
-"""From WORKLOAD arguments and axis overrides to weighted problems."""
+"""Attention's workloads: how overrides, `--tp`, `--context` and `--engine` change the problems that were read."""
 
-import itertools
 import os
-import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from autotune_kernels.attention.problem import AttentionProblem, phase_of
 from autotune_kernels.attention.step.mix import parse_mix
@@ -12,21 +9,10 @@ from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps.axes import LENGTHS, Axes
 from autotune_sweeps.engines import check_engine, steps_of
-from autotune_sweeps.grid import Grid, Reading, located
-from autotune_sweeps.limits import MAX_PROBLEMS, require_problems
+from autotune_sweeps.expanding import Workload, count_calls
+from autotune_sweeps.grid import Grid, Reading
+from autotune_sweeps.limits import require_problems
 from autotune_sweeps.sources import read_source
-
-
-@dataclass(frozen=True)
-class Workload:
-    weights: dict[AttentionProblem, float]
-    """Distinct problems in their sources' order, each with its number of calls. Equal where no source counts calls."""
-    notes: tuple[str, ...] = ()
-    """What the user should be told about the sources."""
-
-    @property
-    def problems(self) -> list[AttentionProblem]:
-        return list(self.weights)
 
 
 def load_workload(
@@ -47,27 +33,20 @@ def load_workload(
         readings = {"": Reading([Grid({})])}
     else:
         readings = {name: read_source(name, context) for name in [os.fspath(each) for each in sources] or ["default"]}
-    parts = [(name, *pair) for name, reading in readings.items() for pair in _with_overrides(reading.grids, axes)]
-    size = sum(grid.size * overrides.size for _, grid, overrides in parts)
-    if size > MAX_PROBLEMS:
-        raise InvalidInputError(f"{size:,} problems are past the limit of {MAX_PROBLEMS:,}: give the axes fewer values")
+    notes: dict[str, None] = {}
 
-    calls: dict[AttentionProblem, float] = {}
-    notes = dict.fromkeys(f"{name}: {note}" for name, reading in readings.items() for note in reading.notes)
-    for name, grid, overrides in parts:
-        with located(name), located(grid.where):
-            for row, override in itertools.product(grid.rows(), overrides.rows()):
-                fields = _overridden(row, override)
-                if fields.get("mix") and fields.get("phase") not in (None, "step"):
-                    raise InvalidInputError(f"only a step has a mix, and the phase is {fields['phase']}: leave one out")
-                problem = _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
-                notes |= dict.fromkeys(_window_notes(fields))
-                calls[problem] = calls.get(problem, 0) + (grid.calls or 0)
+    def problem_of(row: Json, override: Json) -> AttentionProblem:
+        fields = _overridden(row, override)
+        if fields.get("mix") and fields.get("phase") not in (None, "step"):
+            raise InvalidInputError(f"only a step has a mix, and the phase is {fields['phase']}: leave one out")
+        notes.update(dict.fromkeys(_window_notes(fields)))
+        return _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
+
+    calls = count_calls(readings, axes, problem_of, _with_overrides)
     if engine:
         calls = steps_of(calls, fixed=axes.keys())
         require_problems(len(calls))
-    typical = statistics.median([count for count in calls.values() if count] or [1.0])
-    return Workload({problem: count or typical for problem, count in calls.items()}, tuple(notes))
+    return Workload.of(calls, readings, notes)
 
 
 def _with_overrides(grids: list[Grid], overrides: Axes) -> Iterator[tuple[Grid, Grid]]:

@@ -15,7 +15,7 @@ from autotune_kernels.runtime.targets import KNOWN_TARGETS, Target
 def check_up(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("autotune.cli.doctor.local_gpus", list)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "new" / "cache"))
-    monkeypatch.setattr("autotune.tuning.variants.obstacles_by_variant", lambda target: {})
+    monkeypatch.setattr("autotune.tuning.variants.obstacles_by_variant", lambda op, target: {})
 
     def run(wanted="failed"):
         status = main(["doctor", "--json"])
@@ -71,7 +71,7 @@ def test_a_triton_past_the_cap_is_flagged(check_up, monkeypatch, version, is_fla
 )
 def test_variants_are_tried_for_the_local_cards_or_else_two_common_ones(check_up, monkeypatch, cards, arches):
     monkeypatch.setattr("autotune.cli.doctor.local_gpus", lambda: cards)
-    monkeypatch.setattr("autotune.tuning.variants.obstacles_by_variant", lambda target: {"tiled": ""})
+    monkeypatch.setattr("autotune.tuning.variants.obstacles_by_variant", lambda op, target: {"tiled": ""})
     assert [check for check in check_up("ok")[1] if "tiled" in check] == [f"tiled on {arch}" for arch in arches]
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from autotune.cli import app, axes, main, output
-from autotune_sweeps import Workload
+from autotune.cli import app, main, output
+from autotune.cli.selection import Selection, with_workload
 from autotune_sweeps.axes import AXIS_NAMES
 
 
@@ -13,11 +13,11 @@ from autotune_sweeps.axes import AXIS_NAMES
 def listing(monkeypatch):
     """Adds `autotune list`, which prints its workload as JSON after some noise."""
 
-    @axes.with_workload
-    def command(workload: Workload, as_json: output.JsonFlag = False):
+    @with_workload
+    def command(selection: Selection, as_json: output.JsonFlag = False):
         print("noise")
         output.print_line("more noise")
-        output.print_json([problem.describe() for problem in workload.problems])
+        output.print_json([problem.describe() for problem in selection.workload.problems])
 
     monkeypatch.setattr(app, "command_under_test", command, raising=False)
     monkeypatch.setitem(app.COMMANDS, "list", ("autotune.cli.app:command_under_test", ""))

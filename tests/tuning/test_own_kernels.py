@@ -16,7 +16,7 @@ from autotune.devices import select_gpu
 from autotune.dispatch.preparing import gpu_of
 from autotune.lookup import toolchain_of, triton_version
 from autotune.ops import load_op
-from autotune.ops.problems import problems_of
+from autotune.ops.front import Serving, front_of
 from autotune.tuning.measuring import Bench
 from autotune.tuning.timing import HostClock
 from autotune_db import Toolchain, Winner
@@ -26,6 +26,11 @@ from autotune_kernels.runtime.targets import KNOWN_TARGETS
 OP = load_op("toy_kernels:axpy")
 PROBLEM = OP.problem_from_json({"x": "float32", "n": 128})
 TARGET = KNOWN_TARGETS["sm86"]
+
+
+def problems_of(op, settings):
+    front = front_of(op)
+    return front.workload((), front.axes({}, settings), Serving()).problems
 
 
 @pytest.fixture

@@ -11,8 +11,13 @@ import pytest
 
 import autotune
 from autotune import recording
+from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_sweeps import load_workload
+
+
+def note(problem):
+    recording.note(ATTENTION, problem)
 
 
 def decode(seqlen):
@@ -21,7 +26,7 @@ def decode(seqlen):
 
 def test_calls_of_every_thread_become_weights(tmp_path):
     with autotune.record(path := tmp_path / "calls"), ThreadPoolExecutor(8) as threads:
-        list(threads.map(recording.note, [decode(128)] + [decode(256)] * 999))
+        list(threads.map(note, [decode(128)] + [decode(256)] * 999))
     assert not recording.active
     assert list(load_workload([path]).weights.items()) == [(decode(256), 999), (decode(128), 1)]
 
@@ -29,13 +34,13 @@ def test_calls_of_every_thread_become_weights(tmp_path):
 def test_runs_add_up_even_when_one_raises_and_recordings_nest(tmp_path):
     def failing_run():
         with autotune.record(tmp_path / "outer"), autotune.record(tmp_path / "inner"):
-            recording.note(decode(128))
+            note(decode(128))
             raise KeyError
 
     with pytest.raises(KeyError):
         failing_run()
     with autotune.record(tmp_path / "outer"):
-        recording.note(decode(128))
+        note(decode(128))
     assert load_workload([tmp_path / "outer"]).weights == {decode(128): 2}
     assert load_workload([tmp_path / "inner"]).weights == {decode(128): 1}
 
@@ -51,7 +56,7 @@ def test_a_bad_path_fails_first_and_changes_nothing(tmp_path, name, message):
 def test_every_length_of_a_generation_is_merged_by_doubling(tmp_path):
     with autotune.record(path := tmp_path / "calls"):
         for seqlen in range(129, 1025):
-            recording.note(decode(seqlen))
+            note(decode(seqlen))
     workload = load_workload([path])
     assert workload.weights == {decode(1024): 512, decode(512): 256, decode(256): 128}
     assert "merged into 3" in workload.notes[0]
@@ -80,7 +85,8 @@ import multiprocessing
 
 def call():
     from autotune import recording
-    recording.note(recording.AttentionProblem.from_fields({decode(128).to_json()}))
+    from autotune.ops import load_op
+    recording.note(op := load_op('attention'), op.problem_from_json({decode(128).to_json()}))
 
 if __name__ == "__main__":
     for _ in range({parent_calls}):
@@ -119,8 +125,9 @@ def calling(program):
     prelude = f"""
 import os, resource, time
 from autotune import record, recording
+from autotune.ops import load_op
 def call(seqlen):
-    recording.note(recording.AttentionProblem.from_fields({decode(128).to_json()} | {{"seqlen": seqlen}}))
+    recording.note(op := load_op('attention'), op.problem_from_json({decode(128).to_json()} | {{"seqlen": seqlen}}))
 """
     return [sys.executable, "-c", prelude + program]
 
@@ -158,11 +165,11 @@ with record({str(path := tmp_path / "calls")!r}):
 def test_a_file_that_is_moved_away_is_begun_again(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "_SAVE_EVERY_S", 0.01)
     with autotune.record(path := tmp_path / "calls"):
-        recording.note(decode(128))
+        note(decode(128))
         wait_until(lambda: counts(path) == [1])
         path.rename(tmp_path / "earlier")
         path.write_text(other := '{"problem": {"head_dim": 64, "seqlen": 128}, "calls": 7}\n')
-        recording.note(decode(128))
+        note(decode(128))
     assert path.read_text().startswith(other)
     assert (counts(tmp_path / "earlier"), counts(path)) == ([1], [7, 1])
 
@@ -185,7 +192,7 @@ def test_a_full_disk_is_an_error_and_whole_lines_stay_usable(tmp_path):
     result = on_a_full_disk(path := tmp_path / "calls")
     assert result.stderr.endswith(f"InvalidInputError: cannot record to {path}: File too large\n")
     with autotune.record(path):
-        recording.note(decode(1024))
+        note(decode(1024))
     workload = load_workload([path])
     assert workload.weights == {decode(128): 3, decode(256): 2, decode(1024): 1}
     assert workload.notes[0].endswith("cut short, as by a full disk: line 3")

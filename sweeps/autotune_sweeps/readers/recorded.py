@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from json import JSONDecodeError
 from typing import Any
 
-from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps import limits
-from autotune_sweeps.axes import axis_named, parse_calls, parse_value
+from autotune_sweeps.attention import ATTENTION_SCHEMA
+from autotune_sweeps.axes import parse_calls
 from autotune_sweeps.calls import reading_of_calls
 from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.schema import Schema
 
 _LINE_START = '{"problem":'
 _BEFORE_AN_ENTRY = re.compile(r'(?=\{"problem":)')
@@ -23,9 +24,9 @@ def is_recording(text: str) -> bool:
     return text.startswith(_LINE_START) and all(map(_LINE_START.startswith, starts))
 
 
-def read_recording(text: str) -> Reading:
+def read_recording(text: str, schema: Schema = ATTENTION_SCHEMA) -> Reading:
     cut_lines: list[int] = []
-    reading = read_entries(_whole_entries(text, cut_lines))
+    reading = read_entries(_whole_entries(text, cut_lines), schema)
     if cut_lines:
         others = f" and {len(cut_lines) - 1:,} more" if cut_lines[1:] else ""
         reading.notes.append(f"left out what is cut short, as by a full disk: line {cut_lines[0]}{others}")
@@ -49,30 +50,43 @@ def is_entry(value: dict[str, Any]) -> bool:
     return "problem" in value or ("seqlen" in value and "model_type" not in value)
 
 
-def read_entries(entries: Iterable[tuple[str, Any]]) -> Reading:
+def read_entries(entries: Iterable[tuple[str, Any]], schema: Schema = ATTENTION_SCHEMA) -> Reading:
     """Takes each entry with its place in the file."""
     listed = []
-    calls: defaultdict[AttentionProblem, float] = defaultdict(float)
+    calls: defaultdict[Any, float] = defaultdict(float)
+    other_ops: dict[str, None] = {}
     for where, entry in entries:
         with located(where):
-            problem = _problem(entry)
+            if not schema.is_named(op := _op_of(entry, schema)):
+                other_ops[op] = None
+                continue
+            problem = _problem(entry, schema)
             if "calls" in entry:
                 calls[problem] += parse_calls(entry["calls"])
             else:
-                listed.append(Grid.point(problem.to_json(), where))
+                listed.append(Grid.point(schema.op.problem_to_json(problem), where))
                 limits.require_problems(len(listed))
+    others = f"the calls of {', '.join(other_ops)}, which need an --op of their own"
     if not calls and not listed:
-        raise InvalidInputError("the file holds no problems, or only one that is cut short")
-    reading = reading_of_calls(calls)
-    return Reading(reading.grids + listed, reading.notes)
+        rest = f" of {schema.op.name}, only {others}" if other_ops else ", or only one that is cut short"
+        raise InvalidInputError(f"the file holds no problems{rest}")
+    reading = reading_of_calls(calls, schema)
+    return Reading(reading.grids + listed, reading.notes + [f"left out {others}"] * bool(other_ops))
 
 
-def _problem(entry: Any) -> AttentionProblem:
+def _op_of(entry: Any, schema: Schema) -> str:
+    """A recorded line that names no op is attention's. A problem that is only listed names none."""
+    if isinstance(entry, dict) and entry.keys() >= {"problem", "calls"}:
+        return str(entry.get("op", ATTENTION_SCHEMA.op.name))
+    return schema.op.name
+
+
+def _problem(entry: Any, schema: Schema) -> Any:
     given = entry.get("problem", entry) if isinstance(entry, dict) else entry
     if not isinstance(given, dict):
         raise InvalidInputError('a problem must be an object, such as {"head_dim": 128, "seqlen": 4096}')
     fields: dict[str, Any] = {}
     for name, value in given.items():
         if name != "calls" and value is not None:
-            fields |= parse_value(axis_named(name), value)
-    return AttentionProblem.from_fields(fields)
+            fields |= schema.value(name, value)
+    return schema.op.problem_from_json(fields)

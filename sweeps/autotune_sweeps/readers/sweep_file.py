@@ -6,8 +6,9 @@ from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps import limits
-from autotune_sweeps.axes import parse_axes
+from autotune_sweeps.attention import ATTENTION_SCHEMA
 from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.schema import Schema
 
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?' r"|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*",
@@ -19,7 +20,7 @@ def is_sweep_file(text: str) -> bool:
     return re.search(r"^[ \t]*(\[+\s*grids?\s*\]|grid\s*=)", text, re.MULTILINE | re.IGNORECASE) is not None
 
 
-def read_sweep_file(text: str) -> Reading:
+def read_sweep_file(text: str, schema: Schema = ATTENTION_SCHEMA) -> Reading:
     _check_limits(text)
     try:
         document = tomllib.loads(text)
@@ -28,14 +29,14 @@ def read_sweep_file(text: str) -> Reading:
     tables = [table for key in list(document) if key.lower() == "grid" for table in _listed(document.pop(key))]
     if not tables or not all(isinstance(table, dict) for table in tables):
         raise InvalidInputError("a sweep file needs at least one table headed [[grid]]")
-    common = Grid(parse_axes(document))
+    common = Grid(schema.axes(document))
     repeated = len(tables) * sum(map(len, common.axes.values()))
     limits.require_within(repeated, limits.MAX_SWEEP_VALUES, "shared values times grids in a sweep file")
     limits.require_problems(len(tables))
     grids = []
     for number, table in enumerate(tables, start=1):
         with located(where := f"grid {number}"):
-            own = parse_axes(table)
+            own = schema.axes(table)
         inherited = common.without({name for values in own.values() for name in values[0]})
         grids.append(Grid(inherited.axes | own, where))
     return Reading(grids)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autotune.bench.contender import plain_tensors
+from autotune.ops.attention.refusals import plain_tensors
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.attention.reference import key_bounds, query_counts

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.bench.contender import Binder, Runner, plain_tensors, refuse
-from autotune.bench.padding import is_ragged
-from autotune.bench.public import bounds
+from autotune.bench.runner import Binder, Runner
+from autotune.ops.attention.padding import is_ragged
+from autotune.ops.attention.public import bounds
+from autotune.ops.attention.refusals import plain_tensors, refuse
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.errors import InvalidInputError, UnsupportedError

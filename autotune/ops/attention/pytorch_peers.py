@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from autotune.bench.contender import Runner, plain_tensors, refuse
-from autotune.bench.padding import PaddedBatch, is_ragged
+from autotune.bench.runner import Runner
+from autotune.ops.attention.padding import PaddedBatch, is_ragged
+from autotune.ops.attention.refusals import plain_tensors, refuse
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 

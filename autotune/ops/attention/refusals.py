@@ -1,30 +1,10 @@
-"""What everything that is timed has in common."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+"""What a peer cannot take."""
 
 from torch import Tensor
 
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import UnsupportedError
-
-
-@dataclass(frozen=True)
-class Runner:
-    """A contender on one set of inputs."""
-
-    run: Callable[[], Tensor]
-    """All that is timed."""
-    unpack: Callable[[Tensor], Tensor] = lambda out: out
-    """From what `run` returns to the layout of `call.out`."""
-    coarseness: float = 1.0
-    """Its rounding step over that of the problem's dtype, where it multiplies in a narrower type."""
-
-
-Binder: TypeAlias = Callable[[AttentionProblem, AttentionCall], Runner]
-"""Does whatever a caller could do ahead, such as padding. Raises if the contender cannot run the problem."""
 
 
 def refuse(problem: AttentionProblem, *features: str) -> None:

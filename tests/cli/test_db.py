@@ -6,7 +6,7 @@ import pytest
 import autotune
 from autotune.cli import main
 from autotune.lookup import toolchain_of, triton_version
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune_db import Measurement, Store, Toolchain
 from autotune_db.files import read_export, write_export
 from tests.store.conftest import execute
@@ -255,7 +255,7 @@ def test_prune_keeps_the_stale_winners_that_lookups_serve(cli):
 
 def stamped(seqlen):
     plain = attention_winner(problem={"seqlen": seqlen})
-    return replace(plain, toolchain=toolchain_of(load_op(ATTENTION_OP), plain.config, f"code{seqlen}", 900))
+    return replace(plain, toolchain=toolchain_of(load_op("attention"), plain.config, f"code{seqlen}", 900))
 
 
 def test_prune_keeps_fresh_winners_that_have_a_fingerprint(cli):

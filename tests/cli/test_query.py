@@ -109,7 +109,7 @@ def test_an_own_op_is_listed_and_resolved_by_its_fields(cli):
     assert rows() == rows("N=4k") == [(16, config)]
     assert rows("M=8") == []
     assert rows("M=8", "N=4k", "K=4k") == [(8, config)]
-    assert "its fields are K, M, N" in cli("query", "--op", reference, "--set", "m=8", status=2)
+    assert "its fields are M, N, K" in cli("query", "--op", reference, "--set", "m=8", status=2)
 
 
 def test_an_own_ops_listing_takes_any_name_of_a_dtype_and_refuses_other_words(cli):
@@ -134,8 +134,8 @@ def test_the_shipped_tables_are_listed_apart(cli, monkeypatch, tmp_path):
         (DECODE_FLAGS, "--gpu"),
         (("--gpu", "smx"), "sm86"),
         (("--csv", "--json"), "give one"),
-        (("--set", "m=1"), "--op"),
-        (("--op", "any:op", "--seqlen", "1k"), "--set"),
+        (("--set", "m=1"), "unknown field 'm'"),
+        (("--op", "tests.tuning.toy_kernels:axpy", "--seqlen", "1k"), "no field 'seqlen': its fields are x, n"),
     ],
 )
 def test_bad_flags(cli, winners, flags, cause):

@@ -57,14 +57,14 @@ def test_a_dry_run_needs_no_torch_and_makes_no_database(isolated_database):
         (["--trials", "0"], "--trials"),
         (["--time", "soon"], "such as 90s"),
         (["--exhaustive", "--trials", "3"], "neither --trials nor --time"),
-        (["--set", "M=1"], "--set goes with --op"),
-        (["--op", "toy_op:SOUND", "llama3-8b"], "--set"),
-        (["--op", "toy_op:SOUND", "--set", "size", "--dry-run"], "such as m=1,8,64"),
+        (["--set", "M=1"], "unknown field 'M'"),
+        (["--op", "tests.tuning.toy_op:SOUND", "llama3-8b", "--dry-run"], "op toy takes a sweep file"),
+        (["--op", "tests.tuning.toy_op:SOUND", "--set", "size", "--dry-run"], "such as m=1,8,64"),
         (["--op", "matmul", "--dry-run"], "module:name"),
         (["--op", "no_such_module:op", "--gpu", ABSENT], "cannot import no_such_module"),
         (["--op", "no/such/file.py:op", "--dry-run"], "no file"),
-        (["--op", "toy_op:nothing", "--dry-run"], "nothing named"),
-        (["--op", "toy_op:BEST", "--dry-run"], "not an op"),
+        (["--op", "tests.tuning.toy_op:nothing", "--dry-run"], "nothing named"),
+        (["--op", "tests.tuning.toy_op:BEST", "--dry-run"], "not an op"),
         pytest.param([], "--gpu", marks=pytest.mark.skipif(bool(local_gpus()), reason="needs a machine without a GPU")),
     ],
 )
@@ -87,7 +87,7 @@ def test_bad_input_exits_2_with_one_line_and_changes_nothing(isolated_database, 
 )
 def test_a_mistake_in_a_users_file_exits_2_and_changes_nothing(isolated_database, tmp_path, capsys, change, cause):
     file = tmp_path / f"mistaken_{change.partition('=')[0]}.py"
-    imports = "import sys, autotune\nfrom toy_kernels import SETTINGS, axpy_kernel\n"
+    imports = "import sys, autotune\nfrom tests.tuning.toy_kernels import SETTINGS, axpy_kernel\n"
     file.write_text(f"{imports}op = autotune.tunable(**dict(SETTINGS, {change}))(axpy_kernel)")
     assert main(["sweep", "--gpu", ABSENT, "--op", f"{file}:op", "--set", "x=half", "--set", "n=64"]) == 2
     assert cause in capsys.readouterr().err

@@ -1,0 +1,118 @@
+"""The flags that name an op and its problems, written once for every command that takes them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+
+from autotune.cli.options import WORKLOAD_PANEL, OpOption
+from autotune.cli.output import print_note
+from autotune.ops import DEFAULT_OP, AnyOp, load_op
+from autotune.ops.front import Front, Serving, built_in_flags, front_of
+from autotune_sweeps import Axes, Workload, preset_names
+from autotune_sweeps.axes import parse_size
+
+Command = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Nothing is imported or read until it is asked for: a user's op takes seconds to import."""
+
+    reference: str = DEFAULT_OP
+    flags: Mapping[str, str] = field(default_factory=dict)
+    settings: Sequence[str] = ()
+    sources: Sequence[str] = ()
+    serving: Serving = field(default_factory=Serving)
+
+    @property
+    def op(self) -> AnyOp:
+        return load_op(self.reference)
+
+    @property
+    def front(self) -> Front:
+        return front_of(self.op)
+
+    @property
+    def names_workload(self) -> bool:
+        return bool(self.sources) or self.serving != Serving()
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        return self.front.axes(self.flags, self.settings)
+
+    @functools.cached_property
+    def workload(self) -> Workload:
+        workload = self.front.workload(self.sources, self.axes, self.serving)
+        for note in workload.notes:
+            print_note(note)
+        return workload
+
+
+def with_fields(command: Command) -> Command:
+    """Turns a command's parameter `selection: Selection` into --op, --set and the built-in ops' flags."""
+    return _with_parameters(command, _field_parameters())
+
+
+def with_workload(command: Command) -> Command:
+    """As `with_fields`, and adds WORKLOAD arguments, --tp and the like."""
+    kinds = f"A preset ({', '.join(preset_names())}), a file, or a model's folder or id."
+    sources = typer.Argument(metavar="WORKLOAD", help=kinds, show_default=False, autocompletion=preset_names)
+    option = functools.partial(typer.Option, rich_help_panel=WORKLOAD_PANEL, show_default=False)
+    tp = option("--tp", min=1, metavar="N", help="Take one of N tensor-parallel ranks' share.")
+    context = option("--context", metavar="TOKENS", help="The longest sequence, such as 128k.")
+    engine = option("--engine", metavar="vllm", help="Take the steps that this engine makes.")
+    parameters = [
+        _parameter("sources", Annotated[list[str] | None, sources]),
+        _parameter("tp", Annotated[int, tp], default=1),
+        _parameter("context", Annotated[str | None, context]),
+        _parameter("engine", Annotated[str | None, engine]),
+    ]
+    return _with_parameters(command, parameters + _field_parameters())
+
+
+def _selection(
+    op: str,
+    settings: list[str] | None,
+    sources: list[str] | None = None,
+    tp: int = 1,
+    context: str | None = None,
+    engine: str | None = None,
+    **flags: list[str] | None,
+) -> Selection:
+    serving = Serving(tp, None if context is None else parse_size("--context", context), engine)
+    given = {name: ",".join(texts) for name, texts in flags.items() if texts}
+    return Selection(op, given, settings or (), sources or (), serving)
+
+
+def _field_parameters() -> list[inspect.Parameter]:
+    text = "Any field's values, such as m=1,8,64."
+    settings = typer.Option("--set", metavar="FIELD=LIST", help=text, rich_help_panel=WORKLOAD_PANEL)
+    parameters = [_parameter("op", OpOption, DEFAULT_OP), _parameter("settings", Annotated[list[str] | None, settings])]
+    for name, (op, flag) in built_in_flags().items():
+        panel = f"Fields of {op} (each takes a comma list)"
+        option = typer.Option(f"--{name.replace('_', '-')}", **flag._asdict(), rich_help_panel=panel)
+        parameters.append(_parameter(name, Annotated[list[str] | None, option]))
+    return parameters
+
+
+def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _with_parameters(command: Command, added: list[inspect.Parameter]) -> Command:
+    """Typer reads flags from a signature, so the wrapper gets one in which `added` stand for `selection`."""
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> Any:
+        selection = _selection(**{each.name: values.pop(each.name) for each in added})
+        return command(**values, selection=selection)
+
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own if each.name != "selection"] + added
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper

@@ -1,0 +1,3 @@
+from tests.store.conftest import cli, location, store
+
+__all__ = ["cli", "location", "store"]

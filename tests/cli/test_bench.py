@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from autotune.cli import main
+
+
+def test_bad_flags_exit_2(capsys, device):
+    assert main(["bench", "--peers", "cudnn,xformers"]) == 2
+    assert "unknown peer 'xformers'" in capsys.readouterr().err
+    if device == "cpu":
+        assert main(["bench"]) == 2
+        assert "no NVIDIA GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_command_on_a_gpu(capsys):
+    flags = ["--phase", "decode", "--head-dim", "64", "--seqlen", "1k", "--peers", "flash", "--rounds", "1", "--json"]
+    assert main(["bench", *flags]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["speedup"] == row["peers"]["flash"]["latency_us"] / row["latency_us"]
+
+
+@pytest.mark.gpu
+def test_a_users_kernel_on_a_gpu(cli):
+    flags = ["--op", "tests.tuning.toy_kernels:axpy", "--set", "x=half", "--set", "n=4k", "--rounds", "1", "--json"]
+    (row,) = json.loads(cli("bench", *flags))["rows"]
+    assert (row["problem"], row["peers"]) == ({"x": "float16", "n": 4096}, {})
+    assert 0 < row["latency_us"] == row["default_us"] < 1000
+
+
+def test_a_users_kernel_has_no_peers(cli):
+    flags = ["--op", "tests.tuning.toy_kernels:axpy", "--set", "x=half", "--set", "n=64", "--peers", "cudnn"]
+    assert "axpy_kernel has none" in cli("bench", *flags, status=2)
