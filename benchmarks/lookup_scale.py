@@ -29,7 +29,7 @@ import psutil
 
 from autotune import lookup
 from autotune.devices import Gpu
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune_db import Store, Winner
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.targets import target_named
@@ -43,7 +43,7 @@ AUTOTUNE = (sys.executable, "-m", "autotune")
 
 
 def made_up_winners(count: int, kinds: int) -> Iterator[Winner]:
-    op = load_op(ATTENTION_OP)
+    op = load_op("attention")
     all_kinds = itertools.product((128, 64, 256, 32), ("bf16", "fp16"), (False, True), KV_FORMATS, KV_FORMATS)
     for head_dim, dtype, sinks, k_quant, v_quant in itertools.islice(all_kinds, kinds):
         kind = FIRST_KIND | {
@@ -75,7 +75,7 @@ def made_up_winners(count: int, kinds: int) -> Iterator[Winner]:
 
 
 def first_lookup(seqlen: int) -> None:
-    op = load_op(ATTENTION_OP)
+    op = load_op("attention")
     problem = op.problem_from_json(FIRST_KIND | {"seqlen": seqlen})
     cpu, wall = time.process_time(), time.perf_counter()
     choice = next(lookup.choices(op, problem, CARD))

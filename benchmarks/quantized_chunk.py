@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import torch
 
-from autotune.bench.public import public_call
 from autotune.cli.output import print_table
 from autotune.devices import select_gpu
+from autotune.ops.attention.public import public_call
 from autotune.tuning.timing import Call, CudaClock, time_together
 from autotune_kernels.attention.op import ATTENTION
 

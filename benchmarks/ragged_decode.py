@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
-from autotune.bench import fa3, ours
-from autotune.bench.contender import Binder, Runner
+from autotune.bench.contenders import contenders_of
 from autotune.bench.racing import Result, Track, race
+from autotune.bench.runner import Binder, Runner
 from autotune.cli.output import print_table
 from autotune.devices import select_gpu
+from autotune.ops.attention import fa3
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -33,22 +34,25 @@ LENGTHS = {
 
 def times(shape: dict[str, object], lengths: Sequence[int], track: Track) -> list[Result]:
     """FA3's, then ours in each format, balanced and not."""
+    ours = contenders_of(ATTENTION, track.gpu)
 
     def make_inputs(problem: AttentionProblem, device: str, seed: int) -> AttentionCall:
         given = torch.tensor(lengths, dtype=torch.int32, device=device)
         return dataclasses.replace(ATTENTION.make_inputs(problem, device, seed), seqused_k=given)
 
     def unbalanced(problem: AttentionProblem, call: AttentionCall) -> Runner:
-        config = ours.dispatchers_choice(problem, track.gpu).config
+        config = ours.dispatchers_choice(problem).config
         splits = Tiling.of(problem, config, track.gpu.target).splits
-        return ours.with_config(config, track.gpu)(problem, dataclasses.replace(call, num_splits=splits))
+        return ours.with_config(config)(problem, dataclasses.replace(call, num_splits=splits))
 
     own: dict[str, Sequence[Binder]] = {"balanced": [ours.dispatched], "unbalanced": [unbalanced]}
     problems = [AttentionProblem.from_fields(shape | {"kv_quant": name}) for name in FORMATS]
     lineup = dict.fromkeys(problems, own) | {problems[0]: {"fa3": fa3.forms(), **own}}
     # The rotation of inputs is sized for full sequences, and these read less.
     fullness = sum(lengths) / (len(lengths) * problems[0].seqlen)
-    results = race(lineup, dataclasses.replace(track, l2_bytes=round(track.l2_bytes / fullness)), make_inputs)
+    results = race(
+        ATTENTION, lineup, dataclasses.replace(track, l2_bytes=round(track.l2_bytes / fullness)), make_inputs
+    )
     return [result for each in results.values() for result in each.values()]
 
 

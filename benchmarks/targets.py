@@ -19,13 +19,15 @@ from typing import Any, NamedTuple, cast
 import torch
 
 import autotune
-from autotune.bench import ours, pytorch_peers
-from autotune.bench.contender import Runner, plain_tensors
+from autotune.bench.contenders import contenders_of
 from autotune.bench.racing import Track, race
+from autotune.bench.runner import Runner
 from autotune.bench.saved import saved_report
 from autotune.cli.output import print_table
 from autotune.devices import Gpu, local_gpus, select_gpu
-from autotune.ops import ATTENTION_OP, AnyOp
+from autotune.ops import AnyOp
+from autotune.ops.attention import pytorch_peers
+from autotune.ops.attention.refusals import plain_tensors
 from autotune.tuning.budget import Budget
 from autotune.tuning.rig import local_rigs
 from autotune.tuning.sweep import Sweep
@@ -177,8 +179,8 @@ def sparse_cache_targets(track: Track | None) -> Iterator[Target]:
     just_window = LONG_DECODE[0].replace(seqlen=1024)
     ratios: list[float | None] = [None, None]
     if track:
-        own = {"own": [ours.dispatched]}
-        results = race({short: {**own, "long": [in_long_cache]}, window: own, just_window: own}, track)
+        own = {"own": [contenders_of(ATTENTION, track.gpu).dispatched]}
+        results = race(ATTENTION, {short: {**own, "long": [in_long_cache]}, window: own, just_window: own}, track)
         ratios = [
             over(results[short]["own"].latency_us, results[short]["long"].latency_us),
             over(results[just_window]["own"].latency_us, results[window]["own"].latency_us),
@@ -205,7 +207,7 @@ class PlainAttention:
 
 def plain_winners(problems: Sequence[AttentionProblem], gpu: Gpu) -> dict[Any, Config]:
     """From a sweep of their own, which stores nothing: an ordinary one spends its trials on the Hopper variant."""
-    with local_rigs(ATTENTION_OP, [gpu]) as (rig,):
+    with local_rigs("attention", [gpu]) as (rig,):
         op = cast(AnyOp, PlainAttention())
         sweep = Sweep(op, gpu, Store(), rig.lanes, dict.fromkeys(problems, 1.0), Budget(retune=True), writes=False)
         asyncio.run(sweep.run())
@@ -218,8 +220,9 @@ def plain_triton_target(track: Track | None) -> Target:
     ratios = []
     if track:
         for problem, config in plain_winners([each for each in PREFILL if each.head_dim <= 256], track.gpu).items():
-            contenders = {"plain": [ours.with_config(config, track.gpu)], "flash": [pytorch_peers.flash]}
-            results = race({problem: contenders}, track)[problem]
+            plain = contenders_of(ATTENTION, track.gpu).with_config(config)
+            contenders = {"plain": [plain], "flash": [pytorch_peers.flash]}
+            results = race(ATTENTION, {problem: contenders}, track)[problem]
             ratios.append(over(results["flash"].latency_us, results["plain"].latency_us))
     note = f"the {len(ratios)} shapes that flash runs: " + " ".join(f"{ratio or 0:.2f}" for ratio in ratios)
     return Target("prefill in plain Triton, against SDPA's flash", ratios, mean=1.4, note=note if ratios else "")

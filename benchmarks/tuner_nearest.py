@@ -19,7 +19,7 @@ from autotune.cli.output import print_line, print_table
 from autotune.cli.sweep_display import print_troubles, show_progress
 from autotune.devices import select_gpu
 from autotune.lookup import choices_in
-from autotune.ops import ATTENTION_OP, AnyOp, load_op
+from autotune.ops import AnyOp, load_op
 from autotune.tuning.backend import Candidate
 from autotune.tuning.rig import Rig, local_rigs
 from autotune.tuning.sweep import Sweep
@@ -70,10 +70,10 @@ def main() -> None:
     parser.add_argument("--db", help="with the neighbours' winners. It is not changed")
     options = parser.parse_args()
     problems = load_workload([options.workload]).problems
-    with tempfile.TemporaryDirectory() as scratch, local_rigs(ATTENTION_OP, [select_gpu(None)]) as (rig,):
+    with tempfile.TemporaryDirectory() as scratch, local_rigs("attention", [select_gpu(None)]) as (rig,):
         os.environ["AUTOTUNE_TABLES"] = scratch  # the shipped tables would stand in for missing neighbours
         copy = Store(Path(scratch, "copy.db"), writable=True)
-        asyncio.run(measure(load_op(ATTENTION_OP), rig, Store(options.db), copy, problems))
+        asyncio.run(measure(load_op("attention"), rig, Store(options.db), copy, problems))
 
 
 if __name__ == "__main__":

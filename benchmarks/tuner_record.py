@@ -13,7 +13,7 @@ from autotune.devices import Gpu
 from autotune.lookup import triton_version
 from autotune.lookup.answers import target_of
 from autotune.lookup.tiers import usable
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune.tuning.ledger import Ledger
 from autotune.tuning.replay import Recording
 from autotune_db import Store, canonical
@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("database")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--op", default=ATTENTION_OP)
+    parser.add_argument("--op", default="attention")
     options = parser.parse_args()
     recording = record(Store(options.database), options.op)
     options.output.parent.mkdir(parents=True, exist_ok=True)

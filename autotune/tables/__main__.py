@@ -12,7 +12,7 @@ from pathlib import Path
 from autotune.cli.output import counted
 from autotune.devices import arch_named, select_gpu
 from autotune.lookup.answers import list_winners
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune.tables import MEASURED_PRESETS, PACKAGE_FOLDER, PRESETS, tables_folder
 from autotune_db import Device, Measurement, Store, StoreError, Winner, canonical, jsonl
 from autotune_db.files import read_export, write_export
@@ -32,7 +32,7 @@ def rebuild(arch: str, path: Path, database: Path, presets: list[str], sweep_fla
     listing = subprocess.run([*command, "--dry-run", "--json"], stdout=subprocess.PIPE, check=False)
     if listing.returncode:
         return listing.returncode
-    op = load_op(ATTENTION_OP)
+    op = load_op("attention")
     problems = set(map(op.problem_from_json, json.loads(listing.stdout)))
     # Before the sweep, so that a refusal costs no GPU time.
     if not force:

@@ -17,11 +17,10 @@ import triton.language as tl
 from torch.autograd import forward_ad
 
 import autotune
-from autotune.bench.public import public_call
 from autotune.devices import Gpu
 from autotune.dispatch import state
 from autotune.dispatch.preparing import first_that_launches
-from autotune.ops import ATTENTION_OP
+from autotune.ops.attention.public import public_call
 from autotune.tuning.measuring import CudaBench
 from autotune_db import Store
 from autotune_kernels.attention.op import ATTENTION
@@ -122,7 +121,7 @@ def test_the_measuring_worker_starts_and_launches(gpu, monkeypatch):
     call = ATTENTION.make_inputs(problem, "cpu", 0)
     plan = ATTENTION.plan(problem, ATTENTION.default_configs(problem, target)[0], call, target)
     with torch.enable_grad():  # restores the mode that the worker turns off
-        bench = CudaBench(ATTENTION_OP, target, 0)
+        bench = CudaBench("attention", target, 0)
     bench.load_binaries(plan)
     with gpu.watching() as launched:
         bench.calls_for([plan])[0]()

@@ -9,12 +9,11 @@ import pytest
 import autotune_kernels
 
 PRINT_FINGERPRINT = """
-from autotune.ops import ATTENTION_OP
 from autotune.tuning.compiling import PlanCompiler
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 target, problem = KNOWN_TARGETS["sm86"], ATTENTION.problem_from_json({"head_dim": 32, "seqlen": 512, "q_len": 1})
-print(PlanCompiler(ATTENTION_OP, target).fingerprint(problem, ATTENTION.default_configs(problem, target)[0]))
+print(PlanCompiler("attention", target).fingerprint(problem, ATTENTION.default_configs(problem, target)[0]))
 """
 
 

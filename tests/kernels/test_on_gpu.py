@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import autotune
-from autotune.bench.public import public_call
+from autotune.ops.attention.public import public_call
 from autotune_kernels.attention.op import ATTENTION
 from autotune_sweeps import load_workload
 from tests.kernels.oracle import assert_attention, int32, randn

@@ -6,7 +6,7 @@ import autotune
 from autotune import lookup
 from autotune.devices import Gpu, select_gpu
 from autotune.lookup.answers import list_winners, target_of
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune.tables import MEASURED_PRESETS, PRESETS, shipped_arches, shipped_winners
 from autotune.tables.__main__ import COMPILE_ONLY, MEASURED
 from autotune.tables.__main__ import main as rebuild
@@ -90,7 +90,7 @@ def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeyp
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
     assert set(shipped_arches()) == {*MEASURED, *COMPILE_ONLY}
     for arch in shipped_arches():
-        answers = list_winners(load_op(ATTENTION_OP), shipped_winners(arch), {})
+        answers = list_winners(load_op("attention"), shipped_winners(arch), {})
         covered = {answer.problem for answer in answers}
         assert len(answers) == len(shipped_winners(arch)), arch
         assert covered >= set(load_workload(PRESETS).problems), arch
@@ -106,7 +106,7 @@ def the_tables_card(monkeypatch):
 
 
 def served_on_the_tables_card(monkeypatch, **fields):
-    op, gpu = load_op(ATTENTION_OP), the_tables_card(monkeypatch)
+    op, gpu = load_op("attention"), the_tables_card(monkeypatch)
     problem = op.problem_from_json(fields)
     choice = next(lookup.choices(op, problem, gpu))
     return choice, Tiling.of(problem, choice.config, gpu.target)
@@ -132,7 +132,7 @@ def test_other_lengths_of_a_tuned_model_get_a_neighbour(monkeypatch, phase, seql
 
 def test_each_measured_winner_serves_the_card_that_it_was_timed_on(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    op = load_op(ATTENTION_OP)
+    op = load_op("attention")
     choices = [
         next(lookup.choices(op, answer.problem, Gpu(answer.device, target_of(answer.device))))
         for answer in list_winners(op, shipped_winners("sm90"), {})
@@ -142,10 +142,10 @@ def test_each_measured_winner_serves_the_card_that_it_was_timed_on(monkeypatch):
 
 @pytest.mark.gpu
 def test_an_empty_database_serves_the_presets_from_the_package(monkeypatch):
-    from autotune.bench.public import public_call
+    from autotune.ops.attention.public import public_call
 
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    op, gpu = load_op(ATTENTION_OP), select_gpu(None)
+    op, gpu = load_op("attention"), select_gpu(None)
     problems = load_workload(PRESETS).problems
     if gpu.target.arch not in shipped_arches():
         pytest.skip(f"the package holds no table for {gpu.target.arch}")

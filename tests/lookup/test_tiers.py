@@ -9,7 +9,7 @@ import autotune
 from autotune import lookup
 from autotune.devices import Gpu
 from autotune.lookup.answers import target_of
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune_db import Store, Toolchain, codec
 from autotune_db.files import write_export
 from autotune_sweeps import load_workload
@@ -25,7 +25,7 @@ from tests.store.factories import (
     day,
 )
 
-OP = load_op(ATTENTION_OP)
+OP = load_op("attention")
 TILED = {"variant": "tiled", "block_m": 4, "block_n": 64, "warps": 4, "stages": 3, "splits_per_sm": 2}
 TILED |= {"unmasked_loop": False, "staged": False}
 TRANSPOSED = {"variant": "transposed", "block_m": 8, "block_n": 32, "warps": 2, "stages": 1, "staged": False}

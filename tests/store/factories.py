@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from autotune.lookup import toolchain_of
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune_db import Device, Measurement, Toolchain, Winner
 
 H100 = Device("sm90", "NVIDIA H100 80GB HBM3", 132, 232_448)
@@ -47,7 +47,7 @@ def attention_winner(device=RTX_3060, *, nth=0, problem=None, record_type=Winner
     """
     from autotune.lookup.answers import target_of
 
-    op, target = load_op(ATTENTION_OP), target_of(device)
+    op, target = load_op("attention"), target_of(device)
     tuned = op.problem_from_json(DECODE | (problem or {}))
     defaults = op.default_configs(tuned, target)
     others = (config for config in op.space(tuned, target) if config not in defaults)

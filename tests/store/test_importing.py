@@ -10,12 +10,12 @@ import autotune
 from autotune import lookup
 from autotune.devices import Gpu
 from autotune.lookup.answers import target_of
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune.tuning.ledger import Ledger
 from autotune_db import Store, Winner
 from autotune_db.files import write_export
+from tests.cli.test_db import TOY_OP
 from tests.store.factories import DECODE, RTX_3060, SM86, attention_winner, day, winner
-from tests.store.test_db_command import TOY_OP
 from tests.tuning import toy_op
 
 CARD = Gpu(RTX_3060, target_of(RTX_3060))
@@ -59,7 +59,7 @@ def test_a_later_and_worse_winner_is_never_used_whatever_the_order(cli, bring, t
 
 def test_a_sweep_starts_from_the_winner_that_is_served(bring):
     bring(good := attention_winner(), attention_winner(nth=1, latency_us=20.0, date=day(9)))
-    op = load_op(ATTENTION_OP)
+    op = load_op("attention")
     assert Ledger(Store(), op, CARD, op.problem_from_json(DECODE)).winner == good
 
 
@@ -113,7 +113,7 @@ def test_an_import_displaces_a_shipped_winner_only_if_it_is_better(
     monkeypatch.setenv("AUTOTUNE_TABLES", str(tmp_path))
     write_export(tmp_path / "sm86.jsonl", [shipped])
     bring(imported)
-    op = load_op(ATTENTION_OP)
+    op = load_op("attention")
     for seqlen in (4096, 8192):
         served = next(lookup.choices(op, op.problem_from_json(DECODE | {"seqlen": seqlen}), CARD))
         assert served.config == (imported if wins else shipped).config

@@ -9,7 +9,7 @@ import pytest
 
 from autotune.lookup.answers import in_order, list_winners
 from autotune.lookup.listing import stored_answers
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune.tables import shipped_winners
 from autotune_db import Store, codec
 from autotune_db.files import write_export
@@ -103,7 +103,7 @@ def test_the_services_first_winner_is_all_that_it_decodes(decoded):
 
 def test_the_database_leaves_out_no_match(store, monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES")
-    op, winners = load_op(ATTENTION_OP), shipped_winners("sm90")
+    op, winners = load_op("attention"), shipped_winners("sm90")
     store.add(winners)
     problems = [answer.problem.all_fields() for answer in list_winners(op, winners, {})]
     values = {(name, str(value)) for problem in problems for name, value in problem.items()}
