@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autotune.devices import Gpu
@@ -28,7 +28,7 @@ class Catalog:
     def choices(self, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
         """Every config worth trying, best first, down to the op's smallest default. The caller takes one that fits."""
         own, shipped = zip(*map(self._shelves_of, _arches(gpu)), strict=True)
-        return with_inherited(op, lambda each: Request(each, problem, gpu, (*own, *shipped)).choices())
+        return choices_among((*own, *shipped), op, problem, gpu)
 
     def _shelves_of(self, arch: str) -> tuple[Shelf, Shelf]:
         failures = []
@@ -57,10 +57,17 @@ def choices_in(store: Store, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choi
     def choices_of(each: AnyOp) -> Iterator[Choice]:
         return Request(each, problem, gpu, shelves_in(store, gpu, op=each.name, kind=op.kind(problem))).choices()
 
-    return with_inherited(op, choices_of)
+    return with_inherited(op, choices_of, store.ops)
 
 
-def shelves_in(store: Store, gpu: Gpu, *, op: str, kind: Json | None = None) -> list[Shelf]:
+def choices_among(shelves: Sequence[Shelf], op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
+    def stored_ops() -> set[str]:
+        return {name for shelf in shelves for name in shelf.snapshot.ops}
+
+    return with_inherited(op, lambda each: Request(each, problem, gpu, shelves).choices(), stored_ops)
+
+
+def shelves_in(store: Store, gpu: Gpu, *, op: str | None = None, kind: Json | None = None) -> list[Shelf]:
     own = [Shelf(store.snapshot(arch=arch, op=op, kind=kind), is_shipped=False) for arch in _arches(gpu)]
     return own + [Shelf(Snapshot.of(shipped_winners(arch)), is_shipped=True) for arch in _arches(gpu)]
 

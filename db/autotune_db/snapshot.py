@@ -19,6 +19,7 @@ class Snapshot:
     def __init__(self, texts: Mapping[tuple[str, str], str]) -> None:
         """`texts` holds the rows of each op and kind."""
         self._texts = texts
+        self.ops = {op for op, _ in texts}
         self._lines_by_problem: dict[tuple[str, str], dict[str, list[str]]] = {}
 
     @classmethod

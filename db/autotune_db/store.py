@@ -196,6 +196,13 @@ class Store:
             self._database.require_intact(connection)
             return Contents((name, *row) for name, query in queries.items() for row in _streamed(connection, query))
 
+    def ops(self) -> set[str]:
+        """Those that have a winner."""
+        if not self.exists:
+            return set()
+        with self._database.transaction() as connection:
+            return set(connection.scalars(select(schema.winners.c.op).distinct()))
+
     def holdings(self) -> list[Holding]:
         if not self.exists:
             return []
