@@ -1,7 +1,7 @@
-"""Winners that a user's kernel has under a shorter name. Others may share it, so the source says whose they are."""
+"""Winners that a user's kernel has under another name. Others may share it, so the source says whose they are."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from autotune.lookup.choice import SOURCES, Choice
@@ -11,9 +11,11 @@ from autotune_db import Store, Winner, canonical
 from autotune_db.store import Filter
 
 
-def with_inherited(op: AnyOp, choices_of: Callable[[AnyOp], Iterator[Choice]]) -> Iterator[Choice]:
+def with_inherited(
+    op: AnyOp, choices_of: Callable[[AnyOp], Iterator[Choice]], stored_ops: Callable[[], Iterable[str]]
+) -> Iterator[Choice]:
     """The op's choices. Within each tier, the inherited ones follow its own."""
-    if not (aliases := _aliases(op)):
+    if not (aliases := _aliases(op, stored_ops)):
         return choices_of(op)
     inherited = (
         (choice for choice in choices_of(alias) if choice._winner and _is_own(op, choice._winner)) for alias in aliases
@@ -27,15 +29,15 @@ def inherited_winners(store: Store, op: AnyOp, where: Filter) -> list[Winner]:
     def stored_for(each: AnyOp) -> list[Winner]:
         return store.winners(**where | Filter(op=each.name))
 
-    stored = (winner for alias in _aliases(op) for winner in stored_for(alias))
+    stored = (winner for alias in _aliases(op, store.ops) for winner in stored_for(alias))
     if not (inherited := [replace(winner, op=op.name) for winner in stored if _is_own(op, winner)]):
         return []
     taken = {(canonical(winner.problem), winner.device) for winner in stored_for(op)}
     return [winner for winner in inherited if (canonical(winner.problem), winner.device) not in taken]
 
 
-def _aliases(op: AnyOp) -> list[AnyOp]:
-    return getattr(op, "aliases", [])
+def _aliases(op: AnyOp, stored_ops: Callable[[], Iterable[str]]) -> list[AnyOp]:
+    return op.aliases(stored_ops) if hasattr(op, "aliases") else []
 
 
 def _is_own(op: AnyOp, winner: Winner) -> bool:

@@ -3,13 +3,14 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
 
 from autotune.ops.kernel_source import Kernel
+from autotune.ops.mistakes import described, place_of
 from autotune.ops.undrawn import Undrawn
 from autotune_db import canonical
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
@@ -59,6 +60,7 @@ class KernelOp:
         self._ranks = {canonical(config): rank for rank, config in enumerate(self.configs)}
         self._meta = functools.lru_cache(256)(lambda problem: self.make_inputs(problem, "meta", 0))
         self._source_hash = functools.cache(lambda: self.kernel.source_hash(self.grid))
+        self._renamed = functools.cache(lambda name: replace(self, name=name, other_names=()))
         self.defaults = {
             name: each.default for name, each in self._parameters.items() if each.default is not each.empty
         }
@@ -66,9 +68,15 @@ class KernelOp:
         self.given = [name for name in self._parameters if name not in chosen]
         """The parameters that a caller passes, in order."""
 
-    @functools.cached_property
-    def aliases(self) -> list["KernelOp"]:
-        return [replace(self, name=name, other_names=()) for name in self.other_names]
+    def was_named(self, name: str) -> bool:
+        """Whether results under this other name may be this kernel's, as when its folder has been renamed."""
+        if not self.other_names or name == self.name:  # the user has chosen its name
+            return False
+        return name in self.other_names or self.kernel.may_have_moved_from(name)
+
+    def aliases(self, stored_ops: Callable[[], Iterable[str]]) -> list["KernelOp"]:
+        names = [*self.other_names, *(sorted(stored_ops()) if self.kernel.loose_file else ())]
+        return [self._renamed(name) for name in dict.fromkeys(names) if self.was_named(name)]
 
     @functools.cached_property
     def device_code_hash(self) -> str:
@@ -137,7 +145,8 @@ class KernelOp:
             return function(arguments)
         except Exception as error:
             raise InvalidInputError(
-                f"{argument} of {self.title} gets {', '.join(arguments)}, and raised {type(error).__name__}: {error}"
+                f"{place_of(error)}{argument} of {self.title} gets {', '.join(arguments)}, "
+                f"and raised {described(error)}"
             ) from error
 
     def default_configs(self, problem: Problem, target: Target) -> Sequence[Config]:
@@ -192,16 +201,18 @@ class KernelOp:
             raise
         except Exception as error:
             raise InvalidInputError(
-                f"the inputs of {self.describe(problem)} cannot be made on the {device} device: "
-                f"{type(error).__name__}: {error}"
+                f"{place_of(error)}the inputs of {self.describe(problem)} cannot be made on the {device} device: "
+                f"{described(error)}"
             ) from error
         scalars = {name: value for name, value in fields.items() if not isinstance(value, torch.dtype)}
         if not isinstance(made, Mapping):
             raise InvalidInputError(f"the inputs of {self.title} must be a dict by name, not a {type(made).__name__}")
         arguments = self.complete({**scalars, **made}, f"the inputs of {self.title}")
         for name in (*self.output_names, *self.in_place_names):
-            if not isinstance(arguments[name], torch.Tensor):
-                raise InvalidInputError(f"{self.title} writes {name}, so its inputs must give a tensor for it")
+            if not isinstance(arguments[name], torch.Tensor | None):
+                raise InvalidInputError(f"{self.title} writes {name}, so its inputs must give a tensor or None for it")
+        if not _present(arguments, (*self.output_names, *self.in_place_names)):
+            raise InvalidInputError(f"{self.describe(problem)} has nothing to check: all that it writes is None")
         return Tensors(arguments)
 
     def complete(self, arguments: Arguments, origin: str) -> Arguments:
@@ -218,7 +229,7 @@ class KernelOp:
         return {name: arguments[name] for name in self.given}
 
     def outputs(self, tensors: Tensors) -> Sequence[torch.Tensor]:
-        return [tensors.arguments[name] for name in self.output_names]
+        return list(_present(tensors.arguments, self.output_names).values())
 
     def restore(self, tensors: Tensors) -> None:
         """Puts back what an in-place kernel has changed since `checker`."""
@@ -226,16 +237,19 @@ class KernelOp:
 
     def checker(self, problem: Problem, tensors: Tensors) -> Callable[[], Check]:
         arguments, names = tensors.arguments, [*self.output_names, *self.in_place_names]
-        originals = {name: arguments[name].clone() for name in self.in_place_names}
+        written = _present(arguments, names)
+        originals = {name: tensor.clone() for name, tensor in _present(arguments, self.in_place_names).items()}
         tensors.restore = lambda: [arguments[name].copy_(original) for name, original in originals.items()]
-        results = self.reference(arguments | {name: arguments[name].clone() for name in names})
+        results = self.reference(arguments | {name: tensor.clone() for name, tensor in written.items()})
         results = [results] if isinstance(results, torch.Tensor) else list(results)
-        shapes = [tuple(arguments[name].shape) for name in names]
-        if (found := [tuple(result.shape) for result in results]) != shapes:
-            raise InvalidInputError(f"the reference of {self.title} must return {names}, shaped {shapes}, not {found}")
-        checks = [
-            _comparer(arguments[name], result, self.tolerance) for name, result in zip(names, results, strict=True)
-        ]
+        if len(results) == len(names):  # what stands for an absent tensor may also be left out
+            results = [result for name, result in zip(names, results, strict=True) if name in written]
+        shapes = [tuple(tensor.shape) for tensor in written.values()]
+        if (found := [None if result is None else tuple(result.shape) for result in results]) != shapes:
+            raise InvalidInputError(
+                f"the reference of {self.title} must return {list(written)}, shaped {shapes}, not {found}"
+            )
+        checks = [_comparer(*pair, self.tolerance) for pair in zip(written.values(), results, strict=True)]
         return lambda: max((check() for check in checks), key=lambda check: (not check.passed, check.error))
 
     def plan(self, problem: Problem, config: Config, tensors: Tensors, target: Target) -> list[Launch]:
@@ -260,6 +274,11 @@ class KernelOp:
             arguments[name] = heuristic(arguments)
         options = {name: value for name, value in arguments.items() if name in LAUNCH_OPTIONS}
         return {name: arguments[name] for name in self._parameters}, options
+
+
+def _present(arguments: Arguments, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    """An optional tensor is None in the problems that do without it."""
+    return {name: arguments[name] for name in names if arguments[name] is not None}
 
 
 def _specialization(value: Any) -> Hashable:

@@ -1,6 +1,7 @@
 """What the tuner needs to know of a user's `triton.jit` function, read from the Python function inside it."""
 
 import ast
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +50,7 @@ class Kernel:
         listed = getattr(self.jit, "do_not_specialize", None) or ()
         return frozenset(name for place, name in enumerate(self.parameters) if name in listed or place in listed)
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         """What its results are stored under, and then the shorter names that they may also be found under."""
         name = self.function.__qualname__.replace(".<locals>", "")
@@ -57,6 +58,19 @@ class Kernel:
             name += f"-{hash_sources([label_of([*closure.values()])])[:8]}"
         qualified = (f"{module}.{name}" for module in _module_names(self.function))
         return list(dict.fromkeys((*qualified, self.function.__name__)))
+
+    @functools.cached_property
+    def loose_file(self) -> Path | None:
+        """Its file, if that is in no package."""
+        path = _file_of(self.function)
+        return None if path is None or _is_package(path.parent) else path
+
+    def may_have_moved_from(self, name: str) -> bool:
+        """Whether that is its name in another folder, such as a checkout's, and not that of a file next door."""
+        if (path := self.loose_file) is None:
+            return False
+        folder = name.removesuffix(f".{self.names[-2]}")
+        return folder != name and not (path.parent.parent / folder / path.name).is_file()
 
     def source_hash(self, grid: Callable[..., Any]) -> str:
         """Of all that decides a launch, and of the functions and values that it uses. Comments do not count."""
@@ -72,16 +86,25 @@ class Kernel:
 def _module_names(function: FunctionType) -> list[str]:
     """By its file, so that it is the same in a script and under `--op file.py`. A namespace package's comes first."""
     imported = getattr(function.__globals__.get("__spec__"), "name", function.__module__)
-    if not (file := function.__globals__.get("__file__")):
+    if not (path := _file_of(function)):
         return [imported]
-    path = Path(file).absolute()
     parts = [] if path.stem == "__init__" else [path.stem]
     for folder in path.parents:
-        if not (folder / "__init__.py").is_file():
+        if not _is_package(folder):
             break
         parts.insert(0, folder.name)
     by_file = ".".join(parts)
-    return [imported, by_file] if imported.endswith(f".{by_file}") else [by_file]
+    # Outside a package, only its folder tells a file from others of its name.
+    names = [by_file] if _is_package(path.parent) else [f"{path.parent.name}.{by_file}", by_file]
+    return [imported, *names] if imported.endswith(f".{by_file}") else names
+
+
+def _file_of(function: FunctionType) -> Path | None:
+    return Path(file).resolve() if (file := function.__globals__.get("__file__")) else None
+
+
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file()
 
 
 def _is_jit(value: Any) -> bool:

@@ -51,7 +51,8 @@ def tunable(
         legal: From the key and a config, by name: whether they go together.
         flops: From the key. Only for the table of results.
         tolerance: The largest error, as a share of the reference's largest magnitude.
-        name: What results are stored under. By default the kernel's module and name.
+        name: What results are stored under. By default the kernel's module and name, and for a file outside any
+            package its folder's too.
     """
 
     def decorate(decorated: Any) -> TunableKernel:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch.autograd import forward_ad
 from toy_kernels import SETTINGS, axpy, axpy_kernel
 
@@ -14,7 +15,7 @@ import autotune
 from autotune.cli import main
 from autotune.devices import select_gpu
 from autotune.dispatch.preparing import gpu_of
-from autotune.lookup import toolchain_of, triton_version
+from autotune.lookup import choices_in, toolchain_of, triton_version
 from autotune.ops import load_op
 from autotune.ops.front import Serving, front_of
 from autotune.tuning.measuring import Bench
@@ -287,6 +288,72 @@ def test_bad_inputs_say_what_is_wrong(change, cause):
     op = autotune.tunable(**SETTINGS | change)(axpy_kernel)._op
     with pytest.raises(autotune.InvalidInputError, match=cause):
         op.make_inputs(PROBLEM, "meta", 0)
+
+
+@triton.jit
+def double(x, y, state, n, HAS_STATE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < n)
+    tl.store(y + at, 2 * value, at < n)
+    if HAS_STATE:
+        tl.store(state + at, tl.load(state + at, at < n) + value, at < n)
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+@pytest.mark.parametrize("absent", [[None], []])
+def test_a_written_tensor_may_be_absent(device, has_state, absent):
+    def inputs(device, n, HAS_STATE):
+        x, y, state = torch.randn(3, n, device=device)
+        return {"x": x, "y": y, "state": state if HAS_STATE else None}
+
+    op = autotune.tunable(
+        configs=[{"BLOCK": 64}],
+        key=["n", "HAS_STATE"],
+        grid=lambda args: (triton.cdiv(args["n"], args["BLOCK"]),),
+        inputs=inputs,
+        reference=lambda args: [2 * args["x"], *([args["state"] + args["x"]] if args["HAS_STATE"] else absent)],
+        outputs=["y"],
+        in_place=["state"],
+    )(double)._op
+    tensors = op.make_inputs(problem := (100, has_state), device, 0)
+    check = op.checker(problem, tensors)
+    assert not check().passed
+    for _ in range(2):
+        op.restore(tensors)
+        run_plan(op.plan(problem, op.configs[0], tensors, TARGET))
+        assert check().passed
+
+
+@pytest.fixture
+def served_from(tmp_path, store):
+    """Stores a winner for a/k.py. Then says which config a copy of that file gets, in another folder."""
+    text, gpu = Path(__file__).with_name("toy_kernels.py").read_text(), select_gpu("sm86")
+
+    def copy(folder, old="", new=""):
+        (file := tmp_path / folder / "k.py").parent.mkdir(parents=True)
+        file.write_text(text.replace(old, new))
+        return f"{file}:axpy"
+
+    def served(*where):
+        reference = copy(*where)
+        best = autotune.best_config(op=reference, gpu="sm86", x="float32", n=128).config
+        assert best == next(choices_in(store, load_op(reference), PROBLEM, gpu)).config
+        return OP.configs.index(best)
+
+    op, config = load_op(copy("a")), OP.configs[1]
+    identity = {"op": op.name, "kind": op.kind(PROBLEM), "problem": op.problem_to_json(PROBLEM), "device": gpu.device}
+    latency_us = 1.0 if gpu.device.is_card else None
+    store.add([Winner(**identity, toolchain=toolchain_of(op, config), config=config, latency_us=latency_us)])
+    return served
+
+
+def test_files_of_one_name_in_two_folders_do_not_share_results(served_from):
+    edit = ("offsets < end", "end > offsets")
+    assert [served_from("b"), served_from("c", *edit), served_from("elsewhere/app", *edit)] == [0, 0, 0]
+
+
+def test_results_follow_a_file_into_another_checkout_or_an_image(served_from):
+    assert [served_from("image/app"), served_from("checkout/a", "offsets < end", "end > offsets")] == [1, 1]
 
 
 def test_best_config_takes_an_ops_name_and_not_the_op():
