@@ -14,6 +14,7 @@ CUresult cuInit(unsigned flags) { return atoi(getenv("FAKE_CARDS")) ? CUDA_SUCCE
 CUresult cuDeviceGetCount(int *count) { *count = atoi(getenv("FAKE_CARDS")); return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) { strncpy(name, cards[device].name, size); return CUDA_SUCCESS; }
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { *bytes = (size_t)(10 + device) << 30; return CUDA_SUCCESS; }
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) { memset(uuid->bytes, device, 16); return CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
