@@ -12,6 +12,7 @@ import uuid
 from dataclasses import dataclass, replace
 from functools import cache
 
+from autotune.cards import card_named, is_called
 from autotune_db import Device
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.runtime.targets import KNOWN_TARGETS, Target, target_named
@@ -72,20 +73,24 @@ def local_gpu(index: int) -> Gpu:
 
 
 def select_gpus(spec: str | int | None) -> list[Gpu]:
-    """What `--gpu` means: an index, `all`, or an architecture, which is its first local card or else compile-only."""
+    """What `--gpu` means: an index, `all`, an architecture or a card's name.
+
+    An architecture is its first local card, or else compile-only. A card that is not here stands for its architecture.
+    """
     word = "" if spec is None else str(spec).strip().lower().removeprefix("cuda:")
-    if word.isdecimal():
+    if word.isdecimal() and not card_named(word):
         return [local_gpu(int(word))]
+    gpus = local_gpus()
     if word in ("", "all"):
-        gpus = local_gpus()
         if not gpus:
             raise InvalidInputError("no NVIDIA GPU found: name an architecture with --gpu, such as --gpu sm86")
         usable = [gpu for gpu in gpus if gpu.target.capability >= OLDEST_CAPABILITY] or [local_gpu(0)]
         return usable if word else usable[:1]
-    for gpu in local_gpus():
-        if gpu.index is not None and gpu.target.arch == word.replace("_", ""):
-            return [local_gpu(gpu.index)]
-    return [Gpu.compile_only(target_named(word))]
+    if not (here := [gpu for gpu in gpus if is_called(gpu.device.name, word)]):
+        arch = _arch_of(str(spec))
+        if not (here := [gpu for gpu in gpus if gpu.target.arch == arch]):
+            return [Gpu.compile_only(target_named(arch))]
+    return [local_gpu(gpus.index(here[0]))]
 
 
 def select_gpu(spec: str | int | None) -> Gpu:
@@ -96,12 +101,32 @@ def select_gpu(spec: str | int | None) -> Gpu:
 
 def arch_named(name: str | None) -> str | None:
     """The name that results are stored under. A card may be of an architecture that has no compile-only target."""
-    if name is None:
+    return None if name is None else _arch_of(name)
+
+
+def _arch_of(name: str) -> str:
+    if re.fullmatch(r"sm[0-9]{2,3}(-on-sm[0-9]{2,3})?", arch := name.strip().lower().replace("_", "")):
+        return arch
+    if (card := card_named(name)) is None:
+        raise InvalidInputError(
+            f'unknown GPU {name!r}: name a card such as "RTX 3060", or an architecture: {", ".join(KNOWN_TARGETS)}'
+        )
+    if card.capability < OLDEST_CAPABILITY:
+        raise UnsupportedError(f"{name} is sm{card.capability}: autotune needs sm{OLDEST_CAPABILITY} or later")
+    return f"sm{card.capability}"
+
+
+def card_memory(spec: str | None) -> tuple[str, int] | None:
+    """The name and the bytes of the card that `--gpu` means, where they are known."""
+    if spec is None and not local_gpus():
         return None
-    arch = name.strip().lower().replace("_", "")
-    if not re.fullmatch(r"sm[0-9]{2,3}(-on-sm[0-9]{2,3})?", arch):
-        raise InvalidInputError(f"unknown GPU architecture {name!r}: use one such as {', '.join(KNOWN_TARGETS)}")
-    return arch
+    gpu, card = select_gpus(spec)[0], card_named(spec or "")
+    if spec and card and not is_called(gpu.device.name, spec):
+        return (spec, card.memory_gb * 2**30) if card.memory_gb else None
+    driver, handle, total = _load_driver(), ctypes.c_int(), ctypes.c_size_t()
+    if driver is None or gpu.index is None or driver.cuDeviceGet(ctypes.byref(handle), gpu.index):
+        return None
+    return None if driver.cuDeviceTotalMem_v2(ctypes.byref(total), handle) else (gpu.device.name, total.value)
 
 
 def _overridden(card: Gpu, arch: str) -> Gpu:

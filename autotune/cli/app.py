@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from autotune.cli import output
 from autotune_kernels.errors import AutotuneError
@@ -33,10 +34,10 @@ _UsageError: Any = typer.BadParameter.__base__
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    prints_data = bool({"--json", "--csv"} & set(arguments)) and "--help" not in arguments
+    prints_data = bool({"--json", "--csv"} & set(arguments)) and not {"-h", "--help"} & set(arguments)
     try:
         with output.stdout_for_data_alone() if prints_data else nullcontext():
-            status = _app_for(arguments[0])(arguments, prog_name="autotune", standalone_mode=False)
+            status = _app()(arguments, prog_name="autotune", standalone_mode=False)
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "autotune"
         output.print_error(f"{error.format_message()} (see `{command} --help`)")
@@ -58,20 +59,26 @@ def _named_errors() -> tuple[type[Exception], ...]:
     return AutotuneError, StoreError
 
 
-def _app_for(chosen: str) -> typer.Typer:
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+class _Commands(TyperGroup):
+    """It lists stand-ins, and imports a command once that is named, to run it or to complete its flags."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, _, rest = super().resolve_command(ctx, args)
+        if name is None:
+            return None, None, rest
+        command = pkgutil.resolve_name(COMMANDS[name][0])
+        if not isinstance(app := command, typer.Typer):
+            (app := typer.Typer(add_completion=False, rich_markup_mode="rich")).command(name)(command)
+        return name, typer.main.get_command(app), rest
+
+
+def _app() -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"]}
+    app = typer.Typer(cls=_Commands, context_settings=settings, pretty_exceptions_enable=False, rich_markup_mode="rich")
     app.callback()(_root)
-    for name, (location, summary) in COMMANDS.items():
-        command = pkgutil.resolve_name(location) if name == chosen else _only_listed
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, short_help=summary)
-        else:
-            app.command(name, short_help=summary)(command)
+    for name, (_, summary) in COMMANDS.items():
+        app.command(name, short_help=summary)(lambda: None)
     return app
-
-
-def _only_listed() -> None:
-    raise typer.BadParameter("the command must come first")
 
 
 def _print_version(wanted: bool) -> None:

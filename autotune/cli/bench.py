@@ -12,7 +12,7 @@ import typer
 from rich.progress import track as with_progress
 
 from autotune import lookup
-from autotune.cli.options import DbOption
+from autotune.cli.options import DbOption, gpu_option
 from autotune.cli.output import JsonFlag, error_console, print_json, print_line, print_note, print_table
 from autotune.cli.selection import Selection, with_workload
 from autotune.devices import Gpu, local_gpus, select_gpu
@@ -28,7 +28,7 @@ _PEERS = "; ".join(f"of {op}: {', '.join(peers)}" for op in BUILT_IN if (peers :
 @with_workload
 def bench(
     selection: Selection,
-    gpu: Annotated[str | None, typer.Option(metavar="INDEX|ARCH", help="A local card. By default the first.")] = None,
+    gpu: Annotated[str | None, gpu_option("A local card or its index. By default the first.")] = None,
     peers: Annotated[str | None, typer.Option(metavar="LIST", help=f"none, or some {_PEERS}.")] = None,
     fa3_library: Annotated[
         Path | None, typer.Option(metavar="FILE", help="vLLM's _vllm_fa3_C library, to time as FlashAttention-3.")

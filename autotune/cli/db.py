@@ -23,7 +23,7 @@ from autotune_db import Contents, Measurement, Merged, Store, Toolchain, Winner,
 from autotune_db.files import read_export, require_nothing_lost, write_export
 from autotune_kernels.errors import InvalidInputError
 
-app = typer.Typer(help="Inspect, export, import or prune the database.", rich_markup_mode=None)
+app = typer.Typer(help="Inspect, export, import or prune the database.", add_completion=False, rich_markup_mode="rich")
 
 _WinnersOnlyFlag = Annotated[bool, typer.Option("--winners-only", help="Leave out the other configs that were tried.")]
 _Tally = Counter[type[Measurement]]

@@ -1,13 +1,22 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from autotune.ops import BUILT_IN
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
 
 WORKLOAD_PANEL = "Workload"
+
+
+def gpu_option(text: str, panel: str | None = None) -> Any:
+    text += ' Such as sm86 or "RTX 3060".'
+    return typer.Option(
+        "--gpu", metavar="GPU", help=text, autocompletion=lambda: list(KNOWN_TARGETS), rich_help_panel=panel
+    )
+
 
 DbOption = Annotated[
     str | None,
@@ -27,7 +36,7 @@ OpOption = Annotated[
         rich_help_panel=WORKLOAD_PANEL,
     ),
 ]
-ArchOption = Annotated[str | None, typer.Option("--gpu", metavar="ARCH", help="One architecture only, such as sm86.")]
+ArchOption = Annotated[str | None, gpu_option("Only this architecture, or this card's.")]
 ForceFlag = Annotated[bool, typer.Option("--force", help="Replace the file even if what it holds would be lost.")]
 BenchOption = Annotated[
     list[Path] | None, typer.Option("--bench", metavar="FILE", help="What `autotune bench --json` printed, for peers.")

@@ -10,12 +10,10 @@ from itertools import chain
 from typing import Annotated, Any, TextIO
 
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
-from autotune_kernels.op import Config
+from autotune.cli.tables import render_table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
@@ -26,7 +24,6 @@ error_console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 _data_stream: ContextVar[TextIO] = ContextVar("data_stream")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_UNLIMITED_WIDTH = 10_000
 
 
 @contextmanager
@@ -64,13 +61,9 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str | Text]], *, numeric: Sequence[str] = (), title: str = ""
 ) -> None:
-    """`numeric` names the columns to align right. A cell is never cut short, and into a pipe a row is one line."""
-    columns = (Column(name, justify="right" if name in numeric else "left", overflow="fold") for name in header)
-    table = Table(*columns, title=title or None, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in rows:
-        table.add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in row))
-    wide = Console(markup=False, emoji=False, highlight=False, width=_UNLIMITED_WIDTH)
-    (console if console.is_terminal else wide).print(table)
+    """`numeric` names the columns to align right."""
+    cells = [[Text(printable(cell)) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    render_table(console, header, cells, numeric, printable(title))
 
 
 def print_long_table(
@@ -105,13 +98,3 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def brief_config(config: Config) -> str:
-    """For a table. The variant stands for itself, a flag that is on for its name, and one that is off is left out."""
-    words = (
-        str(value) if name == "variant" else name if value is True else f"{name}={value}"
-        for name, value in sorted(config.items(), key=lambda item: (item[0] != "variant", item[0]))
-        if value is not False
-    )
-    return " ".join(words)

@@ -1,54 +1,48 @@
 """`autotune query`: the config that a problem gets, or the stored winners that match."""
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import Annotated
 
 import typer
 
-from autotune.cli.options import DbOption
+from autotune.cards import card_named, is_called
+from autotune.cli.options import DbOption, gpu_option
 from autotune.cli.output import (
     JsonFlag,
-    brief_config,
-    print_csv,
+    counted,
     print_json_list,
-    print_line,
-    print_long_table,
     print_note,
-    print_table,
 )
+from autotune.cli.query_display import explain_answer, print_answers, print_answers_csv
 from autotune.cli.selection import Selection, with_workload
 from autotune.cli.stores import store_or_note
-from autotune.devices import arch_named, select_gpus
+from autotune.devices import Gpu, arch_named, local_gpus, select_gpus
 from autotune.lookup import Choice, choices_in, first_choice
-from autotune.lookup.answers import Answer, fields_of, in_order, list_winners
+from autotune.lookup.answers import Answer, in_order, list_winners, target_of
 from autotune.lookup.listing import stored_answers
 from autotune.ops import AnyOp
 from autotune.tables import shipped_arches, shipped_winners
-from autotune_db import Store, Winner
+from autotune_db import Store
 from autotune_kernels.errors import InvalidInputError
-from autotune_sweeps import Axes
+from autotune_kernels.runtime.targets import target_named
 
-_FALLBACKS_SHOWN = 3
 _MAX_SORTED = 1000  # a longer listing is printed as it is read
 
 
 @with_workload
 def query(
     selection: Selection,
-    gpu: Annotated[
-        str | None, typer.Option(metavar="ARCH|INDEX|all", help="An architecture such as sm86, or local cards.")
-    ] = None,
+    gpu: Annotated[str | None, gpu_option("A card, its index, all, or an architecture.")] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Give the reason and the evidence.")] = False,
     shipped: Annotated[bool, typer.Option("--shipped", help="List the shipped tables, not the database.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, and nothing else, on standard output.")] = False,
     as_json: JsonFlag = False,
     db: DbOption = None,
 ) -> None:
-    """With --head-dim, and --mix or both --phase and --seqlen, show the config that the dispatcher tries first.
+    """Show the config that the dispatcher tries first for each problem of a WORKLOAD, or of the fields given.
 
-    With less, list the stored winners that match.
+    Where the fields make no whole problem, list the stored winners that match.
     """
     if as_csv and as_json:
         raise InvalidInputError("--csv and --json do not go together: give one")
@@ -59,14 +53,14 @@ def query(
     rest: Iterable[Answer] = ()
     if problems:
         answers = []
-        for selected, problem in itertools.product(select_gpus(gpu), problems):
+        for selected, problem in itertools.product(_gpus(store, loaded, gpu), problems):
             choices = choices_in(store, loaded, problem, selected)
             answers.append(
                 Answer.of(loaded, problem, first_choice(choices, loaded, problem, selected), selected.device)
             )
             fallbacks.append(choices)
     else:
-        listing = _listing(store, loaded, axes, gpu, shipped)
+        listing = _listing(store, selection, gpu, shipped)
         answers = list(itertools.islice(listing, _MAX_SORTED + 1))
         if len(answers) > _MAX_SORTED:
             rest = listing
@@ -76,90 +70,65 @@ def query(
     if as_json:
         print_json_list(answer.to_json(explain=explain) for answer in itertools.chain(answers, rest))
     elif as_csv:
-        _print_csv(answers, rest, explain)
-    elif not answers:
-        others = "run `autotune sweep`, list the tables with --shipped, or give --phase, --head-dim and --seqlen"
-        print_note("no shipped winner matches" if shipped else f"no winner in {store.name} matches: {others}")
-    else:
-        _print_table(answers, rest)
+        print_answers_csv(answers, rest, explain)
+    elif answers:
+        print_answers(answers, rest)
         if explain:
-            listed = _listing(store, loaded, axes, gpu, shipped) if rest else answers
+            listed = _listing(store, selection, gpu, shipped) if rest else answers
             for answer, later in itertools.zip_longest(listed, fallbacks):
-                _explain(store, answer, later or iter(()))
+                explain_answer(store, answer, later or iter(()))
+    if shipped and not answers:
+        print_note("no shipped winner matches")
+    elif not (shipped or problems):
+        _mention_shipped(store, selection, gpu, explain, has_own=bool(answers), may_list=not (as_json or as_csv))
 
 
-def _listing(store: Store, op: AnyOp, axes: Axes, gpu: str | None, shipped: bool) -> Iterator[Answer]:
-    """An architecture stands for all of its devices here."""
-    arch = arch_named(gpu) if gpu and gpu.strip().lower().startswith("sm") else None
+def _mention_shipped(
+    store: Store, selection: Selection, gpu: str | None, explain: bool, *, has_own: bool, may_list: bool
+) -> None:
+    """They serve wherever the database has nothing. A program that asked for the database's winners gets only those."""
+    here = gpu or next((each.device.arch for each in local_gpus()), None)
+    answers = in_order(_listing(store, selection, here, shipped=True))
+    lack = f"no winner in {store.name} matches"
+    if answers and (has_own or not may_list or not here):
+        count = f"{counted(len(answers), 'shipped winner')} can serve: list them with --shipped"
+        print_note(f"beside these, {count}" if has_own else f"{lack}, but {count}")
+    elif answers:
+        print_answers(answers, ())
+        for answer in answers if explain else ():
+            explain_answer(store, answer, iter(()))
+        print_note(f"these are from the shipped tables, since {lack}: `autotune sweep` tunes your own")
+    elif not has_own:
+        print_note(f"{lack}: run `autotune sweep`, or name a WORKLOAD or a whole problem to see what it is served")
+
+
+def _gpus(store: Store, op: AnyOp, spec: str | None) -> list[Gpu]:
+    """A card that is not here is known by the results that are stored for it."""
+    gpus = select_gpus(spec)
+    if spec and card_named(spec) and not is_called(gpus[0].device.name, spec):
+        arch = gpus[0].target.arch
+        known = {*store.devices(arch=arch, op=op.name), *(winner.device for winner in shipped_winners(arch))}
+        for device in sorted(known, key=lambda device: (len(device.name), device)):
+            if is_called(device.name, spec) and (target := target_of(device)):
+                return [Gpu(device, target)]
+        return [Gpu.compile_only(target_named(arch))]
+    return gpus
+
+
+def _listing(store: Store, selection: Selection, gpu: str | None, shipped: bool) -> Iterator[Answer]:
+    """An architecture, or a card's name, stands for all of that architecture's devices here."""
+    op, axes = selection.op, selection.axes
+    arch = arch_named(gpu) if gpu and (gpu.strip().lower().startswith("sm") or card_named(gpu)) else None
     devices = sorted({selected.device for selected in select_gpus(gpu)}) if gpu and not arch else []
     if shipped:
         winners = (winner for name in ([arch] if arch else shipped_arches()) for winner in shipped_winners(name))
         wanted = (w for w in winners if w.op == op.name and (not devices or w.device in devices))
-        yield from list_winners(op, wanted, axes, is_shipped=True)
+        answers = list_winners(op, wanted, axes, is_shipped=True)
+        yield from (
+            each for each in answers if not selection.names_workload or each.problem in selection.workload.weights
+        )
     elif devices:
         for device in devices:
             yield from stored_answers(store, op, axes, device=device)
     else:
         yield from stored_answers(store, op, axes, arch=arch)
-
-
-def _print_table(answers: Sequence[Answer], rest: Iterable[Answer]) -> None:
-    def row(answer: Answer) -> tuple[str, ...]:
-        choice, winner = answer.choice, answer.winner
-        is_timed = choice.latency_us is not None
-        return (
-            answer.op.describe(answer.problem),
-            brief_config(choice.config),
-            choice.source + " (stale)" * choice.stale,
-            f"{choice.latency_us:,.1f}" if is_timed else "-",
-            f"{winner.gain:.2f}x" if is_timed and winner and winner.gain else "-",
-            f"{winner.shared_memory:,}" if winner and winner.shared_memory is not None else "-",
-            answer.device.label,
-        )
-
-    figures = ("µs", "gain", "shared bytes")
-    header, first = ("problem", "config", "source", *figures, "device"), list(map(row, answers))
-    if rest:
-        print_long_table(header, first, map(row, rest), numeric=figures)
-    else:
-        print_table(header, first, numeric=figures)
-
-
-def _print_csv(answers: Sequence[Answer], rest: Iterable[Answer], explain: bool) -> None:
-    def cell(value: Any) -> Any:
-        return json.dumps(value) if isinstance(value, dict | list | bool) else value
-
-    fields = list(dict.fromkeys(name for answer in answers for name in fields_of(answer.op, answer.problem)))
-    others = ["config", "source", "stale", "latency_us", "device", *(("reason", "evidence") if explain else ())]
-    rows = (answer.to_json(explain=explain) for answer in itertools.chain(answers, rest))
-    print_csv(
-        fields + others,
-        ([*(cell(row["problem"].get(name)) for name in fields), *(cell(row[name]) for name in others)] for row in rows),
-    )
-
-
-def _explain(store: Store, answer: Answer, fallbacks: Iterator[Choice]) -> None:
-    print_line(answer.op.describe(answer.problem), style="bold")
-    print_line(f"  {answer.choice.source}: {answer.choice.reason}")
-    if winner := answer.winner:
-        print_line(f"  evidence: {', '.join(_evidence(winner))}")
-        for other in store.runners_up(winner, _FALLBACKS_SHOWN):
-            latency = f" ({other.latency_us:,.1f} µs)" if other.latency_us else ""
-            print_line(f"  runner-up: {brief_config(other.config)}{latency}")
-    for choice in itertools.islice(fallbacks, _FALLBACKS_SHOWN):
-        print_line(f"  if that does not fit: {brief_config(choice.config)} ({choice.source})")
-
-
-def _evidence(winner: Winner) -> Iterator[str]:
-    facts = (
-        ("the best of {} configs", winner.trials or None),
-        ("spread {:.1%}", winner.spread),
-        ("the default takes {:,.1f} µs", winner.default_latency_us),
-        ("error {:.2g}", winner.error),
-        ("{} registers", winner.registers),
-        ("{} bytes spilled", winner.spill_bytes),
-        ("Triton {}", winner.toolchain.triton),
-        ("{:%Y-%m-%d}", winner.date),
-        ("{}", winner.message or None),
-    )
-    return (form.format(value) for form, value in facts if value is not None)

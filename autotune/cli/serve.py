@@ -23,7 +23,7 @@ def serve(
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name that clients reach it by, such as a proxy's.")
     ] = None,
-    own_ops: Annotated[
+    references: Annotated[
         list[str] | None,
         typer.Option("--op", metavar="OP", help="Look up your own kernel too, as file.py:name. Can be repeated."),
     ] = None,
@@ -54,9 +54,12 @@ def serve(
             f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port"
         ) from error
     with listener:
-        ops = [load_op(reference) for reference in dict.fromkeys([*BUILT_IN, *(own_ops or ())])]
+        own_ops = [load_op(reference) for reference in references or ()]
+        ops = [*map(load_op, BUILT_IN), *own_ops]
         comparisons = read_comparisons(bench or [], ops)
-        app = create_app(db, ops, token=token, hosts=hosts, max_body_bytes=max_body * 2**20, comparisons=comparisons)
+        app = create_app(
+            db, own_ops=own_ops, token=token, hosts=hosts, max_body_bytes=max_body * 2**20, comparisons=comparisons
+        )
         url = f"http://{in_url}:{listener.getsockname()[1]}"
         print_line(f"Serving on {url} ({'writes need the token' if token else 'read-only: AUTOTUNE_TOKEN is not set'})")
         print_line(f"Ops: {', '.join(op.name for op in ops)}")

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autotune.cli.options import DbOption
-from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note
+from autotune.cli.options import DbOption, gpu_option
+from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note, print_table
 from autotune.cli.selection import Selection, with_workload
+from autotune.devices import card_memory, select_gpus
 from autotune.ops import BUILT_IN, AnyOp
+from autotune.ops.front import Footprint
 from autotune.tuning.budget import Budget, parse_duration
 from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import InvalidInputError
@@ -20,33 +22,37 @@ from autotune_kernels.runtime.targets import Target
 if TYPE_CHECKING:
     from autotune.tuning.rig import Rig
 
-GpuOption = Annotated[
-    str | None,
-    typer.Option(
-        "--gpu",
-        metavar="ARCH|INDEX|all",
-        help="A local card, or an architecture such as sm86. With no such card, configs are compiled but not timed.",
-    ),
-]
+_WHERE, _BUDGET = "Where to tune", "Budget"
+_GPU_HELP = "A card, its index, all, or an architecture. With no such card, configs are compiled but not timed."
 
 
 @with_workload
 def sweep(
     selection: Selection,
-    gpu: GpuOption = None,
+    gpu: Annotated[str | None, gpu_option(_GPU_HELP, _WHERE)] = None,
+    require_gpu: Annotated[
+        bool, typer.Option("--require-gpu", help="Fail if nothing can be timed.", rich_help_panel=_WHERE)
+    ] = False,
+    ray: Annotated[
+        str | None, typer.Option("--ray", metavar="ADDRESS", help="Use a Ray cluster.", rich_help_panel=_WHERE)
+    ] = None,
     trials: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Distinct configs for each problem, stored ones included.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Configs for each problem, stored ones too.", rich_help_panel=_BUDGET),
     ] = None,
     duration: Annotated[
-        str | None, typer.Option("--time", metavar="DURATION", help="One budget for the whole sweep, such as 10m.")
+        str | None,
+        typer.Option("--time", metavar="DURATION", help="For the whole sweep, such as 10m.", rich_help_panel=_BUDGET),
     ] = None,
-    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
-    retune: Annotated[bool, typer.Option("--retune", help="Measure again what is stored already.")] = False,
-    require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Fail if nothing can be timed.")] = False,
-    ray: Annotated[
-        str | None, typer.Option("--ray", metavar="ADDRESS", help="Spread the problems over a Ray cluster.")
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the problems, and do nothing.")] = False,
+    exhaustive: Annotated[
+        bool, typer.Option("--exhaustive", help="Try every config.", rich_help_panel=_BUDGET)
+    ] = False,
+    retune: Annotated[
+        bool, typer.Option("--retune", help="Measure again what is stored already.", rich_help_panel=_BUDGET)
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only list the problems, and a model's cache sizes.")
+    ] = False,
     as_json: JsonFlag = False,
     db: DbOption = None,
 ) -> None:
@@ -54,7 +60,7 @@ def sweep(
     started = time.monotonic()
     budget = Budget(trials, None if duration is None else parse_duration(duration), exhaustive, retune)
     if dry_run:
-        return _list_problems(selection, as_json)
+        return _list_problems(selection, gpu, as_json)
     if is_built_in := selection.reference in BUILT_IN:
         _ = selection.workload  # a mistake in it is named before any worker starts
 
@@ -71,7 +77,7 @@ def sweep(
             if not is_built_in:
                 _try_out(op, weights, rigs[0].gpu.target)
         store = Store(db, writable=True)
-        sweeps = [Sweep(op, rig.gpu, store, rig.lanes, weights, budget, started=started) for rig in rigs]
+        sweeps = [Sweep(op, rig.gpu, store, rig.lanes, weights, budget, started=started, compares=True) for rig in rigs]
         _say_if_untimed(rigs, "is")
         try:
             asyncio.run(display.show_progress(sweeps))
@@ -86,6 +92,8 @@ def sweep(
         display.print_summary(each, rig)
     if as_json:
         print_json([display.result_json(each, result) for each in sweeps for result in each.results.values()])
+    for each in sweeps:
+        display.print_gain(each)
     _say_if_untimed(rigs, "was")
     results = [result for each in sweeps for result in each.results.values()]
     if any(result.state == "failed" for result in results) or not any(result.winner for result in results):
@@ -100,13 +108,28 @@ def _try_out(op: AnyOp, problems: Iterable[Hashable], target: Target) -> None:
         op.bytes_moved(problem)
 
 
-def _list_problems(selection: Selection, as_json: bool) -> None:
-    problems = selection.workload.problems
+def _list_problems(selection: Selection, gpu: str | None, as_json: bool) -> None:
+    problems, memory = selection.workload.problems, card_memory(gpu)
     if as_json:
         return print_json([selection.front.schema.fields(problem) for problem in problems])
     for problem in problems:
         print_line(selection.op.describe(problem))
     print_line(counted(len(problems), "problem"), style="bold")
+    for footprint in selection.front.footprints(selection.workload, selection.serving):
+        _print_footprint(footprint, memory)
+
+
+def _print_footprint(footprint: Footprint, memory: tuple[str, int] | None) -> None:
+    header = [footprint.choice, "GiB"]
+    rows = [[name, f"{size / 2**30:,.2f}"] for name, size in footprint.sizes.items()]
+    if memory:
+        header.append(f"of {memory[1] / 2**30:.3g} GiB on {memory[0]}")
+        rows = [[*row, f"{size / memory[1]:.0%}"] for row, size in zip(rows, footprint.sizes.values(), strict=True)]
+    print_line("")
+    print_line(f"{footprint.title} (the weights need room too):")
+    print_table(header, rows, numeric=header[1:])
+    if not memory:
+        print_note('to compare that with a card\'s memory, name one, such as --gpu "RTX 3060" or --gpu "A100 80GB"')
 
 
 def open_rigs(op: str, gpu: str | None, ray: str | None = None) -> AbstractContextManager[list["Rig"]]:
@@ -114,7 +137,6 @@ def open_rigs(op: str, gpu: str | None, ray: str | None = None) -> AbstractConte
         from autotune.tuning.cluster import cluster_rigs
 
         return cluster_rigs(ray, op, gpu)
-    from autotune.devices import select_gpus
     from autotune.tuning.rig import local_rigs
 
     return local_rigs(op, select_gpus(gpu))

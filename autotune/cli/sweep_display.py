@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
+import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from autotune.cli.output import brief_config, counted, error_console, print_line, print_note, print_table, printable
+from autotune.cli.output import counted, error_console, print_line, print_note, print_table, printable
 from autotune.lookup.answers import describe_config, fields_of
+from autotune.ops.configs import brief_config
 from autotune.tuning.backend import Status
 from autotune.tuning.rig import Rig
 from autotune.tuning.sweep import FLOPS_PER_BYTE, Result, Sweep
@@ -41,15 +43,25 @@ async def show_progress(sweeps: Sequence[Sweep]) -> None:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
+def _said(sweep: Sweep, state: str) -> str:
+    return {"tuned": "tuned" if sweep.gpu.device.is_card else "chosen", "kept": "done already"}.get(state, state)
+
+
 def _log(sweep: Sweep, result: Result) -> None:
     seconds = time.monotonic() - sweep.started
-    line = f"[{seconds:5.0f} s, {sweep.progress:4.0%}] {result.state}: {sweep.op.describe(result.problem)}"
+    line = (
+        f"[{seconds:5.0f} s, {sweep.progress:4.0%}] {_said(sweep, result.state)}: {sweep.op.describe(result.problem)}"
+    )
     error_console.print(printable(line), soft_wrap=True)
 
 
 def print_results(sweep: Sweep) -> None:
     is_timed = sweep.gpu.device.is_card
-    figures = ("µs", "rate", "gain", "tried") if is_timed else ("shared bytes", "registers", "spill bytes", "tried")
+    figures = (
+        ("µs", "rate", "vs default", "vs before", "tried")
+        if is_timed
+        else ("shared bytes", "registers", "spill bytes", "tried")
+    )
     rows = []
     for result in sweep.results.values():
         problem, winner = sweep.op.describe(result.problem), result.winner
@@ -57,8 +69,8 @@ def print_results(sweep: Sweep) -> None:
             rows.append((problem, result.state, *["-"] * len(figures)))
             continue
         if winner.latency_us:
-            gain = f"{winner.gain:.2f}x" if winner.gain else "-"
-            cells = [f"{winner.latency_us:,.1f}", _rate(sweep, result, winner.latency_us), gain]
+            gains = (f"{gain:.2f}x" if gain else "-" for gain in (winner.gain, result.gain_over_served))
+            cells = [f"{winner.latency_us:,.1f}", _rate(sweep, result, winner.latency_us), *gains]
         else:
             cells = [f"{need or 0:,}" for need in (winner.shared_memory, winner.registers, winner.spill_bytes)]
         rows.append((problem, brief_config(winner.config), *cells, str(winner.trials)))
@@ -102,14 +114,28 @@ def _print_long_note(text: str) -> None:
 
 def print_summary(sweep: Sweep, rig: Rig) -> None:
     states = Counter(result.state for result in sweep.results.values())
-    words = {"tuned": "tuned" if sweep.gpu.device.is_card else "chosen", "kept": "done already"}
-    outcome = ", ".join(f"{count} {words.get(state, state)}" for state, count in states.items())
+    outcome = ", ".join(f"{count} {_said(sweep, state)}" for state, count in states.items())
     line = f"{counted(len(sweep.results), 'problem')} in {time.monotonic() - sweep.started:.0f} s: {outcome}."
     line += f" Compiled {counted(rig.compiled, 'config')} on {counted(rig.compile_width, 'core')}."
     if peak_bytes := max((card.peak_bytes for card in rig.cards), default=0):
         line += f" Measured for {sum(lane.busy_seconds for lane in rig.lanes):.0f} s,"
         line += f" in at most {peak_bytes / 2**30:.1f} GiB of GPU memory."
     print_line(f"{line} Results are in {sweep.store.name}")
+
+
+def print_gain(sweep: Sweep) -> None:
+    """A problem that was done already gained nothing, and is left out."""
+    tuned = [result for result in sweep.results.values() if result.state == "tuned"]
+    if not (gains := {result.problem: result.gain_over_served for result in tuned if result.gain_over_served}):
+        return
+    best = max(gains, key=gains.__getitem__)
+    line = f"Over what was served before: {statistics.geometric_mean(gains.values()):.2f}x"
+    if len(gains) > 1:
+        line += f", the geometric mean of {len(gains):,} problems"
+        line += f". The most is {gains[best]:.2f}x, on {sweep.op.describe(best)}" * (gains[best] > 1)
+    if unknown := len(tuned) - len(gains):
+        line += f". For {unknown:,} more, the earlier config failed or was not tried"
+    print_line(f"{line}.", style="bold")
 
 
 def result_json(sweep: Sweep, result: Result) -> Json:
@@ -121,6 +147,7 @@ def result_json(sweep: Sweep, result: Result) -> Json:
         "config": winner and winner.config,
         "latency_us": winner and winner.latency_us,
         "default_latency_us": winner and winner.default_latency_us,
+        "gain_over_served": result.gain_over_served,
         "trials": result.trials,
         "reason": result.reason,
     }

@@ -8,13 +8,14 @@ import typer
 
 from autotune.cli import sweep as sweep_command
 from autotune.cli import sweep_display as display
-from autotune.cli.options import DbOption, OpOption
-from autotune.cli.output import JsonFlag, brief_config, counted, print_json, print_line, print_table
+from autotune.cli.options import DbOption, OpOption, gpu_option
+from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_table
 from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.lookup.answers import fields_of
 from autotune.lookup.inheriting import inherited_winners
 from autotune.lookup.tiers import Tuned
 from autotune.ops import DEFAULT_OP, AnyOp, load_op
+from autotune.ops.configs import brief_config
 from autotune.tuning.budget import RECHECK
 from autotune.tuning.restamping import restamped
 from autotune.tuning.rig import Rig
@@ -33,9 +34,7 @@ class _Change(NamedTuple):
 
 
 def verify(
-    gpu: Annotated[
-        str | None, typer.Option("--gpu", metavar="ARCH|INDEX", help="Whose winners. By default the first card's.")
-    ] = None,
+    gpu: Annotated[str | None, gpu_option("Whose winners. By default the first card's.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Change nothing, and exit 1 if a winner has slipped.")] = False,
     as_json: JsonFlag = False,
     op: OpOption = DEFAULT_OP,

@@ -27,6 +27,14 @@ class Flag(NamedTuple):
     help: str
 
 
+class Footprint(NamedTuple):
+    """GPU memory that depends on a choice, such as a cache's on its format."""
+
+    title: str
+    choice: str
+    sizes: Mapping[str, int]
+
+
 @dataclass(frozen=True)
 class Serving:
     """How a model is run: `--tp`, `--context` and `--engine`."""
@@ -77,6 +85,10 @@ class Front:
         if serving != Serving():
             raise InvalidInputError(f"--tp, --context and --engine go with a model, and op {self.op.name} reads none")
         return read_problems(source, self.schema)
+
+    def footprints(self, workload: Workload, serving: Serving) -> Iterable[Footprint]:
+        """What `sweep --dry-run` shows beside the card's memory."""
+        return ()
 
     def names_problems(self, axes: Axes) -> bool:
         """Whether the axes give whole problems, for `query` to look up, and do not just filter."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from statistics import geometric_mean
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,11 +15,11 @@ from markupsafe import Markup
 
 from autotune.devices import Gpu
 from autotune.lookup import SOURCES
-from autotune.lookup.answers import Answer, describe_config, in_order, target_of
-from autotune.lookup.catalog import shelves_in
+from autotune.lookup.answers import Answer, in_order, target_of
+from autotune.lookup.catalog import choices_among, shelves_in
 from autotune.lookup.listing import stored_answers
-from autotune.lookup.tiers import Request
 from autotune.ops import AnyOp
+from autotune.ops.configs import brief_config
 from autotune.ops.front import Filters, Front, front_of
 from autotune.report.charts import Series, gain_chart, latency_chart
 from autotune.report.peers import Comparison
@@ -37,7 +38,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters["config"] = describe_config
+_templates.filters["config"] = brief_config
 _templates.filters["figure"] = lambda value, form=",": "-" if value is None else format(value, form)
 
 
@@ -53,6 +54,16 @@ class Coverage:
     preset: str
     sources: Counter[str]
     stale: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    device: Device
+    winners: int
+    stale: int
+    mean_gain: float | None
+    """Over the default config, where both were timed."""
+    best: tuple[float, Answer] | None
 
 
 def is_page(start: bytes) -> bool:
@@ -79,8 +90,8 @@ def render_page(
     return _templates.get_template("page.html.jinja").render(
         op=op,
         messages=messages,
+        summaries=[_summary(device, own) for device, own in by_device.items()],
         winner_count=len(answers),
-        devices=[(device, len(own), sum(a.choice.stale for a in own)) for device, own in by_device.items()],
         sources=SOURCES,
         coverage=[row for device in by_device for row in _coverage(store, op, device)],
         holdings=[holding for holding in store.holdings() if arch in (None, holding.device.arch)],
@@ -96,13 +107,20 @@ def render_page(
     )
 
 
+def _summary(device: Device, answers: Sequence[Answer]) -> Summary:
+    gains = [(answer.winner.gain, answer) for answer in answers if answer.winner and answer.winner.gain]
+    mean = geometric_mean(gain for gain, _ in gains) if gains else None
+    stale = sum(answer.choice.stale for answer in answers)
+    return Summary(device, len(answers), stale, mean, max(gains, key=itemgetter(0), default=None))
+
+
 def _coverage(store: Store, op: AnyOp, device: Device) -> Iterator[Coverage]:
     target = target_of(device)
     assert target is not None  # or it would have no legal winner
     gpu = Gpu(device, target)
     shelves = shelves_in(store, gpu, op=op.name)
     for preset, problems in front_of(op).presets():
-        firsts = [choice for each in problems for choice in islice(Request(op, each, gpu, shelves).choices(), 1)]
+        firsts = [choice for each in problems for choice in islice(choices_among(shelves, op, each, gpu), 1)]
         yield Coverage(device, preset, Counter(c.source for c in firsts), sum(c.stale for c in firsts))
 
 

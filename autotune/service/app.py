@@ -22,7 +22,7 @@ from autotune.devices import Gpu, arch_named
 from autotune.lookup import choices_in, first_choice
 from autotune.lookup.answers import Answer, target_of
 from autotune.lookup.listing import stored_answers
-from autotune.ops import AnyOp
+from autotune.ops import BUILT_IN, AnyOp, load_op
 from autotune.ops.front import Front, front_of
 from autotune.report import Comparison, render_page
 from autotune.service import RESULTS_MEDIA_TYPE, RESULTS_PATH, models
@@ -41,16 +41,16 @@ _bearer = HTTPBearer(auto_error=False, description="The server's AUTOTUNE_TOKEN.
 
 def create_app(
     location: str | None,
-    ops: Sequence[AnyOp],
     *,
     token: str | None,
     hosts: Sequence[str],
     max_body_bytes: int,
+    own_ops: Sequence[AnyOp] = (),
     comparisons: Sequence[Comparison] = (),
 ) -> FastAPI:
     """Without a token the database is only read. Raises now if it cannot be used."""
     writer = Store(location, writable=token is not None)
-    fronts = {op.name: front_of(op) for op in ops}
+    fronts = {op.name: front_of(op) for op in (*map(load_op, BUILT_IN), *own_ops)}
     app = FastAPI(
         title="autotune",
         summary="Tuned kernel configs for a fleet.",

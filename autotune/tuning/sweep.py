@@ -4,15 +4,19 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal
 
 from autotune.devices import Gpu
+from autotune.lookup import Choice
+from autotune.lookup.catalog import choices_among, shelves_in
 from autotune.ops import AnyOp
 from autotune.tuning.backend import EXPECTED, BackendLostError, ProblemSkippedError
 from autotune.tuning.budget import Budget, Quota
 from autotune.tuning.finals import hold_finals
+from autotune.tuning.gains import gain_over
 from autotune.tuning.lane import Lane
 from autotune.tuning.ledger import Ledger, cost_of
 from autotune.tuning.runner import Runner
@@ -40,6 +44,8 @@ class Result:
     fault_counts: Mapping[str, int] = field(default_factory=dict)
     incumbent: Measurement | None = None
     """How the config that was the winner before has now done."""
+    gain_over_served: float | None = None
+    """The time of the config that lookup gave before the sweep, over the winner's."""
 
 
 @dataclass(eq=False)
@@ -64,6 +70,8 @@ class Sweep:
     quota: Quota | None = None
     """In place of the budget's first."""
     writes: bool = True
+    compares: bool = False
+    """Whether to time each winner against what was served before."""
     strategy: Strategy = Search
     seed: int = 0
     on_result: Callable[[Result], None] = lambda result: None
@@ -79,6 +87,8 @@ class Sweep:
         self._open: dict[asyncio.Task[Result], tuple[_Job, Lane]] = {}
         self._runners: dict[_Job, Runner] = {}
         self._kinds_of: dict[Lane, set[str]] = {lane: set() for lane in self.lanes}
+        # Read now: each winner of this sweep will change what its neighbours are served.
+        self._served = self._served_now() if self.compares and self.gpu.device.is_card else {}
         self.finished = 0
         self._deadline = math.inf
         if seconds := self.budget.seconds:
@@ -104,6 +114,14 @@ class Sweep:
             await asyncio.gather(*self._open, return_exceptions=True)
             for lane in self.lanes:
                 await lane.binaries.cancel()
+
+    def _served_now(self) -> dict[Hashable, Choice]:
+        shelves = shelves_in(self.store, self.gpu)
+
+        def first(problem: Hashable) -> Iterator[Choice]:
+            return islice(choices_among(shelves, self.op, problem, self.gpu), 1)
+
+        return {problem: choice for problem in self.weights for choice in first(problem)}
 
     def _likely_time(self, problem: Hashable) -> float:
         return self.weights[problem] * max(self.op.bytes_moved(problem), self.op.flops(problem) / FLOPS_PER_BYTE, 1)
@@ -175,6 +193,7 @@ class Sweep:
             return Result(job.problem, "skipped", reason=str(error))
         finally:
             ledger.save()
+        served = self._served.get(job.problem)
         faults = [trial for trial in ledger.trials.values() if trial.status not in EXPECTED]
         winner = ledger.winner if ledger.winner is not incumbent else None
         return Result(
@@ -186,6 +205,7 @@ class Sweep:
             faults=tuple({trial.status: trial for trial in reversed(faults)}.values()),
             fault_counts=Counter(trial.status for trial in faults),
             incumbent=ledger.trials.get(canonical(incumbent.config)) if incumbent else None,
+            gain_over_served=await gain_over(task, winner, served, runner.default) if winner and served else None,
         )
 
     def _hints(self, job: _Job) -> list[Config]:

@@ -3,12 +3,13 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps.axes import Axes
+from autotune_sweeps.caches import ModelCache
 from autotune_sweeps.grid import Grid, Reading, located
 from autotune_sweeps.limits import MAX_PROBLEMS
 
@@ -19,6 +20,8 @@ class Workload:
     """Distinct problems in their sources' order, each with its number of calls. Equal where no source counts calls."""
     notes: tuple[str, ...] = ()
     """What the user should be told about the sources."""
+    caches: Mapping[str, ModelCache] = field(default_factory=dict)
+    """By source, for those that are models."""
 
     @classmethod
     def of(cls, calls: Mapping[Any, float], readings: Mapping[str, Reading], notes: Iterable[str] = ()) -> "Workload":
@@ -26,7 +29,8 @@ class Workload:
         typical = statistics.median([count for count in calls.values() if count] or [1.0])
         read = (f"{name}: {note}" for name, reading in readings.items() for note in reading.notes)
         weights = {problem: count or typical for problem, count in calls.items()}
-        return cls(weights, tuple(dict.fromkeys([*read, *notes])))
+        caches = {name: reading.cache for name, reading in readings.items() if reading.cache}
+        return cls(weights, tuple(dict.fromkeys([*read, *notes])), caches)
 
     @property
     def problems(self) -> list[Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps.axes import Axes
+from autotune_sweeps.caches import ModelCache
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Reading:
 
     grids: list[Grid]
     notes: list[str] = field(default_factory=list)
+    cache: ModelCache | None = None
+    """For a model whose layers can be counted."""
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from autotune_sweeps.engines import check_engine, steps_of
 from autotune_sweeps.expanding import Workload, count_calls
 from autotune_sweeps.grid import Grid, Reading
 from autotune_sweeps.limits import require_problems
-from autotune_sweeps.sources import read_source
+from autotune_sweeps.preset_models import as_a_model
+from autotune_sweeps.sources import preset_names, read_source
 
 
 def load_workload(
@@ -33,6 +34,8 @@ def load_workload(
         readings = {"": Reading([Grid({})])}
     else:
         readings = {name: read_source(name, context) for name in [os.fspath(each) for each in sources] or ["default"]}
+    for name in readings.keys() & preset_names():
+        readings[name] = as_a_model(name, readings[name], context, may_lengthen="seqlen" not in axes)
     notes: dict[str, None] = {}
 
     def problem_of(row: Json, override: Json) -> AttentionProblem:

@@ -45,6 +45,14 @@ def test_a_whole_problem_resolves_as_best_config_does(cli, winners):
     assert autotune.best_config(gpu="sm86", **DECODE).config == row["config"]
 
 
+def test_each_problem_of_a_workload_is_resolved(cli, winners):
+    rows = json.loads(cli("query", "gemma3-12b", "--gpu", "sm86", "--json"))
+    assert len(rows) == 36
+    assert {row["source"] for row in rows} == {"compiled", "default"}
+    sharded = json.loads(cli("query", "gemma3-12b", "--gpu", "sm86", "--tp", "2", "--kv-quant", "q4_0", "--json"))
+    assert [row["problem"]["heads"] for row in sharded] == [8] * 12
+
+
 def test_lists_resolve_each_problem(cli, winners):
     rows = json.loads(cli("query", "--gpu", "sm90", *DECODE_FLAGS, "--dtype", "bf16,fp16", "--json"))
     assert [(row["problem"]["dtype"], row["source"]) for row in rows] == [("bf16", "borrowed"), ("fp16", "default")]
@@ -121,10 +129,14 @@ def test_an_own_ops_listing_takes_any_name_of_a_dtype_and_refuses_other_words(cl
     assert "such as bfloat16, not 'bf16'" in cli("query", "--op", reference, "--set=x=bf16", status=2)
 
 
-def test_the_shipped_tables_are_listed_apart(cli, monkeypatch, tmp_path):
+def test_the_shipped_tables_are_shown_where_the_database_has_nothing(cli, capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTUNE_TABLES", str(tmp_path))
     write_export(tmp_path / "sm86.jsonl", [attention_winner(SM86)])
     assert json.loads(cli("query", "--json")) == []
+    assert main(["query", "--gpu", "sm86", "--kv-quant", "q8_0"]) == 0
+    printed = capsys.readouterr()
+    assert "decode bf16 b1 h16/8 d256 s4096 q8_0" in printed.out
+    assert "these are from the shipped tables" in printed.err
     assert [row["source"] for row in json.loads(cli("query", "--shipped", "--json"))] == ["compiled"]
 
 

@@ -1,8 +1,12 @@
+import io
 import json
+import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+from rich.console import Console
 
 from autotune.cli import app, main, output
 from autotune.cli.selection import Selection, with_workload
@@ -15,9 +19,10 @@ def listing(monkeypatch):
 
     @with_workload
     def command(selection: Selection, as_json: output.JsonFlag = False):
+        problems = selection.workload.problems
         print("noise")
         output.print_line("more noise")
-        output.print_json([problem.describe() for problem in selection.workload.problems])
+        output.print_json([problem.describe() for problem in problems])
 
     monkeypatch.setattr(app, "command_under_test", command, raising=False)
     monkeypatch.setitem(app.COMMANDS, "list", ("autotune.cli.app:command_under_test", ""))
@@ -59,9 +64,48 @@ class TestShell:
 
 
 @pytest.mark.parametrize("command", app.COMMANDS)
-def test_every_command_has_help(capsys, command):
-    assert main([command, "--help"]) == 0
-    assert f"Usage: autotune {command}" in capsys.readouterr().out
+@pytest.mark.parametrize("flag", ["-h", "--help"])
+def test_every_command_has_help(cli, command, flag):
+    assert f"Usage: autotune {command}" in cli(command, flag)
+
+
+def test_the_flags_of_sweep_come_in_groups(cli):
+    text = cli("sweep", "-h")
+    order = ("Where to tune", "--gpu", "Budget", "--trials", "Workload", "--context", "Fields of attention", "--seqlen")
+    assert sorted(order, key=text.index) == list(order)
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("s", ["sweep", "serve"]),
+        ("sweep gem", ["gemma3-12b"]),
+        ("query --kv-q", ["--kv-quant"]),
+        ("sweep --gpu sm8", ["sm80", "sm86", "sm89"]),
+        ("db ex", ["export"]),
+    ],
+)
+def test_the_shell_completes(line, offered):
+    asked = {
+        "_AUTOTUNE_COMPLETE": "complete_bash",
+        "COMP_WORDS": f"autotune {line}",
+        "COMP_CWORD": str(len(line.split())),
+    }
+    printed = subprocess.check_output([sys.executable, "-m", "autotune"], env=os.environ | asked, text=True)
+    assert printed.split() == offered
+
+
+@pytest.mark.parametrize("figures", [1, 4, 12])
+@pytest.mark.parametrize("texts", [1, 2])
+def test_a_table_breaks_no_word_at_80_columns(monkeypatch, texts, figures):
+    screen = io.StringIO()
+    monkeypatch.setattr(output, "console", Console(file=screen, force_terminal=True, color_system=None, width=80))
+    long = ["decode bf16 b1 h16/8 d256 s32768 q8_0 window 1023,0", "name " + "long_setting=128 " * 6][:texts]
+    row = [*long, *(f"{number},345.6" for number in range(figures))]
+    output.print_table([f"column{number}" for number in range(len(row))], [row, row])
+    assert max(map(len, screen.getvalue().splitlines())) <= 80
+    assert Counter(" ".join(row * 2).split()) <= Counter(screen.getvalue().split())
+    assert "decode bf16 b1 h16/8 d256 s32768 q8_0" in screen.getvalue()
 
 
 def test_csv_cells_are_never_formulas(capsys):

@@ -1,5 +1,6 @@
 """`autotune sweep` as users run it, with the real compiler."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -9,6 +10,10 @@ import pytest
 
 from autotune.cli import main
 from autotune.devices import local_gpus
+from autotune.lookup import toolchain_of
+from autotune.tuning.rig import Rig
+from autotune_db import Store
+from tests.store.factories import winner
 
 MATMUL = f"{Path(__file__).parents[2] / 'examples' / 'matmul.py'}:matmul"
 ABSENT = "sm80" if all(gpu.target.arch != "sm80" for gpu in local_gpus()) else "sm86"
@@ -22,10 +27,13 @@ def printed_json(capsys, *arguments):
 
 def test_the_compile_only_sweep_stores_what_fits_and_says_first_and_last_that_nothing_was_timed(capsys):
     assert main(["sweep", "--gpu", ABSENT, "--trials", "2", *DECODE]) == 0
-    first, *table, last = capsys.readouterr().out.splitlines()
+    out, progress = capsys.readouterr()
+    first, *table, last = out.splitlines()
+    assert "tuned" not in out + progress
+    assert progress.count("chosen: decode") == 2
     assert "nothing is timed" in first
     assert "nothing was timed" in last
-    assert sum("  tiled block_m=" in row and "False" not in row for row in table) == 2
+    assert sum(row.startswith(" decode") and "=" in row and "False" not in row for row in table) == 2
     assert "µs" not in "".join(table)
     rows = printed_json(capsys, "query", "--gpu", ABSENT, "--explain", *DECODE)
     assert [(row["source"], row["latency_us"]) for row in rows] == [("compiled", None)] * 2
@@ -90,8 +98,67 @@ def test_a_mistake_in_a_users_file_exits_2_and_changes_nothing(isolated_database
     imports = "import sys, autotune\nfrom tests.tuning.toy_kernels import SETTINGS, axpy_kernel\n"
     file.write_text(f"{imports}op = autotune.tunable(**dict(SETTINGS, {change}))(axpy_kernel)")
     assert main(["sweep", "--gpu", ABSENT, "--op", f"{file}:op", "--set", "x=half", "--set", "n=64"]) == 2
-    assert cause in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert cause in errors
+    assert (f"{file}, line 3: " in errors) == ("inputs" not in change)  # a wrong signature has no line of its own
     assert not isolated_database.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("x = 1\ndef f(:\n", "line 2: SyntaxError"),
+        ("def f():\n    return json.loads('{')\nimport json\nf()\n", "line 2: JSONDecodeError"),
+        ("\n\nimport no_such_module\n", "line 3: ModuleNotFoundError"),
+        ("import autotune\nautotune.best_config(op='nothing')\n", "line 2: 'nothing' does not name an op"),
+    ],
+)
+def test_an_error_in_an_op_file_gives_its_line(cli, tmp_path, text, cause):
+    (file := tmp_path / "broken.py").write_text(text)
+    assert f"{file}, {cause}" in cli("sweep", "--op", f"{file}:op", "--dry-run", status=2)
+
+
+def test_a_presets_context_grows(cli):
+    def lengths(*flags):
+        return {each["seqlen"] for each in json.loads(cli("sweep", "gemma3-12b", "--dry-run", "--json", *flags))}
+
+    assert lengths("--context", "128k") == lengths() | {2**17}
+    assert lengths("--context", "128k", "--engine", "vllm") == {2**17}
+    assert lengths("--context", "128k", "--seqlen", "2k") == {2048}
+    assert max(lengths("--context", "8k")) == 8192
+
+
+def test_a_dry_run_shows_the_cache_beside_the_cards_memory(cli, monkeypatch):
+    monkeypatch.setattr("autotune.devices._driver_cards", tuple)
+
+    def rows(*flags):
+        table = cli("sweep", "--dry-run", "--gpu", "RTX 3060", *flags).partition("of 12 GiB on RTX 3060")[2]
+        return {row[0]: row[1:] for row in map(str.split, table.splitlines()) if row}
+
+    # 8 layers of 128k tokens and 40 of 1k, at 8 KiB a token in 16 bits.
+    found = rows("gemma3-12b", "--context", "128k", "--kv-quant", "q8_0/q4_0")
+    assert (found["none"], found["q4_0"], found["q8_0/q4_0"]) == (["8.31", "69%"], ["2.34", "19%"], ["3.38", "28%"])
+    assert rows("llama3-8b", "--tp", "2")["none"] == ["0.50", "4%"]
+    assert rows("fmha") == {}
+
+
+def test_a_timed_sweep_ends_with_its_gain_over_what_was_served(cli, monkeypatch):
+    """On the toy card, the neighbour's config takes 1.15 times as long as the best, and the default 1.6 times."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "tuning")
+    from toy_backend import CARD, Simulated, lane_of
+    from toy_op import BEST, SOUND
+
+    config = BEST | {"tile": 128}
+    identity = {"kind": {"family": 0}, "problem": {"size": 3200, "family": 0}, "device": CARD.device}
+    Store(writable=True).add([winner(**identity, config=config, toolchain=toolchain_of(SOUND, config))])
+    monkeypatch.setattr(
+        "autotune.cli.sweep.open_rigs", lambda *_: contextlib.nullcontext([Rig(CARD, [lane_of(Simulated())])])
+    )
+    command = ("sweep", "--op", "toy_op:SOUND", "--set", "family=0,1", "--exhaustive")
+    last = cli(*command).splitlines()[-1]
+    assert last.startswith("Over what was served before: 1.36x, the geometric mean of 2 problems. The most is 1.60x")
+    assert "served before" not in cli(*command)
+    assert [row["gain_over_served"] for row in json.loads(cli(*command, "--retune", "--json"))] == [1, 1]
 
 
 def test_a_foreign_file_is_refused_and_left_as_it_is(isolated_database, capsys):

@@ -64,7 +64,9 @@ def test_what_gpu_means(cards, spec, indices):
         (0, "0", InvalidInputError, "found: none"),
         (2, "2", InvalidInputError, "H100"),
         (2, "-1", InvalidInputError, "unknown GPU"),
-        (2, "rtx3060", InvalidInputError, "sm86"),
+        (2, "rtx9999", InvalidInputError, "sm86"),
+        (2, "RTX 2080 Ti", UnsupportedError, "is sm75"),
+        (2, "T4", UnsupportedError, "Tesla T4 is sm75"),
         (2, "all", InvalidInputError, "one GPU"),
         (1, None, UnsupportedError, "Tesla T4 is sm75"),
         (2, "0", UnsupportedError, "sm80 or later"),
@@ -74,6 +76,44 @@ def test_a_gpu_that_cannot_be_had(cards, count, spec, error, cause):
     cards(count)
     with pytest.raises(error, match=cause):
         select_gpu(spec)
+
+
+@pytest.mark.parametrize(
+    ("count", "name", "index", "arch", "gib"),
+    [
+        (4, "RTX 3060", 2, "sm86", 12),
+        (4, "h100", 1, "sm90", 11),
+        (4, "H100 MIG", 3, "sm90", 13),
+        (4, "RTX 3060 Ti", 2, "sm86", 8),
+        (4, "sm90", 1, "sm90", 11),
+        (0, "rtx3060", None, "sm86", 12),
+        (0, "3060", None, "sm86", 12),
+        (0, "NVIDIA GeForce RTX 3060 Laptop GPU", None, "sm86", None),
+        (0, "RTX 4060Ti 16 GB", None, "sm89", 16),
+        (0, "NVIDIA A100-SXM4-40GB", None, "sm80", 40),
+        (0, "a100", None, "sm80", None),
+        (0, "A10G", None, "sm86", 24),
+        (0, "RTX A6000", None, "sm86", 48),
+        (0, "RTX 6000 Ada Generation", None, "sm89", 48),
+        (0, "RTX PRO 6000 Blackwell", None, "sm120", 96),
+        (0, "sm86", None, "sm86", None),
+    ],
+)
+def test_a_card_is_found_by_its_name(cards, count, name, index, arch, gib):
+    cards(count)
+    gpu, memory = select_gpu(name), devices.card_memory(name)
+    assert (gpu.index, gpu.target.arch, memory and memory[1] / 2**30) == (index, arch, gib)
+
+
+def test_a_query_for_a_card_that_is_not_here_gets_that_cards_results(cards, cli):
+    cards(0)
+    Store(writable=True).add([attention_winner(RTX_3060), attention_winner(H100)])
+
+    def served(name, *flags):
+        return [(row["source"], row["device"]) for row in json.loads(cli("query", "--gpu", name, *flags, "--json"))]
+
+    assert served("rtx 3060", *DECODE_FLAGS) == served("RTX 3060") == [("measured", RTX_3060.label)]
+    assert served("RTX 3090", *DECODE_FLAGS) == [("borrowed", RTX_3060.label)]
 
 
 def test_best_config_without_a_card_names_its_own_argument(cards):
@@ -125,4 +165,5 @@ def test_the_driver_and_torch_agree(monkeypatch):
         assert gpu.target == Target(
             capability, card.shared_memory_per_block_optin, card.multi_processor_count, bandwidth
         )
+        assert devices.card_memory(str(gpu.index)) == (card.name, card.total_memory)
         assert (gpu.device.name, gpu.uuid[4:]) == (card.name, str(card.uuid))

@@ -4,8 +4,11 @@ from html.parser import HTMLParser
 
 import pytest
 
+from autotune.lookup import toolchain_of
+from autotune.ops import load_op
+from autotune.ops.configs import brief_config
 from autotune_db import Measurement, Store, Toolchain
-from tests.store.factories import DECODE, H100, SM86, attention_winner
+from tests.store.factories import DECODE, H100, SM86, attention_winner, winner
 
 pytest.importorskip("matplotlib")
 
@@ -27,6 +30,10 @@ class Page(HTMLParser):
             self.texts.append(data)
             if self.tags[-1] in ("td", "code") and self.rows:
                 self.rows[-1].append(data)
+
+    @property
+    def listed(self):
+        return sum(row[0].startswith("decode") for row in self.rows if row)
 
     def __contains__(self, wanted):
         return any(wanted in text for text in self.texts)
@@ -57,14 +64,16 @@ def test_the_page_shows_latency_gains_coverage_and_every_config(report, tmp_path
 
     assert page.tags.count("svg") == 3  # one shape's latency, the default, and one peer
     assert {"none", "q8_0", "1k", "4k", "1.20x", "2.50x", "times as fast as cudnn"} <= set(page.texts)
-    assert [SM86.label, "28", "1", "1"] in page.rows
+    summary = page.texts[: page.texts.index("Winning configs")]
+    assert {H100.label, "1.20x", SM86.label, "1 stale"} <= set(summary)
+    assert ["decode bf16 b1 h16/8 d256 s1024", "10.0", "1.20", brief_config(winners[0].config)] in page.rows
     # Of the preset's 36 problems, four are tuned, and their two at 32k are near them.
     assert [H100.label, "gemma3-12b", "4", "2", "0", "0", "30", "0"] in page.rows
     assert [row[-2:] for row in page.rows if "4,321" in row] == [["4,321", "spills"]]
     assert "compiled, never timed" in page
 
     narrowed = report("--gpu", "sm90", "--kv-quant", "q8_0", "--seqlen", "4k")
-    assert (page.tags.count("details"), narrowed.tags.count("details")) == (5, 1)
+    assert (page.listed, narrowed.listed) == (5, 1)
 
 
 def test_the_axes_narrow_the_peers_too(report, tmp_path):
@@ -73,6 +82,26 @@ def test_the_axes_narrow_the_peers_too(report, tmp_path):
     other = report("--bench", bench, "--seqlen", "1k")
     assert "svg" not in other.tags
     assert "timed against a peer matches" in other
+
+
+def test_winning_configs_need_no_click_and_empty_sections_are_left_out(report):
+    Store(writable=True).add([compiled := attention_winner(SM86)])
+    page = report()
+    assert brief_config(compiled.config) in page
+    assert "details" not in page.tags
+    links = [value[1:] for name, value in page.attributes if name == "href" and value.startswith("#")]
+    assert links == [value for name, value in page.attributes if name == "id"] == ["winners", "coverage", "toolchains"]
+
+
+def test_any_ops_latency_is_drawn_against_the_size_that_varies(report):
+    op, fields = load_op("tests.tuning.toy_op:SOUND"), {"family": 0}
+    config = op.space(None, None)[0]
+    shared = {"kind": fields, "config": config, "toolchain": toolchain_of(op, config)}
+    Store(writable=True).add([winner(problem=fields | {"size": size}, **shared) for size in (3200, 6400, 12800)])
+    page = report("--op", "tests.tuning.toy_op:SOUND")
+    assert {"Latency against size", f"family=0 on {H100.label}", "12800"} <= set(page.texts)
+    assert [H100.label, "its own problems", "1", "0", "0", "0", "4", "0"] in page.rows
+    assert "12800" not in report("--op", "tests.tuning.toy_op:SOUND", "--set", "size=3200")
 
 
 def test_a_lone_latency_has_a_scale(report):
@@ -103,7 +132,7 @@ def test_a_large_database_gives_a_bounded_page_that_says_so(report, monkeypatch)
     Store(writable=True).add(winners)
     page = report()
 
-    assert (page.tags.count("svg"), page.tags.count("details")) == (3, 2)
+    assert (page.tags.count("svg"), page.listed) == (3, 2)
     assert "2 of 5 shapes" in page
     assert "2 of 5 problems" in page
     assert [text for text in page.texts if text.endswith("0x")] == ["1.50x", "1.10x"]
@@ -119,7 +148,9 @@ def test_a_problem_whose_every_config_failed_shows_why(report):
 
 
 def test_an_empty_database(report, isolated_database):
-    assert "No stored winner" in report()
+    page = report()
+    assert "No stored winner" in page
+    assert not {"h2", "a", "table"} & set(page.tags)
     assert not isolated_database.exists()
 
 

@@ -144,6 +144,24 @@ def test_best(server, asked, source, device):
     assert (answer["source"], answer["device"]) == (source, device.label)
 
 
+def test_an_op_that_the_server_was_started_with_is_looked_up_and_no_other(tmp_path):
+    reference = f"{Path(__file__).parents[1] / 'tuning' / 'toy_op.py'}:SOUND"
+    fields, config = {"size": 6400, "family": 0}, {"tile": 64, "warps": 2, "splits": 4}
+    Store(path := tmp_path / "server.db", writable=True).add(
+        [winner(kind={"family": 0}, problem=fields, config=config)]
+    )
+    (planted := tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with serving(path, "--op", reference) as (url, _):
+        best = httpx.get(f"{url}/v1/best", params={"op": "toy", "gpu": "sm90", "set": ["size=4k", "family=0"]}).json()
+        listed = httpx.get(f"{url}/v1/winners", params={"op": "toy", "set": "size=1,6400"}).json()
+        assert (best["config"], [row["problem"] for row in listed]) == (config, [fields])
+        assert "size 6400 family 0" in httpx.get(url, params={"op": "toy"}).text
+        for route in ("/", "/v1/best", "/v1/winners"):
+            refusal = httpx.get(url + route, params={"op": f"{planted}:op", "gpu": "sm90"})
+            assert (refusal.status_code, "only attention, toy" in refusal.text) == (400, True)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_winners_are_filtered_and_paged(server):
     def seqlens(**parameters):
         return [row["problem"]["seqlen"] for row in httpx.get(f"{server}/v1/winners", params=parameters).json()]
@@ -165,7 +183,7 @@ def test_a_pull_of_one_architectures_winners(server):
         ("/v1/best?gpu=sm86&head_dim=64", 400, "seqlen"),
         ("/v1/best?gpu=0&head_dim=64&seqlen=1k", 400, "architecture"),
         ("/v1/best?gpu=sm86&head_dim=64&seqlen=1k,2k", 400, "one value"),
-        ("/v1/best?gpu=sm86&head_dim=64&seqlen=1k&op=json:loads", 422, "op"),
+        ("/v1/best?gpu=sm86&head_dim=64&seqlen=1k&op=json:loads", 400, "has no op"),
         ("/v1/winners?dtype=fp64", 400, "fp64"),
         ("/v1/winners?limit=0", 422, "limit"),
         ("/v1/results?head_dim=64", 422, "head_dim"),

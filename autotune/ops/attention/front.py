@@ -1,14 +1,17 @@
 """Attention on the command line, in the report and in the service."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from autotune.ops.front import Flag, Front, Serving
+from autotune.ops.front import Flag, Footprint, Front, Serving
 from autotune.tables import PRESETS
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.samples import sample_defaults
 from autotune_kernels.attention.step.mix import batch_bucket, q_len_bucket, seqlen_bucket
+from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Config
+from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import Axes, Workload, load_workload
 from autotune_sweeps.attention import ATTENTION_SCHEMA
@@ -49,6 +52,19 @@ class _AttentionFront(Front):
 
     def workload(self, sources: Sequence[str], axes: Axes, serving: Serving) -> Workload:
         return load_workload(sources, axes, tp=serving.tp, context=serving.context, engine=serving.engine)
+
+    def footprints(self, workload: Workload, serving: Serving) -> Iterator[Footprint]:
+        """In each format that can hold the model's heads, and in each pair of formats that is swept."""
+        pairs = [(name, name) for name in KV_FORMATS] + [(each.k_quant, each.v_quant) for each in workload.problems]
+        for source, cache in workload.caches.items():
+            sizes = {}
+            for k_quant, v_quant in dict.fromkeys(pairs):
+                with suppress(InvalidInputError):
+                    sizes["/".join(dict.fromkeys((k_quant, v_quant)))] = cache.size(k_quant, v_quant, serving.tp)
+            share = f", on each of {serving.tp} ranks" * (serving.tp > 1)
+            yield Footprint(
+                f"KV cache of {source}, for one sequence of {cache.context:,} tokens{share}", "format", sizes
+            )
 
     def names_problems(self, axes: Axes) -> bool:
         has_mix = "mix" in axes and all(each["mix"] for each in axes["mix"])
