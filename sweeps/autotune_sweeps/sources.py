@@ -83,7 +83,7 @@ def _read_file(path: Path, context: int | None) -> Reading:
 
 def _read_json(text: str, context: int | None) -> Reading:
     limits.Nesting().check(text.encode())
-    values = list(_json_values(text))
+    values = list(json_values(text))
     _, first = values[0]
     if len(values) == 1 and isinstance(first, dict) and not recorded.is_entry(first):
         return hugging_face.read_config(first, context)
@@ -92,7 +92,7 @@ def _read_json(text: str, context: int | None) -> Reading:
     return recorded.read_entries(values)
 
 
-def _json_values(text: str) -> Iterator[tuple[str, Any]]:
+def json_values(text: str) -> Iterator[tuple[str, Any]]:
     """One value, or several in a row as in JSON Lines, each with its place."""
     line, previous, end = 1, 0, 0
     while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
