@@ -68,6 +68,11 @@ def test_one_recording_holds_each_ops_calls(listed, tmp_path, device, cli):
     assert f"left out the calls of {load_op(AXPY).name}" in workload.notes[0]
 
 
+def test_a_recording_that_a_tool_has_rewritten_is_still_read(listed):
+    lines = ({"calls": n, "op": load_op(AXPY).name, "problem": {"n": n, "x": "half"}} for n in (1, 2))
+    assert listed("\n \n".join(map(json.dumps, lines))) == [("float16", 2), ("float16", 1)]
+
+
 def test_crowded_sizes_of_a_recording_are_merged(listed):
     lines = ({"problem": {"x": "float32", "n": n}, "op": load_op(AXPY).name, "calls": 1} for n in range(65, 257))
     assert listed("\n".join(map(json.dumps, lines))) == [("float32", 256), ("float32", 128)]

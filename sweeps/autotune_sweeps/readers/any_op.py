@@ -1,7 +1,6 @@
 """The files that can hold any op's problems: sweep files, recordings, and what `--json` printed."""
 
 import os
-from json import JSONDecodeError
 from pathlib import Path
 
 from autotune_kernels.errors import InvalidInputError
@@ -10,6 +9,7 @@ from autotune_sweeps.files import TextFile, open_binary
 from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.readers import recorded, sweep_file
 from autotune_sweeps.schema import Schema
+from autotune_sweeps.sources import json_values
 
 
 def read_problems(source: str, schema: Schema) -> Reading:
@@ -23,11 +23,12 @@ def read_problems(source: str, schema: Schema) -> Reading:
             return recorded.read_recording(text, schema)
         if sweep_file.is_sweep_file(text):
             return sweep_file.read_sweep_file(text, schema)
-        if not text.lstrip().startswith("["):
+        if not text.lstrip().startswith(("[", "{")):
             raise InvalidInputError(f"cannot tell what this file is: {kinds}")
         limits.Nesting().check(text.encode())
-        try:
-            entries = limits.JSON_DECODER.decode(text)
-        except JSONDecodeError as error:
-            raise InvalidInputError(f"not valid JSON: {error}") from error
-        return recorded.read_entries(((f"entry {n}", entry) for n, entry in enumerate(entries, start=1)), schema)
+        entries = list(json_values(text))
+        if len(entries) == 1 and isinstance(listed := entries[0][1], list):
+            entries = [(f"entry {number}", entry) for number, entry in enumerate(listed, start=1)]
+        elif len(entries) == 1 and "problem" not in entries[0][1]:
+            raise InvalidInputError(f"this JSON lists no problems: {kinds}")
+        return recorded.read_entries(entries, schema)
