@@ -1,6 +1,6 @@
 """The attention function that transformers calls for each layer."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -10,8 +10,7 @@ from autotune.api.arguments import Cache
 from autotune.api.kvcache import flash_attn_with_kvcache
 from autotune.transformers.layer import Step
 from autotune.transformers.masked import masked_attention
-from autotune.transformers.masks import CausalMask
-from autotune_kernels.attention.problem import UNBOUNDED
+from autotune.transformers.masks import WindowMask
 from autotune_kernels.errors import UnsupportedError
 
 
@@ -35,7 +34,7 @@ def attention_forward(
     wrong in some encoders, and `make_mask` never leaves causality to it.
     """
     checks.no_dropout(dropout)
-    if kwargs.get("indices") is not None or kwargs.get("block_indices") is not None:
+    if picks_keys(kwargs):
         raise UnsupportedError(f"{type(module).__name__} picks its keys by index, which autotune's kernels cannot do")
     q = query.transpose(1, 2)
     dtype = key.new_values.dtype if isinstance(key, Step) else value.dtype
@@ -48,10 +47,10 @@ def attention_forward(
     }
 
     mask = attention_mask
-    if isinstance(mask, CausalMask) and mask.built is None and position_bias is None and dtype != torch.float32:
-        out = _causal_attention(q, key, value, mask, terms)
+    if needs_no_mask(mask, position_bias) and dtype != torch.float32:
+        out = _window_attention(q, key, value, mask, terms)
     else:
-        if isinstance(mask, CausalMask):
+        if isinstance(mask, WindowMask):
             mask = mask.build()
         k, v = _keys_under(mask, key, value)
         out = masked_attention(q, k, v, _with_bias(mask, position_bias), **terms)
@@ -60,7 +59,16 @@ def attention_forward(
     return out, None
 
 
-def _causal_attention(q: Tensor, key: Tensor | Step, value: Any, mask: CausalMask, terms: dict[str, Any]) -> Tensor:
+def picks_keys(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("indices") is not None or kwargs.get("block_indices") is not None
+
+
+def needs_no_mask(mask: Tensor | None, position_bias: Tensor | None) -> TypeGuard[WindowMask]:
+    """A mask that the model has read may also have been written to."""
+    return isinstance(mask, WindowMask) and mask.built is None and position_bias is None
+
+
+def _window_attention(q: Tensor, key: Tensor | Step, value: Any, mask: WindowMask, terms: dict[str, Any]) -> Tensor:
     k = v = starts = None
     if isinstance(key, Step):
         k_cache, v_cache, key_count = key.keys, key.values, key.end
@@ -75,8 +83,7 @@ def _causal_attention(q: Tensor, key: Tensor | Step, value: Any, mask: CausalMas
         v,
         cache_seqlens=starts,
         cache_leftpad=mask.leftpad(key_count),
-        causal=True,
-        window_size=(UNBOUNDED, UNBOUNDED) if mask.window is None else (mask.window - 1, 0),
+        window_size=mask.window,
         **terms,
     )
     return out

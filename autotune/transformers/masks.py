@@ -1,4 +1,4 @@
-"""The mask function. A mask that is only causality, a window and left padding is described, and never built."""
+"""The mask function. A mask that is only causality or a window, and left padding, is described, and never built."""
 
 import functools
 from collections.abc import Callable
@@ -10,12 +10,16 @@ from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
 
 from autotune.dispatch import warn_once
+from autotune_kernels.attention.problem import UNBOUNDED
+
+_CAUSAL, _EVERY_KEY = (UNBOUNDED, 0), (UNBOUNDED, UNBOUNDED)
 
 
-class CausalMask(Tensor):
+class WindowMask(Tensor):
     """To our attention function, a description. To any other code, eager attention's [batch, 1, q_len, keys] mask."""
 
-    window: int | None
+    window: tuple[int, int]
+    """Keys seen before and after a query's own position, as in flash-attn."""
     end: int
     """The position after the last query and key."""
     padding: Tensor | None
@@ -29,11 +33,11 @@ class CausalMask(Tensor):
         shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
-        window: int | None,
+        window: tuple[int, int],
         end: int,
         padding: Tensor | None,
-    ) -> "CausalMask":
-        mask: CausalMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    ) -> "WindowMask":
+        mask: WindowMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.window, mask.end, mask.padding, mask.built, mask._leftpads = window, end, padding, None, {}
         return mask
 
@@ -49,9 +53,8 @@ class CausalMask(Tensor):
         q_len, key_count = self.shape[2:]
         keys = torch.arange(self.end - key_count, self.end, device=self.device)
         queries = torch.arange(self.end - q_len, self.end, device=self.device)[:, None]
-        visible = keys <= queries
-        if self.window is not None:
-            visible &= keys > queries - self.window
+        left, right = (self.end if side == UNBOUNDED else side for side in self.window)
+        visible = (keys >= queries - left) & (keys <= queries + right)
         if self.padding is not None:
             visible = visible & (keys >= self.padding[:, None, None, None])
         return visible.expand(self.shape)
@@ -107,6 +110,7 @@ def make_mask(
     config, local_size = options.get("config"), options.get("local_size")
     window = getattr(config, "sliding_window", None)
     is_plain = options.pop("allow_is_causal_skip", True)
+    is_bidirectional = options.get("allow_is_bidirectional_skip")  # and has no overlay
     options |= {
         "batch_size": batch_size,
         "q_length": q_length,
@@ -124,7 +128,7 @@ def make_mask(
         or isinstance(q_offset, Tensor)
         or (q_length == 1 and not is_plain)
         or q_offset + q_length != end
-        or options.get("allow_is_bidirectional_skip")
+        or (is_bidirectional and not local_size)
         or not _is_left_padded(attention_mask := _unless_full(attention_mask, end), end)
     ):
         mask: Tensor | None = eager_mask(dtype=dtype, **options)
@@ -132,16 +136,20 @@ def make_mask(
 
     padding = None if attention_mask is None else (~attention_mask).sum(-1, dtype=torch.int32)
     shape = (batch_size, 1, q_length, kv_length)
-    describe = functools.partial(CausalMask.describing, shape, dtype, torch.device(device), end=end, padding=padding)
+    describe = functools.partial(WindowMask.describing, shape, dtype, torch.device(device), end=end, padding=padding)
+    if is_bidirectional and local_size:
+        return describe((local_size, local_size))
     if is_plain and mask_function is causal_mask_function and kv_offset == 0:
-        return describe(None)
+        return describe(_CAUSAL)
     if is_plain and window and local_size == window and not getattr(config, "attention_chunk_size", None):
-        return describe(window)
+        return describe((window - 1, 0))
 
     # An overlay often changes nothing: Gemma 3 adds the one for images to a prompt that has none.
     visible = sdpa_mask(allow_is_causal_skip=False, **options)
     assert visible is not None
-    for candidate in [None] * (kv_offset == 0) + [window] * bool(window):
+    whole = [_CAUSAL, _EVERY_KEY] if kv_offset == 0 else []
+    sliding = [(window - 1, 0), (window - 1, window - 1)] if window else []
+    for candidate in sliding + whole if local_size else whole + sliding:  # on a short prompt, both would fit
         if torch.equal(visible, (described := describe(candidate)).visible()):
             return described
     return _additive(visible, dtype)

@@ -3,7 +3,7 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask, sliding_window_causal_mask_function
 
-from autotune.transformers.masks import CausalMask, make_mask
+from autotune.transformers.masks import WindowMask, make_mask
 
 
 def masks(padding):
@@ -30,7 +30,7 @@ def masks(padding):
 )
 def test_other_code_sees_eager_attentions_mask(padding, is_described):
     ours, expected = masks(padding)
-    assert isinstance(ours, CausalMask) == is_described
+    assert isinstance(ours, WindowMask) == is_described
     assert torch.equal(ours, expected)
 
 

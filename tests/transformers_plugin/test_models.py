@@ -204,6 +204,24 @@ def test_an_encoder_that_does_not_say_whether_it_is_causal(device, pads, dtype):
     assert_close(ours(**prompt(device, pads)).last_hidden_state, eager(**prompt(device, pads)).last_hidden_state)
 
 
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.Gemma3TextConfig(**SLIDING, use_bidirectional_attention=True),
+        transformers.ModernBertConfig(**SIZES, local_attention=WINDOW, cls_token_id=1, sep_token_id=2),
+    ],
+    ids=["gemma3", "modernbert"],
+)
+def test_an_encoder_with_a_window(device, config, padding):
+    ours, eager = models_for(config, device, transformers.AutoModel)
+    inputs = prompt(device, (0, 0) if padding == "none" else (0, 4))
+    if padding == "right":
+        inputs = {name: tensor.flip(1) for name, tensor in inputs.items()}
+    is_token = inputs["attention_mask"].bool()
+    assert_close(ours(**inputs).last_hidden_state[is_token], eager(**inputs).last_hidden_state[is_token])
+
+
 def test_an_encoder_that_says_it_is_causal(device):
     vision = {"hidden_size": 64, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
     config = transformers.BridgeTowerConfig(text_config=ENCODER, vision_config=vision, **ENCODER)
