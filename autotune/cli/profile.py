@@ -36,9 +36,7 @@ def profile(
     _print_kernels(found)
     output.print_line(_gain(found), style="bold")
     output.print_line(
-        f"To tune its attention calls: {command}"
-        if command
-        else "The file has no attention shapes. Export a trace with record_shapes=True, or sweep the model's config."
+        f"To tune its attention calls: {command}" if command else f"The file cannot be swept: {found.why_no_shapes}."
     )
 
 

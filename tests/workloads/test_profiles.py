@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -152,6 +153,48 @@ def test_traces_that_cannot_be_swept(described, save):
         described(save([event("cpu_op", "aten::scaled_dot_product_attention", 0, 1)]))
 
 
+@pytest.mark.parametrize("path", [r"app\model.py", r"C:\users\run.py"])
+@pytest.mark.parametrize("events_before", [0, 5000])
+def test_an_unescaped_backslash_is_named_with_its_line(save, path, events_before):
+    events = [event("python_function", "a\\model", 0, 1)] * events_before + [event("python_function", "PATH", 0, 1)]
+    text = "[" + ",\n".join(map(json.dumps, events)).replace("PATH", path) + "]"
+    with pytest.raises(InvalidInputError, match=f"line {events_before + 1}: {re.escape(path)} has a backslash"):
+        read_profile(save(text))
+
+
+ENGINE_CALL = operator("vllm::unified_attention_with_output", 100, 10, [[888, 8, 64], [888, 1, 64], [888, 1, 64]])
+
+
+def test_an_engines_trace_holds_no_lengths(described, save, capsys):
+    path = save([ENGINE_CALL, event("kernel", "kernel_unified_attention_2d", 0, 30)])
+    with pytest.raises(InvalidInputError, match=r"holds no sequence lengths.*AUTOTUNE_RECORD"):
+        described(path)
+    assert main(["profile", path]) == 0
+    assert "holds no sequence lengths" in " ".join(capsys.readouterr().out.split())
+    with pytest.raises(InvalidInputError, match="holds no sequence lengths"):
+        described(save(table((ENGINE_CALL["name"], "5us", "30us", 1), total="30us")))
+
+
+@pytest.mark.parametrize(("start", "is_left_out"), [(102, False), (0, True)])
+def test_an_engines_call_is_left_out_unless_an_operator_within_it_has_shapes(save, start, is_left_out):
+    known = operator("aten::scaled_dot_product_attention", start, 5, [*HEADS_FIRST, None, "0.", "True"])
+    workload = load_workload([save([ENGINE_CALL, known])])
+    assert [problem.seqlen for problem in workload.problems] == [512]
+    assert any("no sequence lengths" in note for note in workload.notes) == is_left_out
+
+
+def test_a_table_gives_the_calls_of_each_library_and_names_other_tables(save):
+    text = table(
+        ("aten::scaled_dot_product_attention", "5us", "0us", f"1  {HEADS_FIRST}"),
+        ("aten::_flash_attention_forward", "5us", "9us", f"1  {TOKENS_FIRST}"),
+        ("flash_attn::_flash_attn_forward", "5us", "9us", f"3  {[[1, 64, 4, 32]] * 3}"),
+        total="18us",
+    )
+    workload = load_workload([save(f"{text}\n{text}")])
+    assert {problem.seqlen: calls for problem, calls in workload.weights.items()} == {512: 1, 64: 3}
+    assert "only the table at line 2 is read, of 2" in workload.notes[0]
+
+
 def test_a_trace_is_never_held_in_memory(save):
     padding = event("python_function", "x" * 4000, 0, 1)
     path = save({"traceEvents": [padding] * 10_000 + TRACE["traceEvents"]})  # 40 MB
@@ -201,6 +244,10 @@ def test_a_wrapped_table_is_refused(save):
         ("void flashinfer::norm::RMSNormKernel<8u>()", "norm"),
         ("distribution_elementwise_grid_stride_kernel<normal_kernel>", "other"),
         ("sm90_xmma_gemm_bf16bf16_bf16f32", "matmul"),
+        ("sage_fwd", "attention"),
+        ("reduce_segments", "attention"),
+        ("message_passing_kernel", "other"),
+        ("Cijk_Alik_Bljk_BBS_BH_MT64x64x16", "matmul"),
         ("fused_moe_kernel", "MoE"),
         ("ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL", "communication"),
         ("dynamic_per_token_scaled_fp8_quant_kernel", "quantization"),

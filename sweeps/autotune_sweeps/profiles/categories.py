@@ -11,7 +11,10 @@ _NOT_FUSED = r"^(?!triton_(poi|red|per)_).*"
 _RULES = [
     (category, re.compile(pattern, re.IGNORECASE))
     for category, pattern in (
-        ("communication", r"nccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device|deep_?ep"),
+        (
+            "communication",
+            r"[nr]ccl|nvshmem|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device|deep_?ep",
+        ),
         (
             "copies",
             r"^mem(cpy|set)|(reshape|concat)_and_cache|(store|set)_(mla_)?kv|append_?(paged_?)?kv|^append_kernel$",
@@ -20,12 +23,14 @@ _RULES = [
             ATTENTION,
             _NOT_FUSED + r"(attention|attn|flash::|flash_(fwd|bwd)|fmha|sdpa|(?<![a-z])(mla|mha)(?![a-z])|flashmla"
             r"|(prefill|decode)with\w{0,99}kvcache|batchmla|merge\w{0,99}states|^_fwd_(grouped_)?kernel"
+            r"|(?<![a-z])(sage|xqa|pa_fwd)(?![a-z])|flash_?decod|^reduce_segments"
             r"|^(combine_(splits|partials|step)|schedule_step|stage_kv|reset_claims)$)",
         ),
         ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
         (
             "matmul",
-            _NOT_FUSED + r"(gem[mv]|matmul|mul_mat|nvjet|xmma|cublas|marlin|machete|(?<![a-z])(add|b)?mm(?![a-z]))",
+            _NOT_FUSED + r"(gem[mv]|matmul|mul_mat|nvjet|xmma|cublas|marlin|machete|(?<![a-z])(add|b)?mm(?![a-z])"
+            r"|(?<![a-z])Cijk_|wvSplitK|splitKreduce)",
         ),
         ("norm", r"norm(?!al)|rowwisemoments"),
         ("quantization", r"quant|cvt_fp"),

@@ -41,6 +41,8 @@ OPERATORS = (
         "q k v cu_q cu_k max_q max_k _ _ causal left right softcap alibi _ pages",
     ),
 )
+ENGINE = Operator(r"(vllm|sglang)::\w*attention\w*", "")
+"""Its inputs are a step's new tokens. The cache and the lengths reach the kernel past the profiler."""
 _LONGEST_NAME = 256
 _MOST_DIMENSIONS = 64
 _DTYPES = {"c10::Half": "fp16", "c10::BFloat16": "bf16"}
@@ -49,13 +51,17 @@ _NO_SHAPES = (
     "it holds no attention call with shapes: profile with record_shapes=True and export the trace, "
     "or run the program with AUTOTUNE_RECORD=calls.jsonl"
 )
+_NO_LENGTHS = (
+    "are left out: a serving engine's trace holds no sequence lengths. Run the engine on autotune's kernels with "
+    "AUTOTUNE_RECORD=calls.jsonl and sweep that file, or sweep its model with --engine vllm"
+)
 
 
 @lru_cache(maxsize=4096)
 def operator_named(name: str) -> Operator | None:
     if len(name) > _LONGEST_NAME:  # the patterns take quadratic time
         return None
-    return next((operator for operator in OPERATORS if re.fullmatch(operator.name, name)), None)
+    return next((operator for operator in (*OPERATORS, ENGINE) if re.fullmatch(operator.name, name)), None)
 
 
 @dataclass(frozen=True)
@@ -65,23 +71,35 @@ class Call:
     """What had to be assumed, or why there is no problem."""
 
 
+ENGINE_CALL = Call(None, _NO_LENGTHS)
+
+
 def reading_of(calls: Counter[Call]) -> Reading:
+    if why := why_no_problems(calls):
+        raise InvalidInputError(why)
     problems: Counter[AttentionProblem] = Counter()
-    caveats: Counter[str] = Counter()
     for call, count in calls.items():
         if call.problem:
             problems[call.problem] += count
-        if call.caveat:
-            caveats[call.caveat] += count
-    notes = [f"{count:,} of the calls {caveat}" for caveat, count in caveats.items()]
-    if not problems:
-        raise InvalidInputError(notes[0] if notes else _NO_SHAPES)
     reading = reading_of_calls(problems)
-    return Reading(reading.grids, notes + reading.notes)
+    return Reading(reading.grids, _caveats(calls) + reading.notes)
+
+
+def why_no_problems(calls: Counter[Call]) -> str | None:
+    return None if any(call.problem for call in calls) else next(iter(_caveats(calls)), _NO_SHAPES)
+
+
+def _caveats(calls: Counter[Call]) -> list[str]:
+    caveats: Counter[str] = Counter()
+    for call, count in calls.items():
+        caveats[call.caveat] += count
+    return [f"{count:,} of the calls {caveat}" for caveat, count in caveats.items() if caveat]
 
 
 def call_of(operator: Operator, shapes: Any, types: Any = None, values: Any = None) -> Call:
     """Takes a list with each input's shape, and where the profile has them, lists of types and of scalars as text."""
+    if operator is ENGINE:
+        return ENGINE_CALL
     names = operator.parameters.split()
     try:
         shape_of, type_of, value_of = (dict(zip(names, each or (), strict=False)) for each in (shapes, types, values))

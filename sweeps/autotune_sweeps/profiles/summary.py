@@ -32,8 +32,13 @@ class Profile:
     step_count: int = 0
     steps: list[Step] = field(default_factory=list)
     """A table counts its steps, but only a trace tells them apart."""
-    has_shapes: bool = False
+    why_no_shapes: str | None
+    """None where a sweep can read its attention calls."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_shapes(self) -> bool:
+        return self.why_no_shapes is None
 
     @property
     def total_us(self) -> float:

@@ -13,7 +13,17 @@ from dataclasses import dataclass, field
 from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps import limits
 from autotune_sweeps.grid import Reading
-from autotune_sweeps.profiles.operators import OPERATORS, Call, call_of, operator_named, reading_of
+from autotune_sweeps.profiles.operators import (
+    ENGINE,
+    ENGINE_CALL,
+    OPERATORS,
+    Call,
+    Operator,
+    call_of,
+    operator_named,
+    reading_of,
+    why_no_problems,
+)
 from autotune_sweeps.profiles.summary import Kernel, Profile
 
 _HEADER = re.compile(r"(.*?)\bname\s+(self\s+cpu\s+%.{0,999}?#\s+of\s+calls)", re.IGNORECASE)
@@ -48,12 +58,13 @@ def is_profiler_table(text: str) -> bool:
 
 
 def read_table_calls(text: str) -> Reading:
-    return reading_of(_calls(_tables(text)[0].rows))
+    table, notes = _first_table(text)
+    reading = reading_of(_calls(table.rows))
+    return Reading(reading.grids, notes + reading.notes)
 
 
 def read_table_profile(text: str) -> Profile:
-    table, *others = _tables(text)
-    notes = [f"only the table at line {table.line} is read, of {len(others) + 1}"] if others else []
+    table, notes = _first_table(text)
     rows = _kernel_rows(table, notes)
     if not rows:
         rows = [row for row in table.rows if row.gpu_us and row.host_us and not _NOT_AN_OPERATOR.match(row.name)]
@@ -63,9 +74,14 @@ def read_table_profile(text: str) -> Profile:
         kernels=[Kernel(row.name, row.calls, row.gpu_us) for row in rows],
         unlisted_us=unlisted if unlisted > _ROUNDING * (table.total_us or 0) else 0.0,
         step_count=max((row.calls for row in table.rows if row.name.startswith("ProfilerStep")), default=0),
-        has_shapes=any(call.problem for call in _calls(table.rows)),
+        why_no_shapes=why_no_problems(_calls(table.rows)),
         notes=notes,
     )
+
+
+def _first_table(text: str) -> tuple[_Table, list[str]]:
+    table, *others = _tables(text)
+    return table, [f"only the table at line {table.line} is read, of {len(others) + 1}"] if others else []
 
 
 def _kernel_rows(table: _Table, notes: list[str]) -> list[_Row]:
@@ -95,17 +111,22 @@ def _is_surely_a_kernel(row: _Row) -> bool:
 
 
 def _calls(rows: list[_Row]) -> Counter[Call]:
-    """Nothing shows which row calls which, so only the outermost kind of operator is counted."""
-    for operator in OPERATORS:
-        calls: Counter[Call] = Counter()
-        for row in rows:
-            # The column is cut at a fixed width, but Q, K and V come first.
-            if operator_named(row.name) is operator and (shapes := re.findall(r"\[[\d, ]*\]", row.rest)):
-                with suppress(ValueError):
-                    calls[call_of(operator, [json.loads(shape) for shape in shapes])] += row.calls
-        if calls:
-            return calls
-    return Counter()
+    """Nothing shows which row calls which, so of PyTorch's operators only the outermost kind is counted."""
+    found = {operator: _calls_of(operator, rows) for operator in OPERATORS}
+    pytorchs = (found[operator] for operator in OPERATORS if operator.name.startswith("aten::"))
+    others = sum((found[operator] for operator in OPERATORS if not operator.name.startswith("aten::")), Counter[Call]())
+    engines = Counter({ENGINE_CALL: sum(row.calls for row in rows if operator_named(row.name) is ENGINE)})
+    return next(filter(None, pytorchs), Counter[Call]()) + (others or engines)
+
+
+def _calls_of(operator: Operator, rows: list[_Row]) -> Counter[Call]:
+    calls: Counter[Call] = Counter()
+    for row in rows:
+        # The column is cut at a fixed width, but Q, K and V come first.
+        if operator_named(row.name) is operator and (shapes := re.findall(r"\[[\d, ]*\]", row.rest)):
+            with suppress(ValueError):
+                calls[call_of(operator, [json.loads(shape) for shape in shapes])] += row.calls
+    return calls
 
 
 def _tables(text: str) -> list[_Table]:

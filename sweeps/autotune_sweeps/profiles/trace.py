@@ -5,6 +5,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
@@ -13,12 +14,21 @@ from autotune_sweeps import limits
 from autotune_sweeps.files import TextFile
 from autotune_sweeps.grid import Reading
 from autotune_sweeps.profiles.categories import category_of
-from autotune_sweeps.profiles.operators import Call, call_of, operator_named, reading_of
+from autotune_sweeps.profiles.operators import (
+    ENGINE,
+    ENGINE_CALL,
+    Call,
+    call_of,
+    operator_named,
+    reading_of,
+    why_no_problems,
+)
 from autotune_sweeps.profiles.summary import Kernel, Profile, Step
 
 _TRACE_START = re.compile(r'\s*(\{.*"traceEvents"\s*:|\[\s*\{.{0,2000}"ph"\s*:)', re.DOTALL)
 _GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver", "runtime")
+_STRAY_BACKSLASH = re.compile(rb'\\(?:[^"\\/bfnrtu]|u(?![0-9a-fA-F]{4})(?=.{4}))', re.DOTALL)
 _STEP_PREFIX = "ProfilerStep"
 _CHUNK_CHARACTERS = 2**18  # the parser scans an unfinished string again for each chunk
 
@@ -36,9 +46,8 @@ def read_trace_calls(file: TextFile) -> Reading:
 def read_trace_profile(file: TextFile) -> Profile:
     attention, work = _AttentionCalls(), _GpuWork()
     _scan(file, attention, work)
-    has_shapes = any(call.problem for call in attention.outermost())
-    steps = work.steps()
-    return Profile(kernels=work.kernels(), step_count=len(steps), steps=steps, has_shapes=has_shapes)
+    steps, why = work.steps(), why_no_problems(attention.outermost())
+    return Profile(kernels=work.kernels(), step_count=len(steps), steps=steps, why_no_shapes=why)
 
 
 def _scan(file: TextFile, *collectors: "_AttentionCalls | _GpuWork") -> None:
@@ -54,6 +63,7 @@ def _scan(file: TextFile, *collectors: "_AttentionCalls | _GpuWork") -> None:
                 for collector in collectors:
                     collector.add(event)
     except ijson.JSONError as error:
+        stream.refuse_stray_backslash()
         cause = str(error).strip().partition("\n")[0]
         raise InvalidInputError(f"the trace is damaged or cut short after event {number:,} ({cause})") from error
     except InvalidInputError as error:
@@ -68,12 +78,26 @@ class _BoundedStream:
     def __init__(self, file: TextFile) -> None:
         self._file, self._nesting = file, limits.Nesting()
         self.since_event = 0
+        self._line, self._last_chunk = 1, b""
 
     def read(self, size: int) -> bytes:
         limits.require_within(self.since_event / 2**20, limits.MAX_EVENT_MIB, "MiB in one event of a trace")
         self._nesting.check(chunk := self._file.read(size))
         self.since_event += len(chunk)
+        self._line, self._last_chunk = self._line + self._last_chunk.count(b"\n"), chunk
         return chunk
+
+    def refuse_stray_backslash(self) -> None:
+        """PyTorch writes some paths unescaped, and no streaming parser reads those."""
+        chunk = self._last_chunk
+        if stray := _STRAY_BACKSLASH.search(chunk.replace(b"\\\\", b"//")):
+            line = self._line + chunk.count(b"\n", 0, stray.start())
+            text = chunk[max(stray.start() - 30, 0) : stray.start()].rpartition(b'"')[2]
+            text += chunk[stray.start() : stray.start() + 30].partition(b'"')[0]
+            raise InvalidInputError(
+                f"line {line}: {text.decode(errors='replace')} has a backslash that JSON does not allow, as PyTorch "
+                "writes in Windows paths: profile without with_stack=True, or replace the paths' backslashes with /"
+            )
 
 
 class _AttentionCalls:
@@ -85,7 +109,8 @@ class _AttentionCalls:
 
     def add(self, event: Json) -> None:
         operator = operator_named(event.get("name", ""))
-        if not operator or not (arguments := event.get("args") or {}).get("Input Dims"):
+        arguments = event.get("args") or {}
+        if not operator or not (arguments.get("Input Dims") or operator is ENGINE):
             return
         inputs = [arguments.get(name) for name in ("Input Dims", "Input type", "Concrete Inputs")]
         if (key := f"{operator.name}{inputs}") not in self._known:
@@ -100,9 +125,13 @@ class _AttentionCalls:
         counts: Counter[Call] = Counter()
         for starts, durations, calls in self._threads.values():
             busy_until = -float("inf")
-            for index in sorted(range(len(calls)), key=lambda each: (starts[each], -durations[each])):
+            order = sorted(range(len(calls)), key=lambda each: (starts[each], -durations[each]))
+            for index, following in zip_longest(order, order[1:]):
+                end = starts[index] + durations[index]
+                if calls[index] is ENGINE_CALL and following is not None and starts[following] < end:
+                    continue  # the operator within it tells more
                 if starts[index] + durations[index] / 2 >= busy_until:
-                    busy_until = starts[index] + durations[index]
+                    busy_until = end
                     counts[calls[index]] += 1
         return counts
 
