@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
@@ -27,6 +28,10 @@ class Layer:
     bias: str = "none"
     latent: tuple[int, int] | None = None
     """In MLA, the sizes of a key and of a value in the cache that all heads share, which decode may read as it is."""
+    role: Literal["decoder", "encoder", "cross"] = "decoder"
+    """An encoder reads its input whole. Cross-attention has a decoder's queries on an encoder's keys."""
+    sizes: tuple[int, int, int] | None = None
+    """The batch, the queries and the keys, where the model's input has one size, as an image does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +47,9 @@ class Usage:
     """The most query tokens at once, where a prompt is always read in chunks."""
 
 
-def sliding(window: int, *, causal: bool = True) -> tuple[int, int]:
+def sliding(window: int) -> tuple[int, int]:
     """A model's window counts the query's own token."""
-    return window - 1, 0 if causal else window - 1
+    return window - 1, 0
 
 
 def context_for(model_limit: int | None, asked: int | None, notes: list[str]) -> int:
@@ -68,15 +73,20 @@ def reading_of_model(layers: Iterable[Layer], usage: Usage, notes: list[str]) ->
 
 def _problems(layer: Layer, usage: Usage) -> Iterator[Json]:
     fields = vars(layer) | {"dtype": usage.dtype, "k_quant": usage.k_quant, "v_quant": usage.v_quant}
-    del fields["latent"]
+    del fields["latent"], fields["role"], fields["sizes"]
+    if layer.sizes:
+        yield fields | dict(zip(("batch", "q_len", "seqlen"), layer.sizes, strict=True))
+        return
     prompts = [min(length, usage.context) for length in _PROMPT_LENGTHS]
-    if not layer.causal:  # an encoder reads its input whole, and generates nothing
-        yield from (fields | {"seqlen": length} for length in dict.fromkeys(prompts))
+    if layer.role != "decoder":
+        q_len = 1 if layer.role == "cross" else None
+        yield from (fields | {"q_len": q_len, "seqlen": length} for length in dict.fromkeys(prompts))
         return
 
     forms = [fields]
     if layer.latent:
-        forms.append(fields | {"kv_heads": 1, "head_dim": layer.latent[0], "v_head_dim": layer.latent[1]})
+        head_dim, v_head_dim = layer.latent
+        forms.append(fields | {"kv_heads": 1, "head_dim": head_dim, "v_head_dim": v_head_dim, "bias": "none"})
     lengths = [length for length in _DECODE_LENGTHS if length < usage.context] + [usage.context]
     for form in forms:
         for batch in sorted({1, usage.sequences}):

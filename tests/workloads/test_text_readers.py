@@ -61,6 +61,7 @@ def test_a_file_as_people_save_it(described, save, text, way):
         (b"PK\x03\x04\0\0\0\0", "not a text file"),
         # A gzip header holds the time, and pytest-xdist needs the same id in every worker.
         pytest.param(gzip.compress(CSV.encode())[:-12], "cut short", id="half a gzip file"),
+        ('```json\n{"traceEvents": []}\n```', "remove what stands before"),
         ("Dear all,\nsee the shapes below.", "cannot tell what this file is"),
         ('{"model_type": "llama",\n}', "not valid JSON.*line 2"),
     ],
@@ -95,6 +96,7 @@ def test_csv(described, save, text):
         (CSV.replace("kv_quant", "kv_qant"), "line 1: unknown column 'kv_qant': did you mean kv_quant"),
         (CSV.replace("kv_quant", "bs"), "two columns stand for batch"),
         (CSV.splitlines()[0], "no rows"),
+        (CSV.replace("4096", "4.10E+03"), "line 2: seqlen 4.10E.03 may be rounded"),
         ("head_dim;seqlen;calls\n64;128;12.000\n", "line 2: calls 12.000 is ambiguous: write 12000 or"),
     ],
 )
@@ -117,6 +119,16 @@ def test_a_sweep_file_names_the_word_that_needs_quotes(described, save, line, en
         described(save(f"[[grid]]\n{line}"))
 
 
+def test_csv_rows_that_are_no_problem_are_left_out_with_a_note(save):
+    rows = ["name;head_dim;seqlen", "#1 chat;64;4.096E+03", "#old;64;128", "total recall;64;2,56E+02", "Total;128;4352"]
+    workload = load_workload([save("\n".join(rows))])
+    assert [problem.seqlen for problem in workload.problems] == [4096, 256]
+    assert [note.partition(": ")[2] for note in workload.notes[1:]] == [
+        "left out line 3: a comment",
+        "left out line 5: a summary of other rows",
+    ]
+
+
 def test_csv_calls_add_up_and_other_columns_are_named(save):
     workload = load_workload([save("head_dim,seqlen,calls,team\n64,128,5,a\n64,256,1,a\n64,128,2,b\n")])
     assert list(workload.weights.values()) == [7, 1]
@@ -131,6 +143,17 @@ def test_csv_calls_add_up_and_other_columns_are_named(save):
         FMHA.replace(" -b 2", " \\\n  -b 2"),
         FMHA.replace("-s 128", "-s\n128"),
         FMHA.replace("#bin", "# bin"),
+        FMHA.replace("#bin", "REM bin").replace("bin/", "bin\\"),
+        FMHA.replace("#bin", "@rem was: bin"),
+        FMHA.replace("#bin", "::bin"),
+        FMHA.replace("#bin", ":: bin").replace("\n", " "),
+        FMHA.replace("-s 96", "-s 96 && bin/fmha.exe -s 64"),
+        FMHA.replace("-s 96", "-s 96 && bin/fmha.exe -s 64").replace("\n", " "),
+        FMHA.replace("-s 96", "-s 96 or bin/fmha.exe -s 64"),
+        FMHA.replace("384\n", "384&&"),
+        FMHA.replace(" -b 2", " `\n  -b 2"),
+        FMHA.replace(" -b 2", " ^\n  -b 2"),
+        FMHA.replace(" -b 2", " -b 2 -ignore-b1opt -force-unroll -warm-up-runs 3"),
     ],
 )
 def test_fmha_commands(described, save, text):
@@ -140,7 +163,8 @@ def test_fmha_commands(described, save, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("\nfmha.exe -s 64 -alibi", "line 2: unknown fmha.exe flag '-alibi'"),
+        ("\nfmha.exe -s 64 -alibi", "line 2: no problem stands for the flag -alibi"),
+        ("fmha.exe -s 64 128", "'128' is neither"),
         ("fmha.exe -s", "-s must be"),
         ("#fmha.exe", "comment"),
     ],
@@ -148,6 +172,15 @@ def test_fmha_commands(described, save, text):
 def test_bad_fmha_commands(described, save, text, message):
     with pytest.raises(InvalidInputError, match=message):
         described(save(text))
+
+
+def test_an_fmha_command_that_cannot_be_tuned_is_left_out_with_a_note(save):
+    workload = load_workload([save(f"{FMHA}bin/fmha.exe -e4m3\n")])
+    assert [problem.describe() for problem in workload.problems] == FMHA_PROBLEMS
+    assert [note.partition(": ")[2] for note in workload.notes] == [
+        "left out line 3: a comment",
+        "left out line 7: no problem stands for the flag -e4m3",
+    ]
 
 
 def test_log(described, save):
@@ -171,7 +204,7 @@ def test_log_of_several_runs_keeps_those_that_loaded(layers, save):
     second_context = plain[plain.index("llama_context") :].replace("q8_0", "f16").replace("q4_0", "f16")
     path = save(failed + plain + second_context)
     assert layers(path) == {"h8/4 d256 q8_0/q4_0", "h8/4 d256"}
-    assert "line 1 failed to load" in load_workload([path]).notes[0]
+    assert "line 1: it failed to load" in load_workload([path]).notes[0]
 
 
 def test_log_with_sizes_for_each_layer(layers, save):
@@ -181,6 +214,48 @@ def test_log_with_sizes_for_each_layer(layers, save):
         "h8/4 d128/256 q8_0/q4_0 window 511,0",
         "h8/2 d256 q8_0/q4_0",
     }
+
+
+def with_metadata(key, value, log=LOG):
+    return log.replace(
+        "print_info: arch", f"llama_model_loader: - kv 9: gemma4.{key} arr[i32,26] = {value}\nprint_info: arch"
+    )
+
+
+def test_a_pattern_that_is_cut_short_goes_on_as_it_began(layers, save):
+    log = LOG.replace("n_head_kv = 4", f"n_head_kv = {[4, 4, 2] * 8}")
+    log = with_metadata("attention.head_count_kv", "[4, 4, ...", log)
+    assert layers(save(with_metadata("attention.sliding_window_pattern", "[true, true, false, tr...", log))) == {
+        "h8/4 d256 q8_0/q4_0 window 511,0",
+        "h8/2 d256 q8_0/q4_0",
+    }
+
+
+def test_a_pattern_that_is_cut_before_its_first_full_layer_rules_out_none(layers, save):
+    assert layers(save(with_metadata("attention.sliding_window_pattern", "[true, true,..."))) == layers(save(LOG))
+
+
+@pytest.mark.parametrize(
+    "text", [LOG.replace("gemma3", "llama4"), LOG.replace("n_swa = 512", "n_swa = 512\nprint_info: is_swa_any = 0")]
+)
+def test_a_window_that_no_layer_slides_by(layers, save, text):
+    assert layers(save(text)) == {"h8/4 d256 q8_0/q4_0"}
+
+
+def test_trial_loads_and_unfinished_runs_are_left_out_with_a_note(described, save):
+    trial = LOG.replace("n_ctx = 2048", "n_ctx = 131072").replace("gemma3", "gemma3\nprint_info: no_alloc = 1")
+    path = save(trial + LOG + LOG[: LOG.index("llama_context")], "runs")
+    assert described(path) == described(save(LOG))
+    assert [note.partition("left out ")[2] for note in load_workload([path]).notes] == [
+        "the run from line 1: a trial load",
+        "the run from line 28: it ends before its context is made",
+    ]
+
+
+def test_splits_of_a_hybrid_model_count_against_its_attention_layers(save):
+    text = LOG.replace("n_layer = 26", "n_layer = 64").replace("2048 cells", "2048 cells, 16 layers")
+    [note] = load_workload([save(text.replace("splits = 2", "splits = 34"))]).notes
+    assert "graph splits = 34: in llama.cpp, attention fell to the CPU in 16 layers" in note
 
 
 @pytest.mark.parametrize(("splits", "fell"), [("2", False), ("54", True), ("290 (with bs=512), 3 (with bs=1)", False)])
@@ -194,6 +269,7 @@ def test_log_says_when_attention_fell_to_the_cpu(save, splits, fell):
     [
         ("srv    load_model: loading model 'a.gguf'", "GGUF file, or log again with -lv 4"),
         (LOG[: LOG.index("llama_context")], "finishes loading"),
+        (LOG.replace("n_head_kv = 4", "n_head_kv = [4, 4\n, 2]"), "line 5: the list n_head_kv is cut short"),
     ],
 )
 def test_logs_that_say_too_little(described, save, text, message):

@@ -8,21 +8,45 @@ from autotune_kernels.op import Json
 from autotune_sweeps import limits
 from autotune_sweeps.axes import parse_size
 from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.readers.left_out import LeftOut
 
-_PROGRAM = re.compile(r"(?<![^\s#])[^\s#]*fmha\.exe\S*", re.IGNORECASE)
-_END_OF_ARGUMENTS = re.compile(r"[#;|&`]|\s\d?>")
+_PROGRAM = re.compile(r"(?:(?<![^\s#;&|])(?!::)|(?<=::))[^\s#;&|]{0,999}fmha\.exe[^\s;&|]*", re.IGNORECASE)
+_COMMENT = r"(?:#|::|(?<![^\s@&])rem(?!\S))"
+_HAS_COMMENT = re.compile(_COMMENT, re.IGNORECASE)
+_STARTS_A_COMMENT = re.compile(rf"\s*@?{_COMMENT}", re.IGNORECASE)
+_ENDS_WITH_A_COMMENT = re.compile(rf"{_COMMENT}\s*+$", re.IGNORECASE)
+_JOINED = re.compile(r"[;&|]\s*+$")
+_END_OF_ARGUMENTS = re.compile(rf"{_COMMENT}|[;|&`]|\s\d?>", re.IGNORECASE)
+_GOES_ON = re.compile(r"(\\|(?<=\s)[`^])[ \t]*+$", re.MULTILINE)  # in sh, PowerShell and cmd
 _DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-"))
-_SIZES = {"s": "seqlen", "min-s": "min_seqlen", "d": "head_dim", "b": "batch", "h": "heads", "gqa": "kv_heads"}
+_SIZES = {
+    "s": "seqlen",
+    "min-s": "min_seqlen",
+    "d": "head_dim",
+    "dv": "v_head_dim",
+    "b": "batch",
+    "h": "heads",
+    "gqa": "kv_heads",
+    "grouped-query-attention": "kv_heads",
+}
 _SWITCHES: dict[str, Json] = {
     "causal-mask": {"causal": True},
     "fp16": {"dtype": "fp16"},
+    "fp16-fp32": {"dtype": "fp16"},
     "bf16": {"dtype": "bf16"},
     "int8": {"dtype": "int8"},
     "il": {"interleaved": True},
-    "v1": {},
+    "mqa": {"kv_heads": 1},
+    "multi-query-attention": {"kv_heads": 1},
 }
-_IGNORED_WITH_A_VALUE = ("v", "runs", "epsilon")
+# These pick TensorRT's kernel, or the test's values and checks.
+_IGNORED = re.compile(r"v1|ignore-b1opt|force-[\w-]+|use-tma|skip-checks|scale-max|1s(-[qkv])?")
+_IGNORED_WITH_A_VALUE = re.compile(r"v|(warm-up-)?runs|epsilon|(range|scale)-[qkv]|scale-(bmm[12]|softmax)")
 _DEFAULTS = {"dtype": "fp16", "causal": False, "seqlen": 384, "head_dim": 64, "batch": 128, "heads": 16}
+
+
+class _UnknownFlagError(Exception):
+    """It may change the problem, so its command is left out."""
 
 
 def is_command_list(text: str) -> bool:
@@ -30,28 +54,42 @@ def is_command_list(text: str) -> bool:
 
 
 def read_commands(text: str) -> Reading:
-    grids = []
-    for where, arguments in _commands(text.translate(_DASHES)):
-        with located(where):
-            grids.append(Grid.point(_fields(arguments), where))
+    grids, left_out = [], LeftOut()
+    for where, arguments in _commands(_GOES_ON.sub("", text.translate(_DASHES))):
+        if arguments is None:
+            left_out.add(where, "a comment")
+            continue
+        try:
+            with located(where):
+                grids.append(Grid.point(_fields(arguments), where))
+        except _UnknownFlagError as error:
+            left_out.add(where, f"no problem stands for the flag {error}")
         limits.require_problems(len(grids))
     if not grids:
-        raise InvalidInputError("every fmha.exe command is a comment: remove the # before those to tune")
-    return Reading(grids)
+        raise InvalidInputError(f"no fmha.exe command can be tuned: {'; '.join(left_out.notes())}")
+    return Reading(grids, left_out.notes())
 
 
-def _commands(text: str) -> Iterator[tuple[str, list[str]]]:
-    """Where line breaks were lost, a comment ends at the next command, and only a # right before one disables it."""
+def _commands(text: str) -> Iterator[tuple[str, list[str] | None]]:
+    """Each command's place and arguments, or None for one in a comment.
+
+    Where line breaks were lost, a comment ends at the next command, and only a mark right before one disables it.
+    """
     lines = text.split("\n")
-    for index, line in enumerate(lines):
-        before, *tails = _PROGRAM.split(line)
-        if len(tails) == 1 and "#" in before:
-            continue
+    split = {index: parts for index, line in enumerate(lines) if len(parts := _PROGRAM.split(line)) > 1}
+    run_on = {index for index, parts in split.items() if not all(map(_JOINED.search, parts[1:-1]))}
+    if len(split) > 1 and all(_STARTS_A_COMMENT.match(lines[index]) for index in run_on):
+        run_on = set()  # only comments that name several commands
+    for index, (before, *tails) in split.items():
+        is_comment = False
         for number, tail in enumerate(tails, start=1):
-            if not before.rstrip().endswith("#"):
-                rest = tail + "".join(_continuation(lines, index)) if number == len(tails) else tail
-                arguments = _END_OF_ARGUMENTS.split(rest.replace("\\", " "))[0].lower().split()
-                yield f"line {index + 1}" + (f", command {number}" if len(tails) > 1 else ""), arguments
+            if index in run_on:
+                is_comment = bool(_ENDS_WITH_A_COMMENT.search(before) or (is_comment and _JOINED.search(before)))
+            else:
+                is_comment = is_comment or bool(_HAS_COMMENT.search(before))
+            rest = tail + "".join(_continuation(lines, index)) if number == len(tails) else tail
+            arguments = None if is_comment else _END_OF_ARGUMENTS.split(rest.replace("\\", " "))[0].lower().split()
+            yield f"line {index + 1}" + (f", command {number}" if len(tails) > 1 else ""), arguments
             before = tail
 
 
@@ -70,16 +108,17 @@ def _fields(arguments: list[str]) -> Json:
     fields: Json = dict(_DEFAULTS)
     words = iter(arguments)
     for word in words:
-        flag = word.lstrip("-") if word.startswith("-") else None
+        flag = word.lstrip("-") if word.startswith("-") else ""
         if flag in _SWITCHES:
             fields |= _SWITCHES[flag]
         elif flag in _SIZES:
             fields[_SIZES[flag]] = parse_size(word, next(words, ""))
-        elif flag in _IGNORED_WITH_A_VALUE:
+        elif _IGNORED_WITH_A_VALUE.fullmatch(flag):
             next(words, None)
-        else:
-            known = " ".join(f"-{name}" for name in (*_SIZES, *_SWITCHES, *_IGNORED_WITH_A_VALUE))
-            raise InvalidInputError(f"unknown fmha.exe flag {word!r}, which may change the problem: use only {known}")
+        elif not flag:
+            raise InvalidInputError(f"{word!r} is neither a flag nor a flag's value")
+        elif not _IGNORED.fullmatch(flag):
+            raise _UnknownFlagError(word)
     fields.setdefault("kv_heads", fields["heads"])
     if fields.get("min_seqlen") == fields["seqlen"]:
         del fields["min_seqlen"]  # so that the lengths stay fixed under --seqlen

@@ -12,6 +12,7 @@ from autotune_kernels.op import Json
 from autotune_sweeps import limits
 from autotune_sweeps.axes import AXIS_NAMES, LENGTHS, parse_calls, parse_value
 from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.readers.left_out import LeftOut
 
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN_LINES = 50
@@ -31,7 +32,9 @@ _COLUMNS = {name.replace("_", ""): name for name in AXIS_NAMES} | {
     other: name for name, others in _OTHER_NAMES.items() for other in others.split()
 }
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,' \u2019]\d{3})+")
-_SCIENTIFIC = re.compile(r"\d(\.\d{1,15})?[eE]\+?0?\d")
+_SCIENTIFIC = re.compile(r"\d(?:[.,](\d{1,15}))?[eE]\+?(0?\d)")
+_SUMMARY = re.compile(r"((.{1,99} )?(sub-?)?totals?|sum|mean|average|median):?", re.IGNORECASE)
+_RANK = re.compile(r"#\d")
 _POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
@@ -61,9 +64,12 @@ def read_csv(text: str, header: Header) -> Reading:
     with located(where):
         columns, notes = _columns(titles)
     grids, needed = [], max((index + 1 for index, column in enumerate(columns) if column), default=0)
+    left_out = LeftOut()
     for where, cells in rows:
-        is_filler = not "".join(cells).strip("-:= ") or cells[0].startswith("#")
-        if is_filler or [_column(cell) for cell in cells] == columns:
+        if not "".join(cells).strip("-:= ") or [_column(cell) for cell in cells] == columns:
+            continue  # a rule, or the header again
+        if why := _why_no_problem(columns, needed, cells):
+            left_out.add(where, why)
             continue
         with located(where):
             fields = _fields(columns, needed, cells)
@@ -74,7 +80,14 @@ def read_csv(text: str, header: Header) -> Reading:
         limits.require_problems(len(grids))
     if not grids:
         raise InvalidInputError(f"there are no rows under the header on line {header.line + 1}")
-    return Reading(grids, notes)
+    return Reading(grids, notes + left_out.notes())
+
+
+def _why_no_problem(columns: list[str | None], needed: int, cells: list[str]) -> str | None:
+    is_label = columns[0] is None and len(cells) >= needed and _RANK.match(cells[0])  # as in "#1 chat"
+    if cells[0].startswith("#") and not is_label:
+        return "a comment"
+    return "a summary of other rows" if _SUMMARY.fullmatch(next(filter(None, cells))) else None
 
 
 def _rows(text: str, header: Header) -> Iterator[tuple[str, list[str]]]:
@@ -125,8 +138,11 @@ def _ungrouped(name: str, cell: str) -> str:
     """Reads 4,096 as a number, but not 256,512, which may be a list, nor 12.000, which may be twelve."""
     if name == "calls" and _POINT_OR_GROUP.fullmatch(cell):
         raise InvalidInputError(f"calls {cell} is ambiguous: write {cell.replace('.', '')} or {cell}0")
-    if _SCIENTIFIC.fullmatch(cell) and float(cell).is_integer():  # as a spreadsheet writes 4096
-        return str(int(float(cell)))
+    if (match := _SCIENTIFIC.fullmatch(cell)) and (value := float(cell.replace(",", "."))).is_integer():
+        decimals = match[1] or ""
+        if name != "calls" and decimals.strip("0") and len(decimals) < int(match[2]):  # 4.10E+03 was 4096
+            raise InvalidInputError(f"{name} {cell} may be rounded: format the column as whole numbers, and save again")
+        return str(int(value))
     if name not in (*LENGTHS, "calls") or not _GROUPED_DIGITS.fullmatch(cell):
         return cell
     number = limits.whole_number(re.sub(r"\D", "", cell))
