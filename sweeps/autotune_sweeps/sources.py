@@ -14,7 +14,8 @@ from autotune_sweeps.files import TextFile, open_binary
 from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.profiles.table import is_profiler_table, read_table_calls
 from autotune_sweeps.profiles.trace import is_trace, read_trace_calls
-from autotune_sweeps.readers import fmha, gguf, hugging_face, llama_cpp, recorded, shapes_csv, sweep_file
+from autotune_sweeps.readers import diffusers, fmha, gguf, hugging_face, llama_cpp, recorded, shapes_csv, sweep_file
+from autotune_sweeps.readers.hugging_face import Tracer
 
 _PRESETS = Path(__file__).parent / "presets"
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -31,16 +32,16 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.toml"))
 
 
-def read_source(source: str, context: int | None) -> Reading:
+def read_source(source: str, context: int | None, tracer: Tracer | None = None) -> Reading:
     """`context` is the longest sequence to tune a model for."""
     path = _PRESETS / f"{source}.toml" if source in preset_names() else Path(os.path.expanduser(source))
     with located(source):
         if source and os.path.isdir(path):
-            return _read_file(_model_file_in(path), context)
+            return _read_file(_model_file_in(path), context, tracer)
         if source and os.path.exists(path):
-            return _read_file(path, context)
+            return _read_file(path, context, tracer)
         if _MODEL_ID.fullmatch(source) and not _FILE_NAME.fullmatch(source):
-            return _read_file(hugging_face.download_config(source), context)
+            return _read_file(hugging_face.download_config(source), context, tracer)
         close = get_close_matches(source.lower(), preset_names(), n=1)
         hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(preset_names())}"
         raise InvalidInputError(f"no such file, folder or preset, and a model's id is OWNER/NAME: {hint}")
@@ -54,7 +55,7 @@ def _model_file_in(folder: Path) -> Path:
     raise InvalidInputError(f"the folder has no config.json: {hint}")
 
 
-def _read_file(path: Path, context: int | None) -> Reading:
+def _read_file(path: Path, context: int | None, tracer: Tracer | None) -> Reading:
     with open_binary(path) as stream:
         if stream.peek(4).startswith(gguf.MAGIC):
             return gguf.read_gguf(stream, context)
@@ -69,7 +70,7 @@ def _read_file(path: Path, context: int | None) -> Reading:
     if llama_cpp.is_log(text):
         return llama_cpp.read_log(text, context)
     if _JSON_START.match(text):
-        return _read_json(text, context)
+        return _read_json(text, context, tracer)
     if is_profiler_table(text):
         return read_table_calls(text)
     if fmha.is_command_list(text):
@@ -81,12 +82,16 @@ def _read_file(path: Path, context: int | None) -> Reading:
     raise InvalidInputError(f"cannot tell what this file is: a workload is {_KINDS}")
 
 
-def _read_json(text: str, context: int | None) -> Reading:
+def _read_json(text: str, context: int | None, tracer: Tracer | None) -> Reading:
     limits.Nesting().check(text.encode())
     values = list(_json_values(text))
     _, first = values[0]
     if len(values) == 1 and isinstance(first, dict) and not recorded.is_entry(first):
-        return hugging_face.read_config(first, context)
+        if "traceEvents" in first:
+            raise InvalidInputError("a trace is streamed as it was exported: remove what stands before its first {")
+        if diffusers.is_config(first):
+            return diffusers.read_config(first, context)
+        return hugging_face.read_config(first, context, tracer)
     if len(values) == 1 and isinstance(first, list):
         values = [(f"entry {number}", entry) for number, entry in enumerate(first, start=1)]
     return recorded.read_entries(values)

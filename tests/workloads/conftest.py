@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from autotune_sweeps import load_workload, parse_axes
+from autotune.workloads import load_workload
+from autotune_sweeps import parse_axes
 
 
 @pytest.fixture

@@ -5,10 +5,21 @@ from pathlib import Path
 import pytest
 
 from autotune import AutotuneError, InvalidInputError
-from autotune_sweeps import load_workload
+from autotune.cli import main
+from autotune.workloads import load_workload
 
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
 QWEN = LLAMA | {"model_type": "qwen2", "num_hidden_layers": 4, "sliding_window": 4096, "max_window_layers": 2}
+FLAT = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "sliding_window": 512,
+    "layer_types": ["full_attention", "sliding_attention"],
+}
+MIMO = {"model_type": "mimo_v2_flash", "num_hidden_layers": 2, "num_key_value_heads": 4, "swa_num_key_value_heads": 8}
+FLUX = {"_class_name": "FluxTransformer2DModel", "num_attention_heads": 24, "attention_head_dim": 128}
 
 
 @pytest.fixture
@@ -30,7 +41,12 @@ def transformers():
         ({"model_type": "gpt_oss"}, {"h64/8 d64 sinks", "h64/8 d64 window 127,0 sinks"}),
         ({"model_type": "deepseek_v3"}, {"h128/128 d192/128", "h128/1 d576/512"}),
         ({"model_type": "qwen3_next"}, {"h16/2 d256"}),
-        ({"model_type": "falcon", "alibi": True}, {"h71/1 d64 alibi"}),
+        ({"model_type": "bloom", "n_head": 16, "hidden_size": 1024, "offset_alibi": 100}, {"h16/16 d64 alibi"}),
+        ({"model_type": "gpt_neo"}, {"h16/16 d128", "h16/16 d128 window 255,0"}),
+        (FLAT | {"model_type": "gemma3"}, {"h8/2 d64", "h8/2 d64 window 511,0"}),
+        (LLAMA | {"model_type": "own", "architectures": ["LlamaForCausalLM"]}, {"h16/4 d128"}),
+        ({"model_type": "own", "llm_config": LLAMA}, {"h16/4 d128"}),
+        (LLAMA | {"n_head": 16, "sliding_window": 64, "use_sliding_window": False, "attn_pdrop": 0.1}, {"h16/4 d128"}),
         ({"model_type": "falcon_h1", "time_step_limit": [0.0, {"__float__": "Infinity"}]}, {"h32/8 d128"}),
         ({"model_type": "gpt2", "n_head": 20, "n_embd": 1280}, {"h20/20 d64"}),
     ],
@@ -48,14 +64,87 @@ class TestConfigs:
         assert described(path, context=65_536)[-1] == "prefill fp16 b1 h16/4 d128 s65536 q512"
         assert "ends at 131,072" in load_workload([path], context=2**20).notes[0]
 
+    def test_the_command_line_runs_the_model(self, save, capsys):
+        assert main(["sweep", save(LLAMA), "--dry-run", "--context", "1k"]) == 0
+        assert "decode bf16 b1 h16/4 d128 s1024" in capsys.readouterr().out
+
     def test_an_encoder_has_no_decode(self, described, save):
         assert described(save({"model_type": "bert"})) == ["prefill bf16 b1 h12/12 d64 s512 non-causal"]
 
     def test_a_models_own_code_is_not_run(self, layers, save, tmp_path):
         save("raise SystemExit('remote code ran')", "configuration.py")
         save(LLAMA | {"model_type": "own", "auto_map": {"AutoConfig": "configuration.Own"}}, "config.json")
-        assert layers(str(tmp_path)) == {"h16/4 d128"}
-        assert "does not know model_type 'own'" in load_workload([tmp_path]).notes[0]
+        with pytest.raises(InvalidInputError, match=r"does not know model_type 'own'.*--heads 16/4 --head-dim 128"):
+            layers(str(tmp_path))
+
+    def test_models_that_older_transformers_cannot_run(self, layers, save):
+        pytest.importorskip("transformers", "5.27")
+        assert layers(save(FLAT | {"model_type": "step3p7"})) == {"h8/2 d64", "h8/2 d64 window 511,0"}
+        assert layers(save({"model_type": "falcon", "alibi": True})) == {"h71/1 d64 mask"}
+
+    def test_sliding_layers_with_heads_of_their_own(self, save):
+        problems = load_workload([save(MIMO)]).problems
+        assert {(each.heads, each.kv_heads, bool(each.window)) for each in problems} == {(64, 4, False), (64, 8, True)}
+
+    @pytest.mark.parametrize("name", ["deepseek_v3", "zamba2", "gemma4", "t5", "clip"])
+    def test_a_config_as_transformers_and_then_notepad_save_it(self, described, save, transformers, name):
+        text = transformers.CONFIG_MAPPING[name]().to_json_string().replace("\n", "\r\n")
+        assert described(save(text.encode("utf-16"), "saved")) == described(save({"model_type": name}))
+
+    def test_a_bidirectional_window_is_halved(self, layers, save):
+        path = save(FLAT | {"model_type": "gemma3_text", "use_bidirectional_attention": True})
+        assert layers(path, "prefill") == {"h8/2 d64 non-causal", "h8/2 d64 window 256,256"}
+        assert not layers(path, "decode")
+
+    def test_chunks_need_a_mask_only_past_the_first(self, layers, save):
+        path = save({"model_type": "llama4_text", "num_hidden_layers": 4, "attention_chunk_size": 8192})
+        assert layers(path, context=8192) == {"h40/8 d128"}
+        assert layers(path, "prefill", context=16384) == {"h40/8 d128", "h40/8 d128 non-causal mask"}
+
+    def test_an_input_of_one_size_gives_its_own_lengths(self, described, save):
+        assert described(save({"model_type": "vit"})) == ["prefill bf16 b1 h12/12 d64 s197 non-causal"]
+        whisper = described(save({"model_type": "whisper"}))
+        assert {"prefill bf16 b1 h6/6 d64 s1500 non-causal", "decode bf16 b1 h6/6 d64 s1500"} < set(whisper)
+        assert "decode bf16 b1 h6/6 d64 s448" in whisper
+
+    @pytest.mark.parametrize(
+        ("config", "note"),
+        [
+            ({"model_type": "gemma3"}, "left out vision_config"),
+            ({"model_type": "longt5"}, "left out the encoder"),
+            ({"model_type": "deepseek_v32", "num_hidden_layers": 2}, "tuned as full attention"),
+            ({"model_type": "mpnet"}, "computes its attention itself"),
+        ],
+    )
+    def test_what_is_not_swept_as_it_is_called_gets_a_note(self, save, config, note):
+        [only] = load_workload([save(config)]).notes
+        assert note in only
+
+    @pytest.mark.parametrize(
+        ("config", "field"),
+        [
+            (LLAMA | {"sliding_window": 512}, "sliding_window"),
+            (LLAMA | {"num_kv_heads": 2}, "num_kv_heads"),
+            (LLAMA | {"causal": False}, "causal"),
+            (LLAMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+            (LLAMA | {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+            (LLAMA | {"add_attention_sink_bias": True}, "add_attention_sink_bias"),
+            ({"model_type": "llava", "text_config": LLAMA | {"sparse_config": {"topk": 64}}}, "sparse_config"),
+            ({"model_type": "llava", "text_config": LLAMA, "num_attention_heads": 8}, "num_attention_heads"),
+            ({"model_type": "bert", "position_embedding_type": "alibi"}, "position_embedding_type"),
+            (MIMO | {"swa_num_key_value_heads": 2}, "swa_num_key_value_heads"),
+            (LLAMA | {"model_type": "own", "window_size": 64}, "window_size"),
+            (FLUX | {"num_cross_attention_heads": 20}, "num_cross_attention_heads"),
+        ],
+    )
+    def test_a_field_that_is_not_followed_is_named(self, described, save, config, field):
+        with pytest.raises(InvalidInputError, match=rf"(sets|what) {field}\b.* Give flags"):
+            described(save(config))
+
+    def test_a_model_with_too_many_modules_is_refused(self, described, save, monkeypatch):
+        monkeypatch.setattr("autotune_sweeps.limits.MAX_MODULES", 500)
+        with pytest.raises(InvalidInputError, match="past the limit of 500 modules"):
+            described(save({"model_type": "nllb-moe", "num_experts": 10**9}))
 
     def test_an_id_fetches_the_config_alone(self, layers, save, monkeypatch):
         files = {("owner/model", "config.json"): save(LLAMA)}
@@ -68,7 +157,8 @@ class TestConfigs:
         ("config", "message"),
         [
             ({"model_type": "mamba"}, "no attention layers"),
-            ({"model_type": "vit"}, "no text layers"),
+            ({"model_type": "qwen2_vl_vision"}, "Give flags"),
+            ({"_class_name": "UNet2DConditionModel", "attention_head_dim": 8}, "no diffusion transformer"),
             ({"name": "a package"}, "no model's config"),
             (LLAMA | {"num_attention_heads": "many"}, "num_attention_heads"),
             (LLAMA | {"num_key_value_heads": 5}, "16 heads do not divide among 5"),
@@ -77,6 +167,12 @@ class TestConfigs:
     def test_configs_that_cannot_be_tuned(self, described, save, config, message):
         with pytest.raises(InvalidInputError, match=message):
             described(save(config))
+
+
+def test_a_diffusion_transformer_is_not_causal(described, save):
+    assert described(save(FLUX | {"joint_attention_dim": 4096})) == [
+        f"prefill bf16 b1 h24/24 d128 s{length} non-causal" for length in (512, 4096)
+    ]
 
 
 def test_without_transformers_the_error_names_the_extra(described, save, monkeypatch):

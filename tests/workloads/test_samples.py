@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from autotune_sweeps import load_workload
+from autotune.workloads import load_workload
 from autotune_sweeps.profiles.categories import category_of
 from autotune_sweeps.profiles.reading import read_profile
 

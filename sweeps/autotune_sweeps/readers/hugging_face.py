@@ -1,25 +1,29 @@
-"""Hugging Face configs, through transformers' own classes, which know the fields that a file leaves out."""
+"""Hugging Face configs. transformers' classes fill in what a file leaves out, and the model's calls give its layers."""
 
+import inspect
 import json
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from logging import ERROR
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.op import Json
 from autotune_sweeps import limits
 from autotune_sweeps.grid import Reading, located
-from autotune_sweeps.models import Layer, Usage, context_for, reading_of_model, sliding
+from autotune_sweeps.models import Layer, Usage, context_for, reading_of_model
+from autotune_sweeps.readers.config_fields import asking_for_flags, stated_layer, states_heads, unused_fields
+from autotune_sweeps.readers.own_attention import own_layers
+
+Tracer: TypeAlias = Callable[[Any, int, list[str]], list[Layer]]
+"""Runs a config's model for its layers up to a length, and adds notes. It needs torch, so a caller brings it."""
 
 _NEEDS_EXTRA = "reading a Hugging Face model needs transformers: install autotune with its `hf` extra"
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_decoder_attention_heads", "decoder_attention_heads")
-_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num")
-_HEAD_DIM = ("attention_head_dim", "head_dim", "kv_channels", "d_kv", "d_head", "dim_head", "attention_head_size")
-_WINDOW = ("sliding_window", "sliding_window_size", "attention_window_size", "window_size")
+_TEXT_PARTS = ("text_config", "llm_config", "language_config")
 _CONTEXT = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length", "n_positions")
 _LAYER_TYPES = ("layer_types", "layers_block_type", "attention_layers")
 # Config classes build a list as long as each number under such a key.
@@ -27,14 +31,6 @@ _LAYER_COUNT = re.compile(
     r"n_layer|(n|num)_(\w+_)?layers|(\w+coder_)?layers|num_blocks|depths?|attention_types|first_k_dense_replace"
     r"|\w+_layer_step|out_indices|mesh_splits"
 )
-
-_FULL = ("full_attention", "attention", "global", "hybrid")
-_SLIDING = ("sliding_attention", "local", "hybrid_sliding", "reference_sliding_attention")
-_WITHOUT_ATTENTION = ("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe")
-# What a model's code knows, and its config does not say.
-_WITH_SINKS = ("gpt_oss", "granite_swa", "granitemoe_swa", "flint", "deepseek_v4", "hy_v4", "openai_privacy_filter")
-_WITH_ALIBI = ("bloom", "mpt")
-_RECURRENT = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
 
 
 def download_config(model_id: str) -> Path:
@@ -52,25 +48,85 @@ def download_config(model_id: str) -> Path:
         ) from error
 
 
-def read_config(document: Json, context: int | None) -> Reading:
+def read_config(document: Json, context: int | None, tracer: Tracer | None) -> Reading:
     notes: list[str] = []
     document = _bounded(document)
+    if tracer is None:
+        raise UnsupportedError("a model's config is read by running it: use autotune.workloads.load_workload")
     with _quiet_transformers():
         try:
-            whole = _config_object(document, notes)
-            config = whole.get_text_config(decoder=True)
-            layers = list(_layers(config, notes))
-            limit = _first(config, _CONTEXT)
-            usage = Usage(
-                context=context_for(limit if limit and limit > 0 else None, context, notes), dtype=_dtype(whole)
-            )
+            config_class, document = _class_for(document, notes)
+            whole = config_class.from_dict(json.loads(json.dumps(document), object_hook=_special_float))
+            text = whole.get_text_config(decoder=True)
+            limit = next((value for name in _CONTEXT if (value := getattr(text, name, None)) and value > 0), None)
+            usage = Usage(context=context_for(limit, context, notes), dtype=_dtype(whole, text))
+            layers = _Model(whole, document, usage.context, tracer, notes).layers()
         except InvalidInputError:
             raise
         except Exception as error:  # each config class checks its fields, and fails in a way of its own
             raise InvalidInputError(f"transformers cannot use this config: {' '.join(str(error).split())}") from error
-    if whole.is_encoder_decoder:
-        notes.append("only the decoder's self-attention is swept: record a run to tune the rest")
     return reading_of_model(layers, usage, notes)
+
+
+@dataclass
+class _Model:
+    config: Any
+    document: Json
+    context: int
+    tracer: Tracer
+    notes: list[str]
+
+    def layers(self) -> list[Layer]:
+        """A model that generates text is swept for that alone: a tower has no cache, so --kv-quant would not fit it."""
+        parts = {name: part for name in self.config.sub_configs if (part := getattr(self.config, name, None))}
+        text = self.config if self.config.is_encoder_decoder else self.config.get_text_config(decoder=True)
+        if text is self.config:
+            return self._layers_of(text, self.document)
+        towers = [name for name, part in parts.items() if part.get_text_config(decoder=True) is not text]
+        layers = self._layers_of(text, next((self._fields_of(name) for name in parts if name not in towers), {}))
+        if not any(layer.role == "decoder" for layer in layers):
+            for name in list(towers):
+                with suppress(InvalidInputError):  # it stays among those that the note names
+                    layers += self._layers_of(parts[name], self._fields_of(name))
+                    towers.remove(name)
+        if towers:
+            self.notes.append(f"left out {', '.join(towers)}: sweep such a part as a file of its own, or record a run")
+        _refuse_unused(self.config, self.document, layers)
+        return layers
+
+    def _fields_of(self, part: str) -> Json:
+        return self.document.get(part) or {}
+
+    def _layers_of(self, config: Any, document: Json) -> list[Layer]:
+        name = config.model_type
+        if layers := own_layers(config):
+            self.notes.append(f'{name} computes its attention itself, even under attn_implementation="autotune"')
+        else:
+            try:
+                layers = self.tracer(config, self.context, self.notes)
+            except InvalidInputError:
+                raise
+            except Exception as error:  # whatever the model's code raises
+                why = f"transformers cannot run {name} from this config alone ({_first_line(error)})"
+                raise asking_for_flags(why, document) from error
+        if not layers:
+            raise asking_for_flags(f"{name} has no attention layers, or computes their attention itself", document)
+        _refuse_unused(config, document, layers)
+        return layers
+
+
+def _refuse_unused(config: Any, document: Json, layers: list[Layer]) -> None:
+    """A config class keeps any field that it is given, though only the checkpoint's own code may read it."""
+    config_class = type(config)
+    files = Path(inspect.getfile(config_class)).parent.glob("*.py")
+    code = "".join(file.read_text(encoding="utf-8") for file in files)
+    # What the class computes is saved with the rest, and comes back as a field.
+    derived = re.findall(r"self\.(\w+) = ", inspect.getsource(config_class))
+    declared = {*config_class.__dataclass_fields__, *config_class.attribute_map, *derived}
+    read = set(re.findall(r"""(?:config\.|["'])(\w+)""", code))
+    if unused := unused_fields(document, layers, declared, read):
+        why = f"the file sets {', '.join(unused)}, which transformers' {config.model_type} does not follow"
+        raise asking_for_flags(f"{why}. If that changes nothing, remove it", document)
 
 
 def _bounded(value: Any, key: str = "") -> Any:
@@ -102,22 +158,35 @@ def _quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _config_object(document: Json, notes: list[str]) -> Any:
-    """Builds the class by its name. Code that a model brings along is never run."""
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
+def _class_for(document: Json, notes: list[str]) -> tuple[Any, Json]:
+    """The config class, by its name, and the fields to give it. Code that a model brings along is never run."""
+    import transformers
 
-    model_type = document.get("model_type")
-    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
-        return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(document), object_hook=_special_float))
-    for key in ("text_config", "llm_config", "language_config"):
+    config_class: Any
+    model_type, architectures = document.get("model_type"), document.get("architectures")
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        return (config_class := transformers.CONFIG_MAPPING[model_type]), _nested(document, config_class)
+    for name in architectures if isinstance(architectures, list) else ():
+        if config_class := getattr(getattr(transformers, str(name), None), "config_class", None):
+            return config_class, _nested(document | {"model_type": config_class.model_type}, config_class)
+    for key in _TEXT_PARTS:
         if isinstance(nested := document.get(key), dict):
-            return _config_object(nested, notes)
-    if not any(name in document for name in _HEADS):
-        raise InvalidInputError("this JSON is no model's config: it has no known model_type and no num_attention_heads")
-    notes.append(f"transformers does not know model_type {model_type!r}, so only the fields in the file are used")
-    config = PreTrainedConfig()
-    vars(config).update({"vocab_size": 1} | document)
-    return config
+            notes.append(f"transformers does not know model_type {model_type!r}, so only its {key} is read")
+            return _class_for(nested, notes)
+    if model_type is None and not states_heads(document):
+        raise InvalidInputError("this JSON is no model's config: it has no model_type and no num_attention_heads")
+    why = f"transformers {transformers.__version__} does not know model_type {model_type!r}"
+    if others := unused_fields(document, [layer] if (layer := stated_layer(document)) else []):
+        why += f", whose file also sets {', '.join(others)}"
+    raise asking_for_flags(why, document)
+
+
+def _nested(document: Json, config_class: Any) -> Json:
+    """Where a file is flat and its class is not, the class would ignore the file and take its own defaults."""
+    if "text_config" not in config_class.sub_configs or document.get("text_config") or not states_heads(document):
+        return document
+    outer = {name: document[name] for name in ("model_type", *config_class.sub_configs) if name in document}
+    return outer | {"text_config": {name: value for name, value in document.items() if name not in outer}}
 
 
 def _special_float(value: Json) -> Any:
@@ -125,77 +194,8 @@ def _special_float(value: Json) -> Any:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
-def _dtype(config: Any) -> str:
-    named = config.dtype or config.get_text_config(decoder=True).dtype or vars(config).get("torch_dtype")
-    return "fp16" if str(named).removeprefix("torch.") == "float16" else "bf16"
-
-
-def _layers(config: Any, notes: list[str]) -> Iterator[Layer]:
-    if config.model_type in _RECURRENT:
-        return
-    if not hasattr(config, "vocab_size"):
-        raise InvalidInputError(f"{config.model_type} has no text layers to read: use autotune.record on a run instead")
-    per_layer = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else None
-    layer_types = _first(config, _LAYER_TYPES) or [None] * len(per_layer or [config])
-    for index, layer_type in enumerate(layer_types):
-        own = per_layer[index] if per_layer else config
-        if layer_type in _WITHOUT_ATTENTION or "attention" in (getattr(own, "skip", None) or ()):
-            continue
-        if layer_type not in (None, *_FULL, *_SLIDING):
-            notes.append(f"its {layer_type} layers are tuned as full attention")
-        slides = layer_type in _SLIDING or (layer_type is None and getattr(own, "use_sliding_window", True))
-        yield _layer(own, index, _first(own, _WINDOW) if slides else None)
-
-
-def _layer(config: Any, index: int, window: int | None) -> Layer:
-    def size(*names: str) -> Any:
-        """Sliding layers may have sizes of their own, and any size may be a list with one for each layer."""
-        value = (window and _first(config, [f"swa_{name}" for name in names])) or _first(config, names)
-        return value[index] if isinstance(value, list | tuple) else value
-
-    heads = (window and size("num_sliding_attention_heads")) or size("num_attention_heads_per_layer", *_HEADS)
-    if not heads:
-        raise InvalidInputError(f"this {config.model_type} config has no num_attention_heads")
-    kv_heads, latent = _kv_heads(config, size(*_KV_HEADS) or heads, heads), None
-    head_dim = size(*_HEAD_DIM) or size("true_hidden_size", "hidden_size", "n_embd", "d_model") // heads
-    if rank := size("kv_lora_rank"):  # MLA, whose head_dim is only the rotary part
-        rotary = size("qk_rope_head_dim") or 0
-        kv_heads, head_dim, latent = heads, size("qk_nope_head_dim") + rotary, (rank + rotary, rank)
-    is_mimo_sliding = config.model_type == "mimo_v2_flash" and bool(window)
-    causal = not _is_encoder(config)
-    if window and not causal and not getattr(config, "use_bidirectional_attention", None):
-        window += 1  # an encoder's window leaves out the query's own token
-    return Layer(
-        heads=heads,
-        kv_heads=2 * kv_heads if is_mimo_sliding else kv_heads,
-        head_dim=head_dim,
-        v_head_dim=size("v_head_dim") or head_dim,
-        window=sliding(window, causal=causal) if window and window > 0 else None,
-        causal=causal,
-        softcap=bool(size("attn_logit_softcapping")),
-        sinks=config.model_type.startswith(_WITH_SINKS) or is_mimo_sliding,
-        bias="alibi" if config.model_type in _WITH_ALIBI or size("alibi") else "none",
-        latent=latent,
-    )
-
-
-def _kv_heads(config: Any, stated: int, heads: int) -> int:
-    if getattr(config, "new_decoder_architecture", False) or not hasattr(config, "multi_query"):
-        return int(getattr(getattr(config, "attn_config", None), "kv_n_heads", stated))
-    return 1 if config.multi_query else heads
-
-
-def _is_encoder(config: Any) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all") or not getattr(config, "is_causal", True):
-        return True
-    is_decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
-
-
-def _first(config: Any, names: list[str] | tuple[str, ...]) -> Any:
-    return next((value for name in names if (value := getattr(config, name, None))), None)
+def _dtype(whole: Any, text: Any) -> str:
+    return "fp16" if str(whole.dtype or text.dtype).removeprefix("torch.") == "float16" else "bf16"
 
 
 def _first_line(error: Exception) -> str:
