@@ -12,6 +12,7 @@ from autotune.devices import Gpu
 from autotune.dispatch import warn_once
 from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of, on_gpu
 from autotune.lookup.tiers import default_choices
+from autotune.workloads import load_workload
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.decode.defaults import MOST_SHORT_SEQUENCES_TO_DIVIDE
 from autotune_kernels.attention.inputs import make_inputs
@@ -26,7 +27,6 @@ from autotune_kernels.attention.schedule.tiling import (
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv_cache.append_call import AppendCall
 from autotune_kernels.runtime.targets import Target
-from autotune_sweeps import load_workload
 
 if HAS_TRITON:
     from autotune_kernels.kv_cache.append import plan_append

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from autotune.cli.output import print_note
-from autotune_sweeps import Axes, Workload, load_workload, parse_axes, preset_names
+from autotune.workloads import load_workload
+from autotune_sweeps import Axes, Workload, parse_axes, preset_names
 from autotune_sweeps.axes import parse_size
 
 _AXIS_FLAGS = {

@@ -14,6 +14,7 @@ from autotune_sweeps.axes import LENGTHS, Axes
 from autotune_sweeps.engines import check_engine, steps_of
 from autotune_sweeps.grid import Grid, Reading, located
 from autotune_sweeps.limits import MAX_PROBLEMS, require_problems
+from autotune_sweeps.readers.hugging_face import Tracer
 from autotune_sweeps.sources import read_source
 
 
@@ -36,6 +37,7 @@ def load_workload(
     tp: int = 1,
     context: int | None = None,
     engine: str | None = None,
+    tracer: Tracer | None = None,
 ) -> Workload:
     """A source is a preset's name, a file, or a model's folder or id. `axes` override the sources' own values.
 
@@ -46,7 +48,8 @@ def load_workload(
     if not sources and "head_dim" in axes and axes.keys() & {"seqlen", "mix"}:
         readings = {"": Reading([Grid({})])}
     else:
-        readings = {name: read_source(name, context) for name in [os.fspath(each) for each in sources] or ["default"]}
+        names = [os.fspath(each) for each in sources] or ["default"]
+        readings = {name: read_source(name, context, tracer) for name in names}
     parts = [(name, *pair) for name, reading in readings.items() for pair in _with_overrides(reading.grids, axes)]
     size = sum(grid.size * overrides.size for _, grid, overrides in parts)
     if size > MAX_PROBLEMS:
