@@ -13,6 +13,7 @@ from autotune_sweeps.expanding import Workload, count_calls
 from autotune_sweeps.grid import Grid, Reading
 from autotune_sweeps.limits import require_problems
 from autotune_sweeps.preset_models import as_a_model
+from autotune_sweeps.readers.hugging_face import Tracer
 from autotune_sweeps.sources import preset_names, read_source
 
 
@@ -23,6 +24,7 @@ def load_workload(
     tp: int = 1,
     context: int | None = None,
     engine: str | None = None,
+    tracer: Tracer | None = None,
 ) -> Workload:
     """A source is a preset's name, a file, or a model's folder or id. `axes` override the sources' own values.
 
@@ -33,7 +35,8 @@ def load_workload(
     if not sources and "head_dim" in axes and axes.keys() & {"seqlen", "mix"}:
         readings = {"": Reading([Grid({})])}
     else:
-        readings = {name: read_source(name, context) for name in [os.fspath(each) for each in sources] or ["default"]}
+        names = [os.fspath(each) for each in sources] or ["default"]
+        readings = {name: read_source(name, context, tracer) for name in names}
     for name in readings.keys() & preset_names():
         readings[name] = as_a_model(name, readings[name], context, may_lengthen="seqlen" not in axes)
     notes: dict[str, None] = {}

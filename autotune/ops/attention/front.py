@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.ops.front import Flag, Footprint, Front, Serving
 from autotune.tables import PRESETS
+from autotune.workloads import load_workload
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.samples import sample_defaults
 from autotune_kernels.attention.step.mix import batch_bucket, q_len_bucket, seqlen_bucket
@@ -13,7 +14,7 @@ from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Config
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.targets import Target
-from autotune_sweeps import Axes, Workload, load_workload
+from autotune_sweeps import Axes, Workload
 from autotune_sweeps.attention import ATTENTION_SCHEMA
 
 _BUCKETS = {"batch": batch_bucket, "q_len": q_len_bucket, "seqlen": seqlen_bucket}
