@@ -44,13 +44,13 @@ _trace: ContextVar[_Trace] = ContextVar("trace")
 
 
 def trace_layers(config: Any, length: int, notes: list[str]) -> list[Layer]:
-    """Each kind of layer that calls autotune, for one unpadded input of up to `length` tokens."""
+    """Each layer that calls autotune, for one unpadded input of up to `length` tokens."""
     model = _on_meta_device(config)
     _trace.set(trace := _Trace(min(length, _LONGEST_MASK), notes))
     with torch.no_grad(), Weightless():
         model(**_inputs(model))
     has_cache = not {"cache", "past_key_values"}.isdisjoint(inspect.signature(model.forward).parameters)
-    layers = list(dict.fromkeys(_in_its_role(call, model, has_cache) for call in trace.calls))
+    layers = [_in_its_role(call, model, has_cache) for call in trace.calls]
     if config.is_encoder_decoder:
         silent = {"encoder", "decoder"} - {"encoder" if layer.role == "encoder" else "decoder" for layer in layers}
         notes += (f"left out the {half}, which computes its attention itself" for half in sorted(silent))
@@ -132,13 +132,17 @@ def _note_call(
         latent=(rank + getattr(module, "qk_rope_head_dim", 0), rank) if rank else None,
         role="decoder" if looks_back else "encoder",
         sizes=(batch, q_len, key.shape[2]),
+        caches=0 if getattr(module, "is_kv_shared_layer", False) else 1,
     )
     if picks_keys(kwargs):
         trace.calls.append(layer)
         trace.notes.append("its sparse layers, which autotune's kernels cannot run, are tuned as full attention")
     else:
         masks = [attention_mask, *(longer for mask, longer in trace.masks if mask is attention_mask)]
-        trace.calls += (_under(mask, kwargs.get("position_bias"), layer) for mask in masks)
+        trace.calls += (
+            _under(mask, kwargs.get("position_bias"), replace(layer, caches=0) if place else layer)
+            for place, mask in enumerate(masks)
+        )
     return torch.empty(batch, q_len, heads, value.shape[-1], dtype=query.dtype, device="meta"), None
 
 

@@ -31,7 +31,3 @@ class ModelCache:
                 tokens = min(layer.window or self.context, self.context)
                 total += count * max(1, layer.kv_heads // tp) * tokens * kv_format.row_bytes(dim)
         return total
-
-
-def tokens_kept(window: tuple[int, int] | None) -> int | None:
-    return window[0] + 1 if window and window[0] >= 0 else None

@@ -1,12 +1,14 @@
 """From a model's attention layers to the problems that running it meets."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
+from autotune_sweeps.caches import CachedLayer, ModelCache
 from autotune_sweeps.grid import Grid, Reading
 
 DEFAULT_CONTEXT = 32_768
@@ -32,6 +34,8 @@ class Layer:
     """An encoder reads its input whole. Cross-attention has a decoder's queries on an encoder's keys."""
     sizes: tuple[int, int, int] | None = None
     """The batch, the queries and the keys, where the model's input has one size, as an image does."""
+    caches: int | None = field(default=None, compare=False)
+    """How many of the model's KV caches it stands for, where the reader can tell."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +63,7 @@ def context_for(model_limit: int | None, asked: int | None, notes: list[str]) ->
 
 
 def reading_of_model(layers: Iterable[Layer], usage: Usage, notes: list[str]) -> Reading:
-    grids, refusals = [], []
+    grids, refusals, layers = [], [], list(layers)
     for layer in dict.fromkeys(layers):
         for fields in _problems(layer, usage):
             try:
@@ -68,12 +72,24 @@ def reading_of_model(layers: Iterable[Layer], usage: Usage, notes: list[str]) ->
                 refusals.append(str(error))
     if not grids:
         raise InvalidInputError(refusals[0] if refusals else "the model has no attention layers: nothing to tune")
-    return Reading(grids, list(dict.fromkeys([*notes, *(f"some layers are left out: {why}" for why in refusals)])))
+    notes = list(dict.fromkeys([*notes, *(f"some layers are left out: {why}" for why in refusals)]))
+    return Reading(grids, notes, _cache(layers, usage.context))
+
+
+def _cache(layers: Iterable[Layer], context: int) -> ModelCache | None:
+    """Only for a decoder whose every layer is counted."""
+    counts: Counter[CachedLayer] = Counter()
+    for layer in layers:
+        if layer.caches is None or layer.role != "decoder":
+            return None
+        sizes = (1, layer.latent[0], 0) if layer.latent else (layer.kv_heads, layer.head_dim, layer.v_head_dim)
+        counts[CachedLayer(*sizes, layer.window[0] + 1 if layer.window else None)] += layer.caches
+    return ModelCache(counts, context)
 
 
 def _problems(layer: Layer, usage: Usage) -> Iterator[Json]:
     fields = vars(layer) | {"dtype": usage.dtype, "k_quant": usage.k_quant, "v_quant": usage.v_quant}
-    del fields["latent"], fields["role"], fields["sizes"]
+    del fields["latent"], fields["role"], fields["sizes"], fields["caches"]
     if layer.sizes:
         yield fields | dict(zip(("batch", "q_len", "seqlen"), layer.sizes, strict=True))
         return

@@ -234,6 +234,45 @@ def test_gguf(layers, write_gguf, architecture, facts, expected):
     assert layers(write_gguf(architecture, **facts)) == expected
 
 
+def cached(source):
+    """How many layers keep (KV heads, K's size, V's size, tokens), or None if that is not known."""
+    cache = load_workload([source]).caches.get(source)
+    return cache and {layer: count for layer, count in cache.layers.items() if count}
+
+
+@pytest.mark.usefixtures("transformers")
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (LLAMA | {"num_hidden_layers": 3}, {(4, 128, 128, None): 3}),
+        ({"model_type": "gemma3_text", "num_hidden_layers": 12}, {(4, 256, 256, None): 2, (4, 256, 256, 4096): 10}),
+        ({"model_type": "gemma3n_text"}, {(2, 256, 256, None): 4, (2, 256, 256, 512): 16}),  # 15 of 35 share a cache
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 2}, {(1, 576, 0, None): 2}),
+        ({"model_type": "qwen3_next", "num_hidden_layers": 8}, {(2, 256, 256, None): 2}),
+        ({"model_type": "llama4_text", "num_hidden_layers": 4}, {(8, 128, 128, None): 4}),
+        ({"model_type": "bloom", "n_head": 16, "hidden_size": 1024, "n_layer": 5}, {(16, 64, 64, None): 5}),
+        ({"model_type": "bert"}, None),
+    ],
+)
+def test_a_configs_caches_are_counted(save, config, expected):
+    assert cached(save(config)) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "facts", "expected"),
+    [
+        ("gemma3", {"sliding_window": 1024}, {(8, 256, 256, None): 8, (8, 256, 256, 1024): 40}),
+        ("llama", {}, {(8, 256, 256, None): 48}),
+        ("qwen3next", {"ssm_state_size": 128, "full_attention_interval": 4}, {(8, 256, 256, None): 12}),
+        ("other", {"ssm_state_size": 128}, None),
+        ("other", {"sliding_window": 1024}, None),
+    ],
+)
+def test_a_ggufs_caches_are_counted_where_its_header_allows(write_gguf, architecture, facts, expected):
+    sizes = {"block_count": 48, "head_count": 16, "head_count_kv": 8, "key_length": 256}
+    assert cached(write_gguf(architecture, **sizes, **facts)) == expected
+
+
 def test_gguf_context(write_gguf):
     problems = load_workload([write_gguf("gemma3", **GEMMA, context_length=8192)]).problems
     assert max(problem.seqlen for problem in problems) == 8192

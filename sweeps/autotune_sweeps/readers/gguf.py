@@ -7,6 +7,7 @@ no start of a download. This reader keeps no vocabulary, and takes 0.2 s.
 
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from autotune_kernels.errors import InvalidInputError
@@ -26,6 +27,7 @@ _WITH_SINKS = ("gpt-oss",)
 _WITH_SOFTCAP = ("gemma2", "grok")
 _WITH_ALIBI = ("bloom", "refact", "jina-bert-v2")
 _WITH_CHUNKS = ("llama4",)  # whose window is the size of a chunk, or a placeholder
+_FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gpt-oss": 2, "cohere2": 4}  # the other layers slide
 _HEAD_COUNTS = ("head_count", "head_count_kv")
 
 
@@ -56,7 +58,20 @@ def layers_of(architecture: str, facts: Mapping[str, Any], notes: list[str]) -> 
     for index, ways in enumerate(_ways_to_slide(pattern, heads)):
         for slides in ways if window else [False]:
             if layer := _layer(architecture, facts, index, window if slides else 0):
-                yield layer
+                yield replace(layer, caches=_caches(architecture, facts, index, slides, bool(window and ways[1:])))
+
+
+def _caches(architecture: str, facts: Mapping[str, Any], index: int, slides: bool, is_either: bool) -> int | None:
+    """1 if the layer has a cache of this kind, and None if the header leaves that open."""
+    blocks, interval = _number(facts, "block_count"), _number(facts, "full_attention_interval")
+    is_hybrid = any(key.startswith("ssm.") for key in facts)
+    if not blocks or (is_hybrid and not interval and not isinstance(facts.get("attention.head_count_kv"), list)):
+        return None
+    if is_either and architecture not in _FULL_EVERY:
+        return None
+    own = blocks - _number(facts, "attention.shared_kv_layers") - _number(facts, "nextn_predict_layers")
+    is_this_kind = not is_either or slides == bool((index + 1) % _FULL_EVERY[architecture])
+    return int(index < own and (index + 1) % (interval or 1) == 0 and is_this_kind)
 
 
 def _ways_to_slide(pattern: list[Any], heads: list[tuple[int, ...]]) -> Iterator[list[bool]]:

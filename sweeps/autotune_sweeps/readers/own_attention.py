@@ -16,10 +16,11 @@ def own_layers(config: Any) -> list[Layer]:
         return []
     heads = config.num_attention_heads
     head_dim = getattr(config, "attention_head_size", config.hidden_size // heads)
-    layer = Layer(heads=heads, kv_heads=heads, head_dim=head_dim, v_head_dim=head_dim)
+    layer = Layer(heads=heads, kv_heads=heads, head_dim=head_dim, v_head_dim=head_dim, caches=config.num_hidden_layers)
     if name in ("bloom", "mpt"):
         return [replace(layer, bias="alibi")]
     if name == "gpt_neo":
+        layer = replace(layer, caches=1)
         local = replace(layer, window=sliding(config.window_size))
         return [local if kind == "local" else layer for kind in config.attention_layers]
     if name in _DECODERS or getattr(config, "is_decoder", False):
