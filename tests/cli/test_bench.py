@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 
@@ -42,6 +43,7 @@ def test_the_command_from_its_flags_to_its_json(cli, track, monkeypatch):
     """All but the card is real: without one, the interpreter is timed against PyTorch's CPU kernel."""
     track = dataclasses.replace(track, clock=HostClock())
     monkeypatch.setattr("autotune.cli.bench._local_card", lambda spec: track.gpu)
+    monkeypatch.setattr("autotune.api.warmup.on_gpu", contextlib.nullcontext)
     monkeypatch.setattr(Track, "on_card", lambda gpu, rounds: track)
     monkeypatch.setattr(comparing, "measure_ceilings", lambda track: comparing.Ceilings(100.0, 1000.0))
     flags = ["--phase", "decode", "--head-dim", "32", "--seqlen", "40", "--heads", "2/2", "--dtype", "fp16"]
