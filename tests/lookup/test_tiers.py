@@ -9,7 +9,7 @@ import autotune
 from autotune import lookup
 from autotune.devices import Gpu
 from autotune.lookup.answers import target_of
-from autotune.ops import ATTENTION_OP, load_op
+from autotune.ops import load_op
 from autotune_db import Store, Toolchain, codec
 from autotune_db.files import write_export
 from autotune_sweeps import load_workload
@@ -25,7 +25,7 @@ from tests.store.factories import (
     day,
 )
 
-OP = load_op(ATTENTION_OP)
+OP = load_op("attention")
 
 
 def choices(device=RTX_3060, **changes):
