@@ -5,7 +5,7 @@ import sys
 import torch
 
 from autotune_kernels.kv_cache.append import plan_append
-from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
+from autotune_kernels.kv_cache.append_call import AppendCall, Queries, Rotary
 from autotune_kernels.kv_cache.quantized import QuantizedKV
 from autotune_kernels.runtime.launching import compile_plan
 from autotune_kernels.runtime.targets import target_named
@@ -33,7 +33,16 @@ def rotary(interleaved):
     return Rotary(cos=table, sin=table, interleaved=interleaved, q=q, q_out=q, q_advances=interleaved)
 
 
+def engines(k_format, v_format):
+    queries = Queries(values(5, 16, 256), values(5, 16, 256))
+    return call(k_format, v_format, (5,), slot_mapping=integers(5), rotates_k=True, rotates_v=True, queries=queries)
+
+
 CALLS = [
+    engines("q8_0", "q4_0"),
+    engines("q5_1", "iq4_nl"),
+    call("q4_1", "q5_0", cache_seqlens=integers(2), rotary=rotary(False), rotates_k=True),
+    AppendCall(k_cache=values(1, 5, 3, 96), v_cache=None, k=values(5, 3, 96), v=None, rotates_k=True),
     call("q8_0", "q4_0", cache_seqlens=integers(2), rotary=rotary(True)),
     call("none", "q4_1", cache_seqlens=integers(2), cache_batch_idx=integers(2), rotary=rotary(False)),
     call("q5_0", "q5_1", cache_seqlens=integers(2), block_table=integers(2, 2)),

@@ -163,4 +163,4 @@ def test_rotary_without_keys_or_without_queries(append, q_len, new_tokens):
 
 def test_compiles_without_spills(run_compiling):
     spills = run_compiling(Path(__file__).with_name("compile_append.py"), "sm86", "sm90").split()
-    assert spills == ["0"] * 10
+    assert spills == ["0"] * 18

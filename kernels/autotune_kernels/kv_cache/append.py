@@ -2,59 +2,65 @@
 
 from torch import Tensor
 
-from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
+from autotune_kernels.kv_cache.append_call import AppendCall, Rotary, Sizes, token_bucket
 from autotune_kernels.kv_cache.append_kernel import Angles, Rows, Transfer, TransferSpec, append_kernel
 from autotune_kernels.kv_cache.quantized import QuantizedKV, format_of
-from autotune_kernels.op import Launch
+from autotune_kernels.op import Launch, Size
 from autotune_kernels.quant.formats import BLOCK_SIZE, KV_FORMATS
+from autotune_kernels.quant.rotation import require_whole_blocks
 
 _TILE_BLOCKS = 32
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 
 def plan_append(call: AppendCall) -> list[Launch]:
-    """Reads no tensor's values, and allocates nothing."""
-    rotary, table = call.rotary, call.block_table
+    """Reads no tensor's values, and allocates nothing.
+
+    Bound, the plan of a packed call serves other `Sizes`, where both counts of tokens stay in their `token_bucket`.
+    """
+    rotary, queries, table = call.rotary, call.any_queries, call.block_table
     batch, new_tokens = (1, *call.k.shape)[-4:-2]
-    # K, V and the queries go by their place on the grid's second axis.
-    parts = {"k": _transfer(call.k, call.k_cache, rotary)}
+    q_len = queries.q.shape[-3] if queries else 0
+    parts = {"k": _transfer(call.k, call.k_cache, rotary, call.rotates_k)}
     if call.v is not None and call.v_cache is not None:
-        parts["v"] = _transfer(call.v, call.v_cache, None)
-    q_len = rotary.q.shape[1] if rotary else 0
-    if rotary and q_len:
-        parts["q"] = _transfer(rotary.q, rotary.q_out, rotary)
-    units = max(
-        batch * (q_len if name == "q" else new_tokens) * spec.heads * spec.blocks for name, (_, spec) in parts.items()
-    )
-    if units == 0:
+        parts["v"] = _transfer(call.v, call.v_cache, None, call.rotates_v)
+    if queries and q_len:
+        parts["q"] = _transfer(queries.q, queries.q_out, rotary, call.rotates_k)
+    is_packed, tiles = call.k.ndim == 3, 0
+    for name, (_, spec) in parts.items():
+        tokens = batch * (q_len if name == "q" else new_tokens)
+        tiles += -(-(token_bucket(tokens) if is_packed else tokens) * spec.heads * spec.blocks // _TILE_BLOCKS)
+    if tiles == 0:
         return []
+    sizes = Sizes(call.k_cache.shape[1], q_len, new_tokens)._asdict()
     arguments = {
         **dict.fromkeys(("v", "v_spec", "q", "q_spec")),
         **{name: transfer for name, (transfer, _) in parts.items()},
         **{f"{name}_spec": spec for name, (_, spec) in parts.items()},
+        **{name: Size(size, index) if is_packed else size for index, (name, size) in enumerate(sizes.items())},
         "angles": Angles(rotary.cos, rotary.cos.stride(0), rotary.sin, rotary.sin.stride(0)) if rotary else None,
         "cache_seqlens": call.cache_seqlens,
         "cache_batch_idx": call.cache_batch_idx,
         "block_table": table,
         "slot_mapping": call.slot_mapping,
         "batch": batch,
-        # The kernel divides by this. With only queries to rotate, a cache of no rows keeps K and V idle.
-        "new_tokens": max(new_tokens, 1),
-        "q_len": q_len,
-        "cache_batch": call.k_cache.shape[0] if new_tokens else 0,
-        "cache_tokens": call.k_cache.shape[1],
+        "cache_batch": call.k_cache.shape[0],
         "table_stride": 0 if table is None else table.stride(0),
         "table_width": 0 if table is None else table.shape[1],
         "angle_count": rotary.cos.shape[0] if rotary else 0,
         "q_advances": rotary.q_advances if rotary else False,
         "tile_blocks": _TILE_BLOCKS,
     }
-    return [Launch(append_kernel, (-(-units // _TILE_BLOCKS), 3 if q_len else len(parts)), arguments, _OPTIONS)]
+    return [Launch(append_kernel, (tiles,), arguments, _OPTIONS)]
 
 
-def _transfer(source: Tensor, cache: Tensor | QuantizedKV, rotary: Rotary | None) -> tuple[Transfer, TransferSpec]:
+def _transfer(
+    source: Tensor, cache: Tensor | QuantizedKV, rotary: Rotary | None, hadamard: bool
+) -> tuple[Transfer, TransferSpec]:
     kv_format = KV_FORMATS[format_of(cache)]
     heads, dim = source.shape[-2:]
+    if hadamard:
+        require_whole_blocks(dim)
     spec = TransferSpec(
         format=kv_format.name,
         code_bits=kv_format.code_bits,
@@ -64,6 +70,7 @@ def _transfer(source: Tensor, cache: Tensor | QuantizedKV, rotary: Rotary | None
         blocks=-(-dim // BLOCK_SIZE),
         rotary_dim=2 * rotary.cos.shape[1] if rotary else 0,
         rotary_interleaved=rotary.interleaved if rotary else False,
+        hadamard=hadamard,
     )
     if isinstance(cache, Tensor):
         return Transfer(_rows(source), _rows(cache), None, None), spec

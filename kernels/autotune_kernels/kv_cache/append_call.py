@@ -1,6 +1,7 @@
 """The tensors of one append to a KV cache, in the one form that the plan and the reference both take."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +23,14 @@ class Rotary:
     """Whether query i stands i slots after the first new key, as with a causal or windowed mask, or all on it."""
 
 
+@dataclass(frozen=True)
+class Queries:
+    """Of the rank of the new keys."""
+
+    q: Tensor
+    q_out: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
 class AppendCall:
     """A token whose place is outside the cache, or on a page or slot of -1, is skipped."""
@@ -30,12 +39,35 @@ class AppendCall:
     """[batch, capacity, kv_heads, dim], or [pages, page_size, ...] with `block_table` or `slot_mapping`."""
     v_cache: Tensor | QuantizedKV | None
     k: Tensor
-    """[batch, new tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `slot_mapping`."""
+    """[batch, new tokens, kv_heads, dim], or packed as [tokens, kv_heads, dim], which is a batch of one."""
     v: Tensor | None
     cache_seqlens: Tensor | None = None
     """[batch]: the slot of each sequence's first new token. Without it, that is 0."""
     cache_batch_idx: Tensor | None = None
     block_table: Tensor | None = None
     slot_mapping: Tensor | None = None
-    """[tokens]: page * page_size + the slot in the page."""
+    """[tokens], for a packed `k`: page * page_size + the slot in the page."""
     rotary: Rotary | None = None
+    rotates_k: bool = False
+    """Whether the keys and the queries take the Hadamard rotation, after any rotary embedding."""
+    rotates_v: bool = False
+    queries: Queries | None = None
+    """Not with `rotary`, which has its own."""
+
+    @property
+    def any_queries(self) -> Rotary | Queries | None:
+        return self.rotary or self.queries
+
+
+class Sizes(NamedTuple):
+    """All that the bound plan of a packed append must be told of a call."""
+
+    cache_tokens: int
+    q_len: int
+    new_tokens: int
+
+
+def token_bucket(tokens: int) -> int:
+    """Rounds up to four significant bits: an engine's steps share a few grids, of which at most a ninth is idle."""
+    step = 1 << max(tokens.bit_length() - 4, 0)
+    return -(-tokens // step) * step

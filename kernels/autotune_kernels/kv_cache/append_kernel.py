@@ -19,6 +19,7 @@ from autotune_kernels.quant.quantize import (
     encode_table,
     pack_bits,
 )
+from autotune_kernels.quant.rotation_device import hadamard
 from autotune_kernels.runtime.numerics import round_to
 
 
@@ -60,6 +61,7 @@ class TransferSpec:
     """In a head. The last may be partial where the format has no block scales."""
     rotary_dim: int
     rotary_interleaved: bool
+    hadamard: bool
 
 
 @triton.jit(
@@ -98,23 +100,36 @@ def append_kernel(
     q_advances: tl.constexpr,
     tile_blocks: tl.constexpr,
 ) -> None:
-    units = tl.program_id(0).to(tl.int64) * tile_blocks + tl.arange(0, tile_blocks)
     lookups = (cache_seqlens, cache_batch_idx, block_table, slot_mapping, table_stride, table_width)
     sizes = (batch, new_tokens, cache_batch, cache_tokens)
-    if tl.program_id(1) == 0:
-        _append(k, units, lookups, sizes, angles, angle_count, k_spec)
+    # The programs take K's tiles, then V's, then the queries'. Any that are left do nothing.
+    tile, tiles = tl.program_id(0).to(tl.int64), _tiles(batch, new_tokens, k_spec, tile_blocks)
+    if tile < tiles:
+        _append(k, _units(tile, tile_blocks), lookups, sizes, angles, angle_count, k_spec)
     if v_spec is not None:
-        if tl.program_id(1) == 1:
-            _append(v, units, lookups, sizes, angles, angle_count, v_spec)
+        tile, tiles = tile - tiles, _tiles(batch, new_tokens, v_spec, tile_blocks)
+        if (tile >= 0) & (tile < tiles):
+            _append(v, _units(tile, tile_blocks), lookups, sizes, angles, angle_count, v_spec)
     if q_spec is not None:
-        if tl.program_id(1) == 2:
-            sequence, token, head, block = _split(units, q_len, q_spec)
+        tile, tiles = tile - tiles, _tiles(batch, q_len, q_spec, tile_blocks)
+        if (tile >= 0) & (tile < tiles):
+            sequence, token, head, block = _split(_units(tile, tile_blocks), q_len, q_spec)
             is_live = sequence < batch
-            position = tl.load(cache_seqlens + sequence, mask=is_live, other=0)
-            if q_advances:
-                position += token
+            position = token * q_advances
+            if cache_seqlens is not None:
+                position += tl.load(cache_seqlens + sequence, mask=is_live, other=0)
             x = _load(q.source, sequence, token, head, block, is_live, position, angles, angle_count, q_spec)
             _store(q, x, sequence, token, head, block, is_live, q_spec)
+
+
+@triton.jit
+def _tiles(batch: int, tokens: int, spec: tl.constexpr, tile_blocks: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.cast(batch, tl.int64) * tokens * (spec.heads * spec.blocks), tile_blocks)
+
+
+@triton.jit
+def _units(tile: tl.tensor, tile_blocks: tl.constexpr) -> tl.tensor:
+    return tile * tile_blocks + tl.arange(0, tile_blocks)
 
 
 @triton.jit
@@ -186,7 +201,7 @@ def _load(
     angle_count: int,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """[blocks, 32] in the source's dtype, rotated."""
+    """[blocks, 32], rotated. After a Hadamard rotation it is fp32, so that a cache's values are rounded only once."""
     channels = _columns(block, BLOCK_SIZE)
     x = tl.load(_pointers(source, sequence, token, head, channels), is_live[:, None] & (channels < spec.dim), other=0.0)
     if spec.rotary_dim > 0:
@@ -202,6 +217,8 @@ def _load(
         partners = tl.load(_pointers(source, sequence, token, head, partner_channels), turns, other=0.0)
         along, across = x.to(tl.float32) * cos, partners.to(tl.float32) * sin
         x = tl.where(turns, round_to(tl.where(is_second, along + across, along - across), x.dtype), x)
+    if spec.hadamard:
+        x = hadamard(x)
     return x
 
 
@@ -222,6 +239,8 @@ def _store(
             x = encode_fp8(tl.div_rn(x.to(tl.float32), tl.load(transfer.tensor_scale)), 3, 448.0)
         elif spec.format == "fp8_e5m2":
             x = encode_fp8(tl.div_rn(x.to(tl.float32), tl.load(transfer.tensor_scale)), 2, 57344.0)
+        elif spec.hadamard:
+            x = round_to(x, transfer.destination.data.dtype.element_ty)
         channels = _columns(block, BLOCK_SIZE)
         tl.store(_pointers(transfer.destination, row, slot, head, channels), x, mask & (channels < spec.dim))
     else:
