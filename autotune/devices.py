@@ -21,8 +21,6 @@ OLDEST_CAPABILITY = 80
 
 # From CUdevice_attribute in cuda.h.
 _MULTIPROCESSOR_COUNT = 16
-_MEMORY_CLOCK_RATE = 36
-_GLOBAL_MEMORY_BUS_WIDTH = 37
 _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -173,8 +171,6 @@ def _read_card(driver: ctypes.CDLL, index: int) -> Gpu:
     call("cuDeviceGetUuid_v2", uuid_buffer, handle)
     capability = 10 * attribute(_COMPUTE_CAPABILITY_MAJOR) + attribute(_COMPUTE_CAPABILITY_MINOR)
     shared_memory = attribute(_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
-    # Two transfers a clock, which is given in kHz, over a bus whose width is in bits.
-    bandwidth = 2 * 1000 * attribute(_MEMORY_CLOCK_RATE) * attribute(_GLOBAL_MEMORY_BUS_WIDTH) // 8
-    target = Target(capability, shared_memory, attribute(_MULTIPROCESSOR_COUNT), bandwidth)
+    target = Target(capability, shared_memory, attribute(_MULTIPROCESSOR_COUNT))
     name = name_buffer.value.decode(errors="replace")
     return Gpu.card(name, target, index, f"{'MIG' if ' MIG ' in name else 'GPU'}-{uuid.UUID(bytes=uuid_buffer.raw)}")

@@ -1,4 +1,4 @@
-"""Times a decode as its sequences' lengths grow unequal: balanced, with as many splits for each, and in FA3.
+"""Times a decode as its sequences' lengths grow unequal: as it is served, without stream-K, and in FA3.
 
 python benchmarks/ragged_decode.py [--fa3-library FILE]
 """
@@ -19,7 +19,6 @@ from autotune.ops.attention import fa3
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import Tiling
 
 BATCH, CAPACITY, SHORT = 32, 8192, 500
 SHAPE = {"phase": "decode", "dtype": "fp16", "batch": BATCH, "seqlen": CAPACITY, "head_dim": 128}
@@ -33,19 +32,17 @@ LENGTHS = {
 
 
 def times(shape: dict[str, object], lengths: Sequence[int], track: Track) -> list[Result]:
-    """FA3's, then ours in each format, balanced and not."""
+    """FA3's, then ours in each format, as served and without stream-K."""
     ours = contenders_of(ATTENTION, track.gpu)
 
     def make_inputs(problem: AttentionProblem, device: str, seed: int) -> AttentionCall:
         given = torch.tensor(lengths, dtype=torch.int32, device=device)
         return dataclasses.replace(ATTENTION.make_inputs(problem, device, seed), seqused_k=given)
 
-    def unbalanced(problem: AttentionProblem, call: AttentionCall) -> Runner:
-        config = ours.dispatchers_choice(problem).config
-        splits = Tiling.of(problem, config, track.gpu.target).splits
-        return ours.with_config(config)(problem, dataclasses.replace(call, num_splits=splits))
+    def split_kv(problem: AttentionProblem, call: AttentionCall) -> Runner:
+        return ours.with_config(ours.dispatchers_choice(problem).config | {"stream_k": False})(problem, call)
 
-    own: dict[str, Sequence[Binder]] = {"balanced": [ours.dispatched], "unbalanced": [unbalanced]}
+    own: dict[str, Sequence[Binder]] = {"served": [ours.dispatched], "split-KV": [split_kv]}
     problems = [AttentionProblem.from_fields(shape | {"kv_quant": name}) for name in FORMATS]
     lineup = dict.fromkeys(problems, own) | {problems[0]: {"fa3": fa3.forms(), **own}}
     # The rotation of inputs is sized for full sequences, and these read less.
@@ -68,7 +65,7 @@ def main() -> None:
         [name, *(f"{result.latency_us:.1f}" if result.latency_us else str(result.reason) for result in results)]
         for name, results in found.items()
     ]
-    columns = ("FA3", *(f"{name}{form}" for name in FORMATS for form in ("", ", unbalanced")))
+    columns = ("FA3", *(f"{name}{form}" for name in FORMATS for form in ("", ", split-KV")))
     print_table(("lengths", *columns), rows, numeric=columns, title=f"{track.gpu.device.name}, µs")
 
 

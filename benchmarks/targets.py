@@ -35,7 +35,7 @@ from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import TILED, Tiling, partial_bytes
+from autotune_kernels.attention.registry import FALLBACK
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Config, Json
 from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
@@ -64,7 +64,6 @@ PREFILL = [
     *(shape(batch, 16, 16, *sizes, causal=False) for batch, *sizes in ((128, 128, 64), (128, 512, 32), (32, 512, 512))),
 ]
 WIDEST_PEER_HEAD = 256
-SCRATCH_PADDING = 4096
 HOST_CALLS = 200
 
 
@@ -196,13 +195,13 @@ class PlainAttention:
         return getattr(ATTENTION, name)
 
     def is_legal(self, problem: AttentionProblem, config: Config, target: Any) -> bool:
-        return config["variant"] == TILED and ATTENTION.is_legal(problem, config, target)
+        return config["variant"] == FALLBACK.name and ATTENTION.is_legal(problem, config, target)
 
     def space(self, problem: AttentionProblem, target: Any) -> list[Config]:
-        return [config for config in ATTENTION.space(problem, target) if config["variant"] == TILED]
+        return [config for config in ATTENTION.space(problem, target) if config["variant"] == FALLBACK.name]
 
     def default_configs(self, problem: AttentionProblem, target: Any) -> list[Config]:
-        return [config for config in ATTENTION.default_configs(problem, target) if config["variant"] == TILED]
+        return [config for config in ATTENTION.default_configs(problem, target) if config["variant"] == FALLBACK.name]
 
 
 def plain_winners(problems: Sequence[AttentionProblem], gpu: Gpu) -> dict[Any, Config]:
@@ -272,18 +271,9 @@ def host_targets(track: Track | None) -> Iterator[Target]:
     yield Target("host time of a call with a new signature, against SDPA's", [theirs / cold], note=f"{cold:.0f} µs")
 
 
-def memory_target(rows: Rows, track: Track | None) -> Target:
-    work = "decode: the size of the split partials, over the extra memory"
-    decodes = {problem: row for problem, row in rows.items() if problem.phase == "decode" and row["extra_bytes"]}
-    if not track or not decodes:
-        return Target(work, [], 1.0)
-    ratios = []
-    for problem, row in decodes.items():
-        pieces = Tiling.of(problem, row["config"], track.gpu.target).pieces
-        ratios.append((pieces * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
-    return Target(
-        work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"
-    )
+def memory_target(rows: Rows) -> Target:
+    extra = [row["extra_bytes"] or 0 for problem, row in rows.items() if problem.phase == "decode"]
+    return Target("decode: extra memory", [], note=f"at most {max(extra, default=0) / 2**20:.1f} MiB")
 
 
 def read_reports(paths: Sequence[Path]) -> tuple[str, Rows]:
@@ -311,7 +301,7 @@ def main() -> None:
             *decode_targets(rows, device),
             *sparse_cache_targets(track),
             *host_targets(track),
-            memory_target(rows, track),
+            memory_target(rows),
             plain_triton_target(track),
             *prefill_targets(rows),
         ]

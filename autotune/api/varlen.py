@@ -1,5 +1,6 @@
 """`flash_attn_varlen_func`: sequences of many lengths, packed end to end or in pages."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,44 +67,48 @@ class _VarlenArguments(FlashArguments):
 
 def _likely_lengths(tokens: int, batch: int, capacity: int, max_seqlen_q: int, max_seqlen_k: int) -> tuple[int, int]:
     """The most queries and keys in a step's sequences, as far as the host can tell. They only pick a config."""
-    return max(min(max_seqlen_q, tokens), tokens // (batch or 1)), min(max_seqlen_k or 1, capacity)
+    # Every call comes through here, and `min` and `max` cost several times what a comparison does.
+    mean, q_len = tokens // (batch or 1), max_seqlen_q if max_seqlen_q < tokens else tokens
+    return q_len if q_len > mean else mean, (max_seqlen_k or 1) if max_seqlen_k < capacity else capacity
 
 
 def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hashable, Sequence[int]]:
     """An engine's sizes change at every step. What stays is their buckets, and by how much tensors' sizes disagree."""
     q, k, _, _, _, slopes, _, out, lse, cu_seqlens_q, cu_seqlens_k, seqused_k, table = layouts
-    tokens, (batch, width), (table_stride, entry_stride) = q[0][0], table[0], table[1]
-    for index, layout, size in (
-        (0, q, tokens),
-        (5, slopes and len(slopes[0]) == 2 and slopes, batch),
-        (7, out, tokens),
-        (9, cu_seqlens_q, batch),
-        (10, cu_seqlens_k, batch),
-        (11, seqused_k, batch),
-    ):
-        if layout:
-            leading, *others = layout[0]
-            layouts[index] = (leading - size, layout[1:], *others)
+    (tokens, heads, head_dim), (batch, width), (table_stride, entry_stride) = q[0], table[0], table[1]
+    layouts[0], layouts[12] = (heads, head_dim, q[1:]), table[2:]
+    layouts[9] = cu_seqlens_q[0][0] - batch, cu_seqlens_q[1:]  # its strides give its rank
+    if cu_seqlens_k:
+        layouts[10] = cu_seqlens_k[0][0] - batch, cu_seqlens_k[1:]
+    if seqused_k:
+        layouts[11] = seqused_k[0][0] - batch, seqused_k[1:]
+    if slopes and len(slopes[0]) == 2:
+        layouts[5] = slopes[0][0] - batch, slopes[0][1], slopes[1:]
+    if out:
+        rows, out_heads, channels = out[0]
+        layouts[7] = rows - tokens, out_heads, channels, out[1:]
     if lse:  # torch.compile allocates it, and passes it in
-        layouts[8] = (lse[0][0], lse[0][1] - tokens, lse[1][1], *lse[2:])
-    layouts[12] = table[2:]
-    max_seqlen_q, max_seqlen_k = settings[-2:]
-    lse_stride = lse[1][0] if lse else tokens
+        layouts[8] = lse[0][0], lse[0][1] - tokens, lse[1][1:], lse[2:]
+    max_seqlen_q, max_seqlen_k, lse_stride = settings[-2], settings[-1], lse[1][0] if lse else tokens
     sizes = sizes_of(batch, width, k[0][1], table_stride, lse_stride)
     q_len, seqlen = _likely_lengths(tokens, batch, sizes[1], max_seqlen_q, max_seqlen_k)
-    buckets = batch and batch_bucket(batch), q_len_bucket(q_len), seqlen_bucket(seqlen)
-    # A dimension of one has no stride to speak of, and Triton specializes on the stride of the log-sum-exp.
-    edges = (
-        min(tokens, 2),
-        min(width, 2),
+    fixed = (
+        settings[:-2],
+        batch and _batch_bucket(batch),
+        _q_len_bucket(q_len),
+        seqlen_bucket(seqlen),
+        # A dimension of one has no stride to speak of, and Triton specializes on the stride of the log-sum-exp.
+        tokens if tokens < 2 else 2,
+        width if width < 2 else 2,
+        settings[-3] and lse_stride % 16 == 0,
         entry_stride,
         max_seqlen_q > 0,
         max_seqlen_k < 0,
-        settings[-3] and lse_stride % 16 == 0,
     )
-    return (settings[:-2], buckets, edges), (*sizes, tokens)
+    return fixed, (*sizes, tokens)
 
 
+_batch_bucket, _q_len_bucket = (functools.lru_cache(4096)(bucket) for bucket in (batch_bucket, q_len_bucket))
 _FUNCTION = Function("flash_attn_varlen_func", _VarlenArguments, writes=("out", "lse"))
 _STEP = Function(
     "flash_attn_varlen_func_on_pages", _VarlenArguments, writes=("out", "lse"), free_sizes=_free_step_sizes

@@ -1,6 +1,5 @@
 """The toolchain that a config runs under here, found without importing Triton."""
 
-import re
 from functools import cache
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -12,22 +11,19 @@ _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-windows")
 
 
 class Stamp(NamedTuple):
-    """The parts of a toolchain's `source`. Only a winner has more than the first."""
+    """The parts of a toolchain's `source`. Only a winner has the second."""
 
     source: str
     """The op's source hash, which lookup can afford."""
     fingerprint: str = ""
     """Of the machine code and the launches that were timed."""
-    memory_bandwidth: int = 0
-    """The card's. Plans depend on it, and a device does not hold it."""
 
     @classmethod
     def of(cls, record: Measurement) -> "Stamp":
-        parts = re.fullmatch(r"(.*):(\w+):([0-9]{1,18})", record.toolchain.source)
-        return cls(parts[1], parts[2], int(parts[3])) if parts else cls(record.toolchain.source)
+        return cls(*record.toolchain.source.split(":", 1))
 
     def __str__(self) -> str:
-        return ":".join(map(str, self)) if self.fingerprint else self.source
+        return ":".join(self) if self.fingerprint else self.source
 
 
 @cache
@@ -41,8 +37,8 @@ def triton_version() -> str:
     return ""
 
 
-def toolchain_of(op: Op[Any, Any], config: Config, fingerprint: str = "", memory_bandwidth: int = 0) -> Toolchain:
-    return Toolchain(triton_version(), str(Stamp(op.source_hash(config), fingerprint, memory_bandwidth)))
+def toolchain_of(op: Op[Any, Any], config: Config, fingerprint: str = "") -> Toolchain:
+    return Toolchain(triton_version(), str(Stamp(op.source_hash(config), fingerprint)))
 
 
 def has_other_source(op: Op[Any, Any], record: Measurement) -> bool:

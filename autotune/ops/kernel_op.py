@@ -190,6 +190,9 @@ class KernelOp:
         fields = zip(self.key, problem, strict=True)
         return tuple(value + 16 if self._is_size(name, value) and value % 32 == 0 else value for name, value in fields)
 
+    def hides_lengths(self, problem: Problem) -> bool:
+        return False
+
     def make_inputs(self, problem: Problem, device: str, seed: int) -> Tensors:
         fields = self._fields(problem)
         if device != "meta":

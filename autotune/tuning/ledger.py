@@ -84,7 +84,7 @@ class Ledger:
 
     def crown(self, best: Measurement, default: Measurement | None, fingerprint: str) -> None:
         default_us = default.latency_us if default else None
-        toolchain = toolchain_of(self._op, best.config, fingerprint, self._gpu.target.memory_bandwidth)
+        toolchain = toolchain_of(self._op, best.config, fingerprint)
         best = dataclasses.replace(best, toolchain=toolchain)
         self.winner = Winner.of(best, default_latency_us=default_us, trials=len(self.trials))
         self._unsaved.append(self.winner)

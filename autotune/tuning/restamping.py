@@ -23,7 +23,7 @@ async def restamped(op_reference: str, stale: Iterable[Tuned]) -> list[tuple[Tun
     for tuned in stale:
         stamp, target = Stamp.of(tuned.winner), target_of(tuned.winner.device)
         if stamp.fingerprint and target and is_legal(op, tuned):
-            gpu = Gpu(tuned.winner.device, replace(target, memory_bandwidth=stamp.memory_bandwidth))
+            gpu = Gpu(tuned.winner.device, target)
             by_gpu.setdefault(gpu, []).append(tuned)
     unchanged = []
     for gpu, own in by_gpu.items():
@@ -32,6 +32,6 @@ async def restamped(op_reference: str, stale: Iterable[Tuned]) -> list[tuple[Tun
             found = await asyncio.gather(*(compiler.fingerprint(problem, winner.config) for problem, winner in own))
         for tuned, fingerprint in zip(own, found, strict=True):
             if fingerprint == Stamp.of(winner := tuned.winner).fingerprint:
-                toolchain = toolchain_of(op, winner.config, fingerprint, gpu.target.memory_bandwidth)
+                toolchain = toolchain_of(op, winner.config, fingerprint)
                 unchanged.append((tuned, replace(winner, toolchain=toolchain, date=winner.date + _INSTANT)))
     return unchanged

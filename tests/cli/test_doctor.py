@@ -71,8 +71,8 @@ def test_a_triton_past_the_cap_is_flagged(check_up, monkeypatch, version, is_fla
 )
 def test_variants_are_tried_for_the_local_cards_or_else_two_common_ones(check_up, monkeypatch, cards, arches):
     monkeypatch.setattr("autotune.cli.doctor.local_gpus", lambda: cards)
-    monkeypatch.setattr("autotune.tuning.variants.obstacles_by_variant", lambda op, target: {"tiled": ""})
-    assert [check for check in check_up("ok")[1] if "tiled" in check] == [f"tiled on {arch}" for arch in arches]
+    monkeypatch.setattr("autotune.tuning.variants.obstacles_by_variant", lambda op, target: {"portable": ""})
+    assert [check for check in check_up("ok")[1] if "portable" in check] == [f"portable on {arch}" for arch in arches]
 
 
 @pytest.mark.compiles
@@ -88,6 +88,6 @@ def test_a_variant_that_does_not_compile_is_named_with_its_cause(tmp_path, monke
     monkeypatch.setattr(samples, "SAMPLE_PROBLEMS", [{"head_dim": 64, "seqlen": 700, "q_len": 1}])
     assert main(["doctor", "--json"]) == 1
     findings = {each["check"]: each for each in json.loads(capsys.readouterr().out)}
-    assert [findings[f"{name} on sm90"]["status"] for name in ("tiled", "transposed")] == ["ok", "failed"]
-    assert "RuntimeError: it was removed, at `cp_async(" in findings["transposed on sm90"]["detail"]
+    assert [findings[f"{name} on sm90"]["status"] for name in ("portable", "swap_ab")] == ["ok", "failed"]
+    assert "RuntimeError: it was removed, at `cp_async(" in findings["swap_ab on sm90"]["detail"]
     assert not (tmp_path / "cache").exists()

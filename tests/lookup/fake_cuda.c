@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct { const char *name; int major, minor, multiprocessors, shared_memory, memory_khz, bus_bits; } cards[] = {
-    {"Tesla T4", 7, 5, 40, 65536, 5001000, 256},
-    {"NVIDIA H100 80GB HBM3", 9, 0, 132, 232448, 2619000, 5120},
-    {"NVIDIA GeForce RTX 3060", 8, 6, 28, 101376, 7501000, 192},
-    {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", 9, 0, 16, 232448, 2619000, 640},
+static const struct { const char *name; int major, minor, multiprocessors, shared_memory; } cards[] = {
+    {"Tesla T4", 7, 5, 40, 65536},
+    {"NVIDIA H100 80GB HBM3", 9, 0, 132, 232448},
+    {"NVIDIA GeForce RTX 3060", 8, 6, 28, 101376},
+    {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", 9, 0, 16, 232448},
 };
 
 CUresult cuInit(unsigned flags) { return atoi(getenv("FAKE_CARDS")) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
@@ -23,8 +23,6 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = cards[device].minor; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = cards[device].multiprocessors; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = cards[device].shared_memory; break;
-    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = cards[device].memory_khz; break;
-    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = cards[device].bus_bits; break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
     return CUDA_SUCCESS;

@@ -43,8 +43,7 @@ def test_cards_are_read_from_the_driver(cards):
     cards(4)
     _, h100, rtx, mig = local_gpus()
     assert (h100.device, rtx.device, mig.device) == (H100, RTX_3060, H100_SLICE)
-    assert (h100.index, h100.target) == (1, Target(90, 232_448, 132, 3_352_320_000_000))
-    assert rtx.target.memory_bandwidth == pytest.approx(360e9, rel=0.01)
+    assert (h100.index, h100.target) == (1, Target(90, 232_448, 132))
     assert (h100.uuid, mig.uuid[:8]) == ("GPU-01010101-0101-0101-0101-010101010101", "MIG-0303")
 
 
@@ -142,7 +141,7 @@ def test_timings_under_an_override_belong_to_neither_architecture(cards, monkeyp
     cards(2)
     monkeypatch.setenv("TRITON_OVERRIDE_ARCH", "sm86")
     gpu = local_gpu(1)
-    assert gpu.target == Target(86, 101_376, 132, 3_352_320_000_000)
+    assert gpu.target == Target(86, 101_376, 132)
     assert select_gpu("sm86") == gpu
     Store(writable=True).add([attention_winner(gpu.device), attention_winner(SM86, nth=1, problem={"batch": 1024})])
     assert autotune.best_config(**DECODE).source == "measured"

@@ -172,7 +172,7 @@ def test_nearest_stays_within_its_kind_and_its_distance(changes, source):
 
 def test_compiled_reaches_only_sizes_that_share_its_binary():
     keep(attention_winner(SM86))
-    assert (first(seqlen=5000).source, first(seqlen=1000, batch=2).source) == ("compiled", "compiled")
+    assert first(seqlen=5000).source == first(seqlen=1000).source == "compiled"
     assert (first(seqlen=5000, batch=2).source, first(heads=32).source) == ("default", "default")
 
 

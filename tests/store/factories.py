@@ -41,17 +41,13 @@ def winner(size=1, tile=16, **changes):
 
 
 def attention_winner(device=RTX_3060, *, nth=0, problem=None, record_type=Winner, **changes):
-    """A fresh winner for DECODE with `problem`'s changes. Each `nth` gives another legal config, never a default.
-
-    Those that fill the card at other batches too come first, since a neighbour would pass the others over.
-    """
+    """A fresh winner for DECODE with `problem`'s changes. Each `nth` gives another legal config, never a default."""
     from autotune.lookup.answers import target_of
 
     op, target = load_op("attention"), target_of(device)
     tuned = op.problem_from_json(DECODE | (problem or {}))
     defaults = op.default_configs(tuned, target)
-    others = (config for config in op.space(tuned, target) if config not in defaults)
-    config = sorted(others, key=lambda config: config["splits_per_sm"] == 1)[nth]
+    config = [config for config in op.space(tuned, target) if config not in defaults][nth]
     fields = {
         "op": op.name,
         "kind": op.kind(tuned),

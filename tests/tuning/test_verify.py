@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import json
 from collections import Counter
 
@@ -10,7 +9,6 @@ from toy_op import BEST, Problem, latency_us
 from toy_workers import CARD
 
 from autotune.cli import main
-from autotune.devices import Gpu
 from autotune.lookup import choices_in
 from autotune.tuning.backend import Outcome, ProblemSkippedError, Status
 from autotune.tuning.rig import Rig
@@ -141,8 +139,7 @@ def test_a_winner_with_the_same_fingerprint_is_restamped_and_only_the_other_is_t
         async def fingerprint(self, problem, config):
             return "other" if problem == self.edited else "same"
 
-    card = Gpu(CARD.device, dataclasses.replace(CARD.target, memory_bandwidth=360 * 10**9))
-    run_sweep(store, PROBLEMS, backend := Fingerprinting(), gpu=card)
+    run_sweep(store, PROBLEMS, backend := Fingerprinting())
     monkeypatch.setattr(toy_op.SOUND, "source", "third")
     backend.edited, backend.screened, targets = SLIPPED, Counter(), []
 
@@ -154,5 +151,5 @@ def test_a_winner_with_the_same_fingerprint_is_restamped_and_only_the_other_is_t
     status, rows = verify(backend, "--json", *flags)
     assert (status, rows[0]["state"], rows[1]["state"]) == (0, "unchanged", "holds")
     assert {key[0] for key in backend.screened} == {SLIPPED}
-    assert targets == [card.target]
+    assert targets == [CARD.target]
     assert next(choices_in(store, toy_op.SOUND, PROBLEMS[0], CARD)).stale == bool(flags)

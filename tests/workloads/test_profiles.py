@@ -283,12 +283,17 @@ for batch, q_len in ((1, 1), (8, 1), (8, 512)):
     problem = ATTENTION.problem_from_json(dict(batch=batch, head_dim=128, q_len=q_len, seqlen=8192, kv_quant="q8_0"))
     tensors = ATTENTION.make_inputs(problem, "meta", 0)
     for config in ATTENTION.space(problem, target):
-        print(*(launch.kernel.fn.__name__ for launch in ATTENTION.plan(problem, config, tensors, target)))
+        print(*(launch.kernel.repr(None) for launch in ATTENTION.plan(problem, config, tensors, target)))
 """
 
 
 def test_our_own_kernels_count_as_attention(run_compiling):
     pytest.importorskip("triton")
     names = set(run_compiling("-c", PRINT_OUR_KERNELS).split())  # the interpreter plans no Gluon kernel
-    assert names > {"portable_attention", "sm90_attention", "swap_ab_attention", "sm90_swap_ab_attention"}
+    assert names > {
+        "portable_split_kv_attention",
+        "swap_ab_stream_k_attention",
+        "sm90_attention",
+        "sm90_swap_ab_attention",
+    }
     assert {name: category_of(name) for name in names} == dict.fromkeys(names, "attention")

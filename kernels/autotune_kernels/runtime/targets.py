@@ -13,8 +13,6 @@ class Target:
     shared_memory: int
     """Bytes of shared memory that one block may use."""
     multiprocessors: int
-    memory_bandwidth: int = 0
-    """Bytes a second at its peak, or 0 with no card to ask."""
 
     @property
     def arch(self) -> str:

@@ -49,7 +49,8 @@ def buckets_up_to(bucket: Callable[[int], int], size: int) -> list[int]:
 
 def sizes_of(batch: int, table_width: int, page_size: int, table_stride: int, lse_stride: int) -> tuple[int, ...]:
     """All that a bound plan must be told of a call, in the order of its `Size`s."""
-    return batch, min(table_width * page_size, MAX_SIZE), table_stride, lse_stride
+    capacity = table_width * page_size
+    return batch, capacity if capacity < MAX_SIZE else MAX_SIZE, table_stride, lse_stride
 
 
 @functools.lru_cache(maxsize=256)
