@@ -88,7 +88,7 @@ class Function:
             return self._trace(tensors, settings)
         if forward_ad._current_level >= 0:  # only then can a tensor have a tangent, which is slow to ask for
             self._check_tensors(dict(zip(self._tensor_names, tensors, strict=True)))
-        addresses = []
+        addresses, takes_grad = [], is_grad_enabled()
         layouts: Layouts = []
         try:
             for tensor in tensors:
@@ -103,14 +103,14 @@ class Function:
                         type(tensor),
                         tensor.dtype,
                         tensor.get_device(),
-                        tensor.requires_grad,
+                        takes_grad and tensor.requires_grad,
                         tensor.is_neg(),
                         address & 15 if address else None,  # lazy zeros have no address
                     )
                 )
             fixed, sizes = self._free_sizes(layouts, settings) if self._free_sizes else (settings, None)
             # The signature holds all that checking, planning and Triton's specialization depend on.
-            signature: Hashable = (self, fixed, is_grad_enabled(), *layouts)
+            signature: Hashable = (self, fixed, takes_grad, *layouts)
             warm: WarmCall | None = warm_calls.entries.get(signature)
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):  # the checks will name the argument
             signature = warm = sizes = None

@@ -13,7 +13,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 
-GLUON = {"sm90", "sm90_swap_ab", "warp_split", "swap_ab"}
+GLUON = {"sm90", "sm90_swap_ab", "swap_ab", "warp_split"}
 SHARDS = 16
 EXAMPLES_PER_SHARD = 4
 

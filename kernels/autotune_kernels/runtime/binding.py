@@ -4,7 +4,10 @@ A bound plan is a generated function, because a loop that fills nested arguments
 generated once for each form of plan, and holds no text but names of its own making. A launch reads, in addresses
 `a` and constants `c`:
 
-    c0(c1, c2, c3, stream, c4, (a0, c5, ), (a1, c6, ), start + c7, c8, )
+    t0 = (a0, c5, None, )
+    c0(c1, c2, c3, stream, c4, t0, a1, start + c6, c7, None, )
+
+Compile-time constants are in the binary, and None stands in for them.
 """
 
 import functools
@@ -35,17 +38,22 @@ def bind_plan(
     tensors have the dtypes, shapes, strides and 16-byte alignment of these. A second argument gives other values to the
     plan's `Size`s, which Triton must specialize alike. Raises DoesNotFitError.
     """
-    writer, calls = _Writer(tensors, views), []
+    writer = _Writer(tensors, views)
     binaries = load_plan(launches, target)
     for launch, binary in zip(launches, binaries, strict=True):
         launcher = triton_internals.direct_launcher(binary)
-        arguments = triton_internals.in_parameter_order(launch.kernel, launch.arguments)
+        ordered = triton_internals.in_parameter_order(launch.kernel, launch.arguments)
+        arguments = [
+            None if each.is_constexpr else value for each, value in zip(launch.kernel.params, ordered, strict=True)
+        ]
         call, grid = writer.constant(launcher.call), writer.listing((*launch.grid, 1, 1)[:3])
-        handles = "".join([f"{writer.constant(handle)}, " for handle in launcher.handles])
+        handles = "".join(
+            ["None, " if handle is None else f"{writer.constant(handle)}, " for handle in launcher.handles]
+        )
         listed = writer.listing([tuple(arguments)] if launcher.packs_arguments else arguments)
-        calls.append(f"{call}({grid}stream, {handles}{listed})")
+        writer.lines.append(f"{call}({grid}stream, {handles}{listed})")
 
-    bind = _binder(tuple(calls), len(tensors), len(writer.constants), writer.scratch_bytes > 0)
+    bind = _binder(tuple(writer.lines), len(tensors), len(writer.constants), writer.scratch_bytes > 0)
     current_device = torch_internals.current_device_getter()
     device = current_device()
     allocate = functools.partial(
@@ -93,10 +101,13 @@ class _Writer:
 
     def __init__(self, tensors: Sequence[torch.Tensor], views: Views) -> None:
         self.constants: list[Any] = []
+        self.lines: list[str] = []
         self.scratch_bytes = 0
         self._known = {id(tensor): f"a{number}" for number, tensor in enumerate(tensors)}
         if len(self._known) != len(tensors):
             raise ValueError("one tensor stands in two places, which later calls may fill with different ones")
+        self._tuples: list[tuple[Any, ...]] = []
+        """Those written so far, which launches share. They are kept so that no other takes their `id`."""
         self._known[id(None)] = "None"
         for view, base in views:
             self._known[id(view)] = self._after(self._known[id(base)], view.data_ptr() - base.data_ptr())
@@ -120,7 +131,13 @@ class _Writer:
 
     def _expression(self, value: Any) -> str:
         if isinstance(value, tuple):
-            return f"({self.listing(value)})"
+            listed, name = self.listing(value), f"t{len(self.lines)}"
+            self.lines.append(f"{name} = ({listed})")
+            self._known[id(value)] = name
+            self._tuples.append(value)
+            return name
+        if triton_internals.is_constant(value):
+            return "None"
         if type(value) is Size:
             return f"(sizes[{value.index}] if sizes else {self.constant(value.value)})"
         if type(value) is Scratch:

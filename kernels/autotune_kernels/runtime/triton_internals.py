@@ -227,6 +227,10 @@ def _shortest_way_to_launch(compiled: Any) -> Launcher:
     return Launcher(wrapper, handles)
 
 
+def is_constant(value: Any) -> bool:
+    return isinstance(value, triton.language.constexpr)
+
+
 def in_parameter_order(kernel: Any, arguments: Mapping[str, Any]) -> list[Any]:
     if len(arguments) == len(kernel.arg_names):
         return [arguments[name] for name in kernel.arg_names]

@@ -13,7 +13,8 @@ from autotune_kernels.attention.common.masking import apply_score_terms, hide_un
 
 
 @gluon.jit
-def in_each_warp(LANES: gl.constexpr) -> gl.tensor:
+def arange(LANES: gl.constexpr) -> gl.tensor:
+    """One in each thread. Every warp has all of 32 or fewer."""
     return gl.arange(0, LANES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 

@@ -19,7 +19,6 @@ from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs,
 from autotune_kernels.attention.schedule.pieces import (
     HEADER_WORDS,
     LANES,
-    LENGTHS_IN_A_LANE,
     START_TILES,
     WHOLE,
     BatchSizes,
@@ -33,7 +32,8 @@ from autotune_kernels.attention.schedule.pieces import (
 )
 from autotune_kernels.runtime.numerics import INTERPRETED
 
-MOST_WAVES = tl.constexpr(3)
+TRIALS = tl.constexpr(4)
+MOST_WAVES = tl.constexpr(TRIALS.value - 1)
 """Of pieces of split sequences, each of which needs a place for its partial result."""
 SECTION_VALUES = tl.constexpr(64 * 1024)
 """Of K and V, for each program. KV heads go a section at a time, so that their tiles stay in the L2 cache."""
@@ -95,46 +95,48 @@ def make_schedule(
     BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> Schedule:
-    """Tries pieces so small that they would fill from none to MOST_WAVES waves, and takes those that end soonest."""
+    """Tries pieces so small that they would fill from none to MOST_WAVES waves, and takes those that end soonest.
+
+    Every program waits for this, so each trial has a warp of its own: there are TRIALS times LANES `lanes`.
+    """
     programs, zeros = tl.num_programs(0), (lanes * 0).to(tl.float32)
     totals, firsts, lasts = zeros, lanes * 0 + sizes.batch_size, lanes * 0 - 1
-    for first in tl.range(0, sizes.batch_size, LENGTHS_IN_A_LANE * LANES, num_stages=1):
-        for step in tl.static_range(LENGTHS_IN_A_LANE):  # their loads overlap
-            batches = first + step * LANES + lanes
-            row_tiles, _most, mean = measure_many(batches, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-            totals += row_tiles.to(tl.float32) * mean
-            firsts = tl.where(row_tiles > 0, tl.minimum(firsts, batches), firsts)
-            lasts = tl.where(row_tiles > 0, batches, lasts)
+    for first in tl.range(0, sizes.batch_size, TRIALS * LANES, num_stages=1):
+        row_tiles, _most, mean = measure_many(first + lanes, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+        totals += row_tiles.to(tl.float32) * mean
+        firsts = tl.where(row_tiles > 0, tl.minimum(firsts, first + lanes), firsts)
+        lasts = tl.where(row_tiles > 0, first + lanes, lasts)
     first_batch, end_batch = tl.min(firsts, 0), tl.max(lasts, 0) + 1
     # A hair more, so that rounding costs no sequence a split that fits exactly.
     wave_rate = programs.to(tl.float32) * 1.00001 / tl.maximum(tl.sum(totals, 0), 1.0)
 
-    trials: tl.tuple = ()
-    for _ in tl.static_range(MOST_WAVES + 1):
-        trials += ((lanes * 0, zeros, zeros),)
+    counts, costs, longests = lanes * 0, zeros, zeros
     for start in tl.range(first_batch, end_batch, LANES, num_stages=1):
-        row_tiles, most, mean = measure_many(start + lanes, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
-        updated: tl.tuple = ()
-        for waves in tl.static_range(MOST_WAVES + 1):
-            splits = splits_of(mean, tl.minimum(wave_rate * waves, 1.0))
-            extra = tl.where(splits > 1, 2 * START_TILES, START_TILES)  # combining costs about as much again
-            cost = row_tiles.to(tl.float32) * (mean + splits * extra)
-            length = tl.where(row_tiles > 0, most.to(tl.float32) / splits + extra, 0.0)
-            so_far = trials[waves]
-            updated += ((so_far[0] + row_tiles * splits, so_far[1] + cost, tl.maximum(so_far[2], length)),)
-        trials = updated
-
-    least_time, pieces, rate, longest = float("inf"), 0, 0.0, 0.0
-    for waves in tl.static_range(MOST_WAVES + 1):
-        count, own_longest = tl.sum(trials[waves][0], 0), tl.max(trials[waves][2], 0)
-        laps = divide(count + programs - 1, programs)[0]
-        time = tl.maximum(own_longest, laps * tl.sum(trials[waves][1], 0) / tl.maximum(count, 1))
-        pieces, longest = tl.where(time < least_time, count, pieces), tl.where(time < least_time, own_longest, longest)
-        rate = tl.where(time < least_time, tl.minimum(wave_rate * waves, 1.0), rate)
-        least_time = tl.minimum(time, least_time)
+        row_tiles, most, mean = measure_many(start + lanes % LANES, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+        splits = splits_of(mean, tl.minimum(wave_rate * (lanes // LANES), 1.0))
+        extra = tl.where(splits > 1, 2 * START_TILES, START_TILES)  # combining costs about as much again
+        counts += row_tiles * splits
+        costs += row_tiles.to(tl.float32) * (mean + splits * extra)
+        longests = tl.maximum(longests, tl.where(row_tiles > 0, most.to(tl.float32) / splits + extra, 0.0))
+    count, longest = tl.sum(counts.reshape(TRIALS, LANES), 1), tl.max(longests.reshape(TRIALS, LANES), 1)
+    mean_cost = tl.sum(costs.reshape(TRIALS, LANES), 1) / tl.maximum(count, 1)
+    times = tl.maximum(longest, divide(count + programs - 1, programs)[0] * mean_cost)
+    waves = tl.max((lanes // LANES).reshape(TRIALS, LANES), 1)
+    # A positive float's bits are in its order. The trial's number takes the place of the last two.
+    best = tl.min(times.to(tl.int32, bitcast=True) & -TRIALS | waves, 0) & TRIALS - 1
+    pieces, heavy_tiles = (
+        tl.max(tl.where(waves == best, count, 0), 0),
+        tl.max(tl.where(waves == best, longest, 0.0), 0) / 2,
+    )
     indices = tl.program_id(0) + lanes * programs  # a header that has a piece is written when that is claimed
     tl.store(headers + indices * HEADER_WORDS, 0, (lanes < MOST_WAVES) & (indices >= pieces))
-    return Schedule(pieces, rate, (longest / 2).to(tl.int32), first_batch, tl.cdiv(end_batch - first_batch, LANES))
+    return Schedule(
+        pieces,
+        tl.minimum(wave_rate * best, 1.0),
+        heavy_tiles.to(tl.int32),
+        first_batch,
+        tl.cdiv(end_batch - first_batch, LANES),
+    )
 
 
 @triton.jit
@@ -242,7 +244,7 @@ def claims_attention(
     lanes = ARANGE(LANES)
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
-    schedule = make_schedule(lanes, headers, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    schedule = make_schedule(ARANGE(TRIALS * LANES), headers, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
     index, pieces, cursor = tl.program_id(0), schedule.pieces, first_cursor()
     while index < pieces if INTERPRETED else tl.condition(index < pieces, disable_licm=True):
         piece, cursor = locate_claim(

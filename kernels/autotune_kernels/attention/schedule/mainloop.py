@@ -37,9 +37,9 @@ def _compiled_alike(schedule: Callable[..., None], attend: Any) -> tuple[Any, An
     if isinstance(attend, triton.JITFunction) and attend.is_gluon():
         from triton.experimental import gluon
 
-        from autotune_kernels.attention.common.gluon_tiles import in_each_warp
+        from autotune_kernels.attention.common import gluon_tiles
 
-        jit, arange = gluon.jit, in_each_warp
+        jit, arange = gluon.jit, gluon_tiles.arange
     name = f"{attend.fn.__name__.removeprefix('attend_')}_{schedule.__name__}"  # as profiles will show it
     numbers = [parameter for parameter, annotation in schedule.__annotations__.items() if annotation is tl.tensor]
     return jit(schedule, repr=lambda _: name, do_not_specialize=numbers), arange

@@ -8,9 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels
 from autotune_kernels.attention.common.arguments import Cache, Lengths, Outputs, ScoreTerms, Strided
-from autotune_kernels.attention.common.gluon_tiles import in_each_warp
+from autotune_kernels.attention.common.gluon_tiles import arange
 from autotune_kernels.attention.common.kv_loading import tensor_scale
-from autotune_kernels.attention.schedule.claims import make_schedule
+from autotune_kernels.attention.schedule.claims import TRIALS, make_schedule
 from autotune_kernels.attention.schedule.pieces import LANES, BatchSizes
 from autotune_kernels.attention.sm90.mainloop import declare_vote
 from autotune_kernels.attention.sm90.paged.consumer import consume
@@ -63,7 +63,7 @@ def sm90_paged_attention(
     declare_vote()
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
-    schedule = make_schedule(in_each_warp(LANES), headers, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
+    schedule = make_schedule(arange(TRIALS * LANES), headers, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
     scale = softmax_scale * LOG2_E * tensor_scale(k, K)
     # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
     gl.warp_specialize(
