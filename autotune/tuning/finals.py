@@ -38,10 +38,11 @@ async def hold_finals(task: Task, default: Config | None) -> None:
             on_twin = (
                 await _race(task.op.ragged_twin(task.problem), measurer, finalists) if is_timed_twice else outcomes
             )
+        outcomes = [own if twin.ok else twin for own, twin in zip(outcomes, on_twin, strict=True)]
         for trial, outcome in zip(finalists, outcomes, strict=True):
             _amend(task, trial, dataclasses.replace(outcome, error=trial.error))
         if all(outcome.ok for outcome in outcomes):
-            judged = map(_on_average, outcomes, on_twin) if all(each.ok for each in on_twin) else outcomes
+            judged = map(_on_average, outcomes, on_twin)
             results = {canonical(trial.config): outcome for trial, outcome in zip(finalists, judged, strict=True)}
             best = min(results, key=lambda name: _cost(results[name]))
             kept = (name for name in keepers if name in results and not _beats(results[best], results[name]))

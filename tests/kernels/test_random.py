@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from autotune.dispatch.preparing import gpu_of
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.errors import NotInterpretedError
 from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
 
-GLUON = {"sm90", "sm90_swap_ab", "swap_ab", "warp_split"}
 SHARDS = 16
 EXAMPLES_PER_SHARD = 4
 
@@ -61,6 +61,14 @@ def problems(draw, longest, widest):
     return AttentionProblem.from_fields(fields)
 
 
+def runs_here(problem, config, call, target):
+    try:
+        ATTENTION.plan(problem, config, call, target)
+    except NotInterpretedError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_any_config_solves_any_problem(device, shard):
     target = gpu_of(torch.device(device, 0)).target
@@ -78,11 +86,11 @@ def test_any_config_solves_any_problem(device, shard):
         space = ATTENTION.space(problem, target)
         if device == "cpu" and problem.is_step:  # which the interpreter runs in plain Triton
             space = ATTENTION.default_configs(problem, target)[1:]
-        variants = sorted({config["variant"] for config in space} - (set() if device == "cuda" else GLUON))
+        call, one_of_each = ATTENTION.make_inputs(problem, device, draw), {each["variant"]: each for each in space}
+        variants = sorted(name for name, config in one_of_each.items() if runs_here(problem, config, call, target))
         random = data.draw(st.randoms(use_true_random=True))
         variant = random.choice(variants)
         config = random.choice([config for config in space if config["variant"] == variant])
-        call = ATTENTION.make_inputs(problem, device, draw)
         call = dataclasses.replace(call, num_splits=random.choice([0, 0, 1, 3]))
         if problem.dtype != "int8" and random.random() < 0.4:
             lse = call.q.new_empty((*call.q.shape[:-3], problem.heads, call.q.shape[-3]), dtype=torch.float32)

@@ -37,7 +37,7 @@ class AttentionCall:
     cu_seqlens_k: Tensor | None = None
     """With a block table, it gives lengths only."""
     seqused_k: Tensor | None = None
-    """[batch]: where each sequence's keys end. Without it or `cu_seqlens_k`, they end at the problem's seqlen."""
+    """[batch]: where each sequence's keys end. Without it or `cu_seqlens_k`, they fill the `capacity`."""
     appended: int = 0
     """Added to `seqused_k`."""
     capacity: int = 0

@@ -12,7 +12,7 @@ from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.registry import FALLBACK, VARIANTS
 from autotune_kernels.attention.schedule.tiling import Schedule, Tiling, gains_from_stream_k, schedule_of
-from autotune_kernels.attention.tiles import has_few_rows
+from autotune_kernels.attention.tiles import has_few_rows, is_chunk, query_rows
 from autotune_kernels.attention.variant import Variant, has_choices
 from autotune_kernels.op import Config, Resources
 from autotune_kernels.runtime.targets import Target
@@ -61,8 +61,8 @@ def compile_key(problem: AttentionProblem, config: Config) -> Hashable:
 
 
 def carries_over(config: Config, tuned: AttentionProblem, problem: AttentionProblem) -> bool:
-    """Rows that fit one tile read their keys once, and wait for the memory. More are another kind of work."""
-    return len({each.q_len * each.group_size <= config["block_m"] for each in (tuned, problem)}) == 1
+    """Whether both are one kind of work. Rows that fit a tile wait for the memory, and a chunk needs its keys split."""
+    return len({(query_rows(each) <= config["block_m"], is_chunk(each)) for each in (tuned, problem)}) == 1
 
 
 def estimate(problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:

@@ -24,6 +24,11 @@ def has_few_rows(problem: AttentionProblem) -> bool:
     return query_rows(problem) <= 32
 
 
+def is_chunk(problem: AttentionProblem) -> bool:
+    """Of a longer prompt, so that its tiles of rows are few, and all read about as many keys."""
+    return problem.phase == "prefill" and problem.keys_read >= 4 * problem.q_len
+
+
 def has_small_pages(problem: AttentionProblem) -> bool:
     """Or odd ones, for which each key needs its own entry of the block table."""
     return (problem.page_size or 0) % PAGE_RUN > 0

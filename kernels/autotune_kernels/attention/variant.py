@@ -27,7 +27,7 @@ class Variant(ABC):
 
     @abstractmethod
     def choices(self, problem: AttentionProblem) -> Choices:
-        """Its keys and their legal values. The schedules read `block_m`, `block_n` and `splits_per_sm`."""
+        """Its keys and their legal values. The schedules and the methods below read those of `tile`."""
 
     @abstractmethod
     def launches(self, problem: AttentionProblem, config: Config, draft: Launch, target: Target) -> list[Launch]:

@@ -13,7 +13,6 @@ from autotune_kernels.attention.common.arguments import Outputs
 from autotune_kernels.attention.common.epilogue import store_finished
 from autotune_kernels.runtime.numerics import LOWEST
 
-WARPS = 2
 FEW_PIECES, FEW_PIECES_ROWS = tl.constexpr(8), tl.constexpr(8)
 MOST_AT_ONCE = tl.constexpr(256)
 ROUND_VALUES = tl.constexpr(4096)
@@ -115,7 +114,11 @@ def combine_row(
     """PIECES at once."""
     place = pieces.first + row.to(tl.int64) * pieces.row_step
     stats, values = pieces.stats + 2 * place, pieces.totals + place * DIM
-    total, row_max, row_sum = tl.zeros(channels.shape, tl.float32), tl.full([], LOWEST, tl.float32), 0.0
+    total, row_max, row_sum = (
+        tl.zeros(channels.shape, tl.float32),
+        tl.full([], LOWEST, tl.float32),
+        tl.zeros([], tl.float32),
+    )
     await_earlier_kernels(WAITS)
     admit_next_kernel(WAITS)
     for first in tl.range(0, pieces.number if PIECES == MOST_AT_ONCE else 1, PIECES, num_stages=1):

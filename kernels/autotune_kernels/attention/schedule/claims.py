@@ -41,7 +41,7 @@ MARK = tl.constexpr(0x7FF5_FFA3_7F9B_0000)
 """No tensor of floats of 16 bits or more holds this, since it has a NaN that no arithmetic makes."""
 
 
-class Schedule(NamedTuple):
+class Splitting(NamedTuple):
     pieces: Any
     splits_a_tile: Any
     """A sequence has as many splits as this times the tiles that its rows see on average."""
@@ -94,7 +94,7 @@ def make_schedule(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     SPEC: tl.constexpr,
-) -> Schedule:
+) -> Splitting:
     """Tries pieces so small that they would fill from none to MOST_WAVES waves, and takes those that end soonest.
 
     Every program waits for this, so each trial has a warp of its own: there are TRIALS times LANES `lanes`.
@@ -130,7 +130,7 @@ def make_schedule(
     )
     indices = tl.program_id(0) + lanes * programs  # a header that has a piece is written when that is claimed
     tl.store(headers + indices * HEADER_WORDS, 0, (lanes < MOST_WAVES) & (indices >= pieces))
-    return Schedule(
+    return Splitting(
         pieces,
         tl.minimum(wave_rate * best, 1.0),
         heavy_tiles.to(tl.int32),
@@ -163,7 +163,7 @@ def locate_claim(
     index: tl.tensor,
     cursor: tl.tuple,
     lanes: tl.tensor,
-    schedule: Schedule,
+    schedule: Splitting,
     headers: tl.tensor,
     lengths: Lengths,
     sizes: BatchSizes,

@@ -22,7 +22,7 @@ from autotune_kernels.attention.common.staging import staged_sequence
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_vacancy, barriers, place_in, release_tile
 
 
-class WorkTile(NamedTuple):
+class RunTile(NamedTuple):
     """One tile of query rows, and its tiles of keys. Those on an edge of the mask come first.
 
     Rows come in runs of 64 tokens of one head. The packed heads, from `head` on, take turns before the tokens move on.
@@ -44,14 +44,14 @@ def first_token_of(run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def head_of(work: WorkTile, run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+def head_of(work: RunTile, run: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     return work.head + (run.to(gl.uint32) % SPEC.packed_heads).to(gl.int32)
 
 
 @gluon.jit
 def locate_work(
     index: gl.tensor, lengths: Lengths, sizes: Sizes, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, SPEC: gl.constexpr
-) -> tuple[WorkTile, Sequence]:
+) -> tuple[RunTile, Sequence]:
     slot, row_tile = locate_tile(index, sizes.row_tiles, sizes.sections, sizes.section_heads)
     PACKS: gl.constexpr = SPEC.group_size // SPEC.packed_heads
     batch, pack = divide(sizes.first_head + slot, sizes.kv_heads * PACKS)
@@ -67,11 +67,11 @@ def locate_work(
     # Rows that see nothing still take one tile, all masked, so that the pipeline has no special case.
     tiles = gl.maximum(tiles, 1)
     edge_tiles = tiles - (rotation - clear_begin)
-    return WorkTile(pack * SPEC.packed_heads, first_run, first_token, begin, end, tiles, edge_tiles, rotation), sequence
+    return RunTile(pack * SPEC.packed_heads, first_run, first_token, begin, end, tiles, edge_tiles, rotation), sequence
 
 
 @gluon.jit
-def first_key_of(work: WorkTile, tile: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
+def first_key_of(work: RunTile, tile: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
     rotated = tile + work.rotation
     return work.begin + gl.where(rotated < work.tiles, rotated, rotated - work.tiles) * BLOCK_N
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune_kernels.attention.common import combine
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.claims import MOST_WAVES, claims_attention
 from autotune_kernels.attention.schedule.mainloop import launch_of
@@ -86,4 +85,4 @@ def _combine(
     }
     programs = short.combining_programs + long.combining_programs
     grid = (programs, ceil_div(problem.v_head_dim, CHANNELS_FOR_A_PROGRAM.value))
-    return launch_of(combine_pieces, grid, {**arguments, **own}, num_warps=combine.WARPS, maxnreg=168)
+    return launch_of(combine_pieces, grid, {**arguments, **own}, num_warps=4, maxnreg=96)

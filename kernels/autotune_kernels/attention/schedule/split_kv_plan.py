@@ -20,7 +20,7 @@ from autotune_kernels.runtime.targets import Target
 
 _L2_BYTES_PER_SM = 64 * 1024
 """What K and V may fill. An RTX 3060 has 82 KiB, and an H100 388."""
-_LAPS_TO_BALANCE = 6
+_TILES_TO_END_TOGETHER = 6
 """Where work tiles differ widely, persistent programs end together only if each takes this many from a sorted run."""
 
 
@@ -80,7 +80,9 @@ def _sections(problem: AttentionProblem, config: Config, tiling: Tiling, target:
     head_bytes = 2 * problem.keys_read * (problem.head_dim + problem.v_head_dim)
     least_heads = max(_L2_BYTES_PER_SM * target.multiprocessors // head_bytes, 1)
     if config.get("persistent") and problem.causal and problem.keys_read < 2 * problem.q_len:
-        least_heads = max(least_heads, ceil_div(_LAPS_TO_BALANCE * target.multiprocessors, tiling.work_per_kv_head))
+        least_heads = max(
+            least_heads, ceil_div(_TILES_TO_END_TOGETHER * target.multiprocessors, tiling.work_per_kv_head)
+        )
     return next(count for count in range(max(kv_heads // least_heads, 1), 0, -1) if kv_heads % count == 0)
 
 
@@ -108,4 +110,4 @@ def _combine(problem: AttentionProblem, arguments: dict[str, Any], rows: int, ba
     own |= {"DIM": problem.v_head_dim, "DEPENDENT_LAUNCH": arguments["SPEC"].dependent_launch}
     grid = (ceil_div(rows, tile_rows) * ceil_div(problem.v_head_dim, channels),)
     # With no limit, ptxas saves registers by starting some loads only when others have ended.
-    return launch_of(split_kv.combine_splits, grid, {**arguments, **own}, num_warps=combine.WARPS, maxnreg=128)
+    return launch_of(split_kv.combine_splits, grid, {**arguments, **own}, num_warps=2, maxnreg=128)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiles import ceil_div
+from autotune_kernels.attention.tiles import ceil_div, is_chunk
 from autotune_kernels.op import Config
 from autotune_kernels.runtime.targets import Target
 
@@ -31,7 +31,8 @@ class Schedule(Enum):
 
 def schedule_of(problem: AttentionProblem, config: Config) -> Schedule:
     """One sequence needs no stream-K: its splits are equal stretches already."""
-    is_countable = problem.batch * problem.keys_read < _MOST_KEYS_FOR_STREAM_K
+    row_tiles = ceil_div(problem.q_len * problem.group_size, config["block_m"])
+    is_countable = problem.batch * row_tiles * problem.keys_read < _MOST_KEYS_FOR_STREAM_K
     is_asked_for = config.get("stream_k") and config["splits_per_sm"]
     return Schedule.STREAM_K if is_asked_for and problem.batch > 1 and is_countable else Schedule.SPLIT_KV
 
@@ -91,8 +92,7 @@ class Tiling:
         # Staging takes turns with its scratch, but the partial results of all launches wait for one combine.
         most_splits = PARTIALS_BYTES // partial_bytes(problem)
         wanted = max(min(to_fill, problem.keys_read // fewest_keys, most_splits), 1)
-        # Under a causal mask, only a chunk's work tiles all read about as many keys, and so run in waves.
-        if config["splits_per_sm"] and config.get("fills_waves") and problem.keys_read >= 4 * problem.q_len:
+        if config["splits_per_sm"] and config.get("fills_waves") and (problem.phase == "decode" or is_chunk(problem)):
             work_cost = problem.keys_read / fewest_keys
             wanted = _splits_to_fill_waves(wanted, most_splits, per_launch * work_tiles, work_cost, target)
         tiles = ceil_div(problem.keys_read, config["block_n"])

@@ -7,7 +7,7 @@ from autotune_kernels.attention.common.addressing import admit_next_kernel, awai
 from autotune_kernels.attention.common.arguments import Lengths, Outputs, ScoreTerms, Sequence, Sizes, Strided
 from autotune_kernels.attention.common.epilogue import normalize, store_partial, store_rows
 from autotune_kernels.attention.schedule.persistent import (
-    WorkTile,
+    RunTile,
     claim_work,
     first_key_of,
     first_token_of,
@@ -40,7 +40,7 @@ def store_results(
     total: gl.tensor,
     row_max: gl.tensor,
     row_sum: gl.tensor,
-    work: WorkTile,
+    work: RunTile,
     sequence: Sequence,
     sizes: Sizes,
     run: gl.tensor,

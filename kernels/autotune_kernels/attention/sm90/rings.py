@@ -6,7 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-GROUP_ROWS = gl.constexpr(64)
+from autotune_kernels.attention.sm90.sizes import WARPGROUP_ROWS
+
+GROUP_ROWS = gl.constexpr(WARPGROUP_ROWS)
 
 
 class Ring(NamedTuple):

@@ -41,10 +41,11 @@ class Sm90(Variant):
         if target.capability != 90 or problem.phase != "prefill" or problem.dtype == "int8" or problem.bias == "mask":
             return False
         suits_tma = problem.head_dim <= 512 and problem.head_dim % 8 == problem.v_head_dim % 8 == 0
-        fits = suits_channels(problem, config["block_m"]) and tile_registers(problem, config["block_n"]) <= _room(
-            config
+        return (
+            suits_tma
+            and suits_channels(problem, config["block_m"])
+            and (config["persistent"] or not config["claims_tiles"])
         )
-        return suits_tma and fits and (config["persistent"] or not config["claims_tiles"])
 
     def launches(self, problem: AttentionProblem, config: Config, draft: Launch, target: Target) -> list[Launch]:
         from autotune_kernels.attention.sm90.launch import launches
@@ -64,7 +65,8 @@ class Sm90(Variant):
             values = query_stages(problem) * config["block_m"] * k_width + config["stages"] * config["block_n"] * (
                 k_width + v_width
             )
-            if not is_moot and 2 * values < target.shared_memory - 4096:
+            spills = tile_registers(problem, config["block_n"]) > _room(config)
+            if not (is_moot or spills) and 2 * values < target.shared_memory - 4096:
                 yield config
 
     def defaults(self, problem: AttentionProblem, target: Target) -> Iterator[Config]:

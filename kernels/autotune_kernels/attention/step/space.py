@@ -28,10 +28,8 @@ def parts_of(config: Mapping[str, Any]) -> tuple[Part | None, Part | None]:
 
     def part(kind: str) -> Part | None:
         variant, prefix = VARIANTS.get(str(config.get(kind))), f"{kind}_"
-        return variant and (
-            variant,
-            {key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)},
-        )
+        own = {key.removeprefix(prefix): config[key] for key in config if key.startswith(prefix)}
+        return None if variant is None else (variant, own)
 
     return part("short"), part("long")
 

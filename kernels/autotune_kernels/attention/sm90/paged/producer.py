@@ -24,7 +24,7 @@ from autotune_kernels.attention.decode.kv_copy import (
     tile_at,
 )
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
-from autotune_kernels.attention.schedule.claims import Schedule, claim_next, first_cursor, locate_claim
+from autotune_kernels.attention.schedule.claims import Splitting, claim_next, first_cursor, locate_claim
 from autotune_kernels.attention.schedule.pieces import (
     LANES,
     BatchSizes,
@@ -258,7 +258,7 @@ def produce(
     k: Cache,
     v: Cache,
     staging: Staging,
-    schedule: Schedule,
+    schedule: Splitting,
     counter: gl.tensor,
     headers: gl.tensor,
     lengths: Lengths,

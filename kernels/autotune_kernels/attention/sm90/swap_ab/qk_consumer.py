@@ -39,7 +39,7 @@ READ_VOTE = gl.constexpr("vote.sync.any.pred vote, vote, -1; selp.b32 $0, 1, 0, 
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Cadence:
     """Counts halves of runs, each of which is one group of matmuls."""
 
     in_flight: int
@@ -72,11 +72,11 @@ def largest_in_each_thread(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def schedule_of(keys: CacheSpec) -> Schedule:
+def cadence_of(keys: CacheSpec) -> Cadence:
     """The fastest on an H200. With two handovers, the sums fill the gaps between these matmuls too."""
     if keys.dim == 128:
-        return Schedule(2, 1, 3)
-    return Schedule(3, 1, 6) if keys.format == "q8_0" else Schedule(2, 4, 7)
+        return Cadence(2, 1, 3)
+    return Cadence(3, 1, 6) if keys.format == "q8_0" else Cadence(2, 4, 7)
 
 
 @gluon.jit
@@ -103,7 +103,7 @@ def take_turn(
     """
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, scores.type.layout, 2)
     HALVES: gl.constexpr = 2 * K.dim // RUN
-    SCHEDULE: gl.constexpr = schedule_of(K)
+    CADENCE: gl.constexpr = cadence_of(K)
     ring = handover.weights
     written, _ = place_in(ring, tile + 1 + is_retry.to(gl.int32))
     run = read_tile(some_channels(keys, 0, RUN, K), OPERAND)
@@ -118,8 +118,8 @@ def take_turn(
     # While one half of a run is multiplied, the next is dequantized.
     operands: gl.tuple = ()
     for half in gl.static_range(HALVES):
-        if half >= SCHEDULE.in_flight:
-            warpgroup_mma_wait(SCHEDULE.in_flight - 1, deps=[operands[half - SCHEDULE.in_flight]])
+        if half >= CADENCE.in_flight:
+            warpgroup_mma_wait(CADENCE.in_flight - 1, deps=[operands[half - CADENCE.in_flight]])
         operands += (half_of_run(run, half % 2, OPERAND, K),)
         if half % 2 == 1 and half + 1 < HALVES:
             run = read_tile(some_channels(keys, (half + 1) * RUN // 2, RUN, K), OPERAND)
@@ -127,12 +127,12 @@ def take_turn(
         pending = warpgroup_mma(operands[half], channels.permute((1, 0)), pending, is_async=True)
         if half == 0:
             fence_async_shared()
-        if half == SCHEDULE.first_handover:
+        if half == CADENCE.first_handover:
             overflowed = in_any_thread(is_too_large)
             previous, _phase = place_in(ring, tile + 1)
             hands_over = (tile > 0) & (not overflowed) & (not is_retry)
             mbarrier.arrive(handover.head_start.index(previous), pred=hands_over)
-        if half == SCHEDULE.second_handover:
+        if half == CADENCE.second_handover:
             await_vacancy(ring, tile)
             mbarrier.arrive(ring.full.index(previous), pred=hands_over)
     handover.has_shrunk.index(place_in(ring, tile)[0]).store(gl.zeros([1], gl.int32, ONE_EACH))
