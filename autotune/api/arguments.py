@@ -97,4 +97,5 @@ def values_only(append: AppendCall | None) -> Work:
     """The half of an append that writes V."""
     if append is None or append.v_cache is None or append.v is None or append.v.numel() == 0:
         return Work()
-    return Work(append=replace(append, k_cache=append.v_cache, k=append.v, v_cache=None, v=None, rotary=None))
+    values = replace(append, k_cache=append.v_cache, k=append.v, rotates_k=append.rotates_v)
+    return Work(append=replace(values, v_cache=None, v=None, rotary=None, queries=None))
