@@ -43,6 +43,18 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         recording.end()
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    """Leaves out every thread's calls, such as a warm-up's, which say nothing of the program's work."""
+    with _lock:
+        under_way, active[:] = active[:], []
+    try:
+        yield
+    finally:
+        with _lock:
+            active.extend(under_way)
+
+
 class _Recording:
     """A thread saves its counts, so that no call waits for the disk and a killed process loses only the last ones."""
 
