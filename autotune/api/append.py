@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from autotune.api.function import Function, Layouts, Tensors
 from autotune_kernels.kv_cache.append_call import AppendCall, Queries, Sizes, token_bucket
 from autotune_kernels.kv_cache.quantized import format_of
 from autotune_kernels.quant.formats import kv_format_named
+
+Queried = TypeVar("Queried", Tensor, None)
 
 
 @dataclass
@@ -137,17 +139,18 @@ def append_kv(k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_mapping
     _append(k_cache, v_cache, (k, v, slot_mapping, None, None), rotates=False)
 
 
-def append_rotated(
-    k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_mapping: Tensor, q: Tensor | None = None
-) -> Tensor | None:
+def append_rotated(k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_mapping: Tensor, q: Queried) -> Queried:
     """`append_kv`, with the Hadamard rotation for each cache that `is_rotated`.
 
     Returns q [tokens, heads, dim] as it must be to attend to those keys, from the same launch. Where V is rotated, so
     is attention's output, and `rotate` undoes that.
     """
-    q_out = torch.empty_like(q) if q is not None and is_rotated(format_of(k_cache)) else None
-    _append(k_cache, v_cache, (k, v, slot_mapping, None if q_out is None else q, q_out), rotates=True)
-    return q if q_out is None else q_out
+    if q is None or not is_rotated(format_of(k_cache)):
+        _append(k_cache, v_cache, (k, v, slot_mapping, None, None), rotates=True)
+        return q
+    q_out = torch.empty_like(q)
+    _append(k_cache, v_cache, (k, v, slot_mapping, q, q_out), rotates=True)
+    return q_out
 
 
 def rotate(x: Tensor, in_place: bool = False) -> Tensor:

@@ -1,0 +1,1 @@
+"""Plugins for other programs, none of which is a dependency."""
