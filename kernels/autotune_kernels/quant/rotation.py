@@ -21,7 +21,7 @@ def hadamard(values: Tensor) -> Tensor:
     for stage in range(STAGES):
         low, high = x.unflatten(-1, (-1, 2, 2**stage)).unbind(-2)
         x = torch.stack([low + high, low - high], dim=-2).flatten(-3)
-    return x
+    return x  # type: ignore[no-any-return]
 
 
 def require_whole_blocks(head_dim: int) -> None:
