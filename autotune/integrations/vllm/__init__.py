@@ -1,4 +1,4 @@
-"""The vLLM plugin. vLLM loads it in every process, whichever back end is picked, so this module only registers names."""
+"""The vLLM plugin. vLLM loads it in every process, whichever back end is picked, so it only registers names."""
 
 import logging
 import multiprocessing

@@ -131,7 +131,7 @@ class AutotuneImpl(AttentionImpl):
         self.may_be_non_causal = config.attention_config.use_non_causal
         self._modules = config.compilation_config.static_forward_context
         self._dtype = torch.get_default_dtype()
-        self._variants = {
+        self._variants: dict[str, Any] = {
             "sliding_window": sliding_window,
             "softcap": float(logits_soft_cap or 0),
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),

@@ -1,8 +1,8 @@
 """K and V as views of vLLM's pool, which is [pages, kv_heads, page_size, content].
 
-In vLLM's own dtypes a token's content is its key, then its value. In ours, each head's part of a page holds the codes of
-all its keys, then those of its values, then the block scales of each. Codes and scales side by side in a row would be
-too badly aligned for pipelined loads.
+In vLLM's own dtypes a token's content is its key, then its value. In ours, each head's part of a page holds the codes
+of all its keys, then those of its values, then the block scales of each. Codes and scales side by side in a row would
+be too badly aligned for pipelined loads.
 """
 
 from dataclasses import dataclass

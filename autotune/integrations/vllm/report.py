@@ -11,7 +11,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 def describe_configs(sources: Mapping[AttentionProblem, str], model: str, tp: int, context: int) -> str:
     counts = Counter(sources.values())
     tally = ", ".join(f"{counts[source]} {source}" for source in SOURCES if counts[source])
-    flags = {"--context": {context}, "--tp": {tp}, "--dtype": {problem.dtype for problem in sources}}
+    flags: dict[str, set[object]] = {"--context": {context}, "--tp": {tp}, "--dtype": {each.dtype for each in sources}}
     words = ["autotune", "sweep", model]
     if steps := [problem for problem in sources if problem.is_step]:
         words += ["--engine", "vllm"]

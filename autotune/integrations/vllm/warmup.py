@@ -6,7 +6,6 @@
 import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -55,7 +54,10 @@ class Warmup:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
         def make_calls(problems: list[AttentionProblem]) -> None:
-            with torch.inference_mode(), torch.cuda.stream(stream) if stream else nullcontext():
+            if stream is not None:  # for good: going back to a new thread's GPU 0 would make a context there
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
+            with torch.inference_mode():
                 for problem in problems:
                     (calls.step if page_size else calls.encoding)(problem)
 
