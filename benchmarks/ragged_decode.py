@@ -1,4 +1,4 @@
-"""Times a decode as its sequences' lengths grow unequal: balanced, with as many splits for each, and in FA3.
+"""Times a decode as its sequences' lengths grow unequal: as it is served, without stream-K, and in FA3.
 
 python benchmarks/ragged_decode.py [--fa3-library FILE]
 """
@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
-from autotune.bench import fa3, ours
-from autotune.bench.contender import Binder, Runner
+from autotune.bench.contenders import contenders_of
 from autotune.bench.racing import Result, Track, race
+from autotune.bench.runner import Binder, Runner
 from autotune.cli.output import print_table
 from autotune.devices import select_gpu
+from autotune.ops.attention import fa3
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import Tiling
 
 BATCH, CAPACITY, SHORT = 32, 8192, 500
 SHAPE = {"phase": "decode", "dtype": "fp16", "batch": BATCH, "seqlen": CAPACITY, "head_dim": 128}
@@ -32,23 +32,24 @@ LENGTHS = {
 
 
 def times(shape: dict[str, object], lengths: Sequence[int], track: Track) -> list[Result]:
-    """FA3's, then ours in each format, balanced and not."""
+    """FA3's, then ours in each format, as served and without stream-K."""
+    ours = contenders_of(ATTENTION, track.gpu)
 
     def make_inputs(problem: AttentionProblem, device: str, seed: int) -> AttentionCall:
         given = torch.tensor(lengths, dtype=torch.int32, device=device)
         return dataclasses.replace(ATTENTION.make_inputs(problem, device, seed), seqused_k=given)
 
-    def unbalanced(problem: AttentionProblem, call: AttentionCall) -> Runner:
-        config = ours.dispatchers_choice(problem, track.gpu).config
-        splits = Tiling.of(problem, config, track.gpu.target).splits
-        return ours.with_config(config, track.gpu)(problem, dataclasses.replace(call, num_splits=splits))
+    def split_kv(problem: AttentionProblem, call: AttentionCall) -> Runner:
+        return ours.with_config(ours.dispatchers_choice(problem).config | {"stream_k": False})(problem, call)
 
-    own: dict[str, Sequence[Binder]] = {"balanced": [ours.dispatched], "unbalanced": [unbalanced]}
+    own: dict[str, Sequence[Binder]] = {"served": [ours.dispatched], "split-KV": [split_kv]}
     problems = [AttentionProblem.from_fields(shape | {"kv_quant": name}) for name in FORMATS]
     lineup = dict.fromkeys(problems, own) | {problems[0]: {"fa3": fa3.forms(), **own}}
     # The rotation of inputs is sized for full sequences, and these read less.
     fullness = sum(lengths) / (len(lengths) * problems[0].seqlen)
-    results = race(lineup, dataclasses.replace(track, l2_bytes=round(track.l2_bytes / fullness)), make_inputs)
+    results = race(
+        ATTENTION, lineup, dataclasses.replace(track, l2_bytes=round(track.l2_bytes / fullness)), make_inputs
+    )
     return [result for each in results.values() for result in each.values()]
 
 
@@ -64,7 +65,7 @@ def main() -> None:
         [name, *(f"{result.latency_us:.1f}" if result.latency_us else str(result.reason) for result in results)]
         for name, results in found.items()
     ]
-    columns = ("FA3", *(f"{name}{form}" for name in FORMATS for form in ("", ", unbalanced")))
+    columns = ("FA3", *(f"{name}{form}" for name in FORMATS for form in ("", ", split-KV")))
     print_table(("lengths", *columns), rows, numeric=columns, title=f"{track.gpu.device.name}, µs")
 
 

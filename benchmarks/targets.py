@@ -19,13 +19,15 @@ from typing import Any, NamedTuple, cast
 import torch
 
 import autotune
-from autotune.bench import ours, pytorch_peers
-from autotune.bench.contender import Runner, plain_tensors
+from autotune.bench.contenders import contenders_of
 from autotune.bench.racing import Track, race
+from autotune.bench.runner import Runner
 from autotune.bench.saved import saved_report
 from autotune.cli.output import print_table
 from autotune.devices import Gpu, local_gpus, select_gpu
-from autotune.ops import ATTENTION_OP, AnyOp
+from autotune.ops import AnyOp
+from autotune.ops.attention import pytorch_peers
+from autotune.ops.attention.refusals import plain_tensors
 from autotune.tuning.budget import Budget
 from autotune.tuning.rig import local_rigs
 from autotune.tuning.sweep import Sweep
@@ -33,7 +35,7 @@ from autotune_db import Store
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import TILED, Tiling, partial_bytes
+from autotune_kernels.attention.registry import FALLBACK
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Config, Json
 from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
@@ -62,7 +64,6 @@ PREFILL = [
     *(shape(batch, 16, 16, *sizes, causal=False) for batch, *sizes in ((128, 128, 64), (128, 512, 32), (32, 512, 512))),
 ]
 WIDEST_PEER_HEAD = 256
-SCRATCH_PADDING = 4096
 HOST_CALLS = 200
 
 
@@ -177,8 +178,8 @@ def sparse_cache_targets(track: Track | None) -> Iterator[Target]:
     just_window = LONG_DECODE[0].replace(seqlen=1024)
     ratios: list[float | None] = [None, None]
     if track:
-        own = {"own": [ours.dispatched]}
-        results = race({short: {**own, "long": [in_long_cache]}, window: own, just_window: own}, track)
+        own = {"own": [contenders_of(ATTENTION, track.gpu).dispatched]}
+        results = race(ATTENTION, {short: {**own, "long": [in_long_cache]}, window: own, just_window: own}, track)
         ratios = [
             over(results[short]["own"].latency_us, results[short]["long"].latency_us),
             over(results[just_window]["own"].latency_us, results[window]["own"].latency_us),
@@ -194,18 +195,18 @@ class PlainAttention:
         return getattr(ATTENTION, name)
 
     def is_legal(self, problem: AttentionProblem, config: Config, target: Any) -> bool:
-        return config["variant"] == TILED and ATTENTION.is_legal(problem, config, target)
+        return config["variant"] == FALLBACK.name and ATTENTION.is_legal(problem, config, target)
 
     def space(self, problem: AttentionProblem, target: Any) -> list[Config]:
-        return [config for config in ATTENTION.space(problem, target) if config["variant"] == TILED]
+        return [config for config in ATTENTION.space(problem, target) if config["variant"] == FALLBACK.name]
 
     def default_configs(self, problem: AttentionProblem, target: Any) -> list[Config]:
-        return [config for config in ATTENTION.default_configs(problem, target) if config["variant"] == TILED]
+        return [config for config in ATTENTION.default_configs(problem, target) if config["variant"] == FALLBACK.name]
 
 
 def plain_winners(problems: Sequence[AttentionProblem], gpu: Gpu) -> dict[Any, Config]:
     """From a sweep of their own, which stores nothing: an ordinary one spends its trials on the Hopper variant."""
-    with local_rigs(ATTENTION_OP, [gpu]) as (rig,):
+    with local_rigs("attention", [gpu]) as (rig,):
         op = cast(AnyOp, PlainAttention())
         sweep = Sweep(op, gpu, Store(), rig.lanes, dict.fromkeys(problems, 1.0), Budget(retune=True), writes=False)
         asyncio.run(sweep.run())
@@ -218,8 +219,9 @@ def plain_triton_target(track: Track | None) -> Target:
     ratios = []
     if track:
         for problem, config in plain_winners([each for each in PREFILL if each.head_dim <= 256], track.gpu).items():
-            contenders = {"plain": [ours.with_config(config, track.gpu)], "flash": [pytorch_peers.flash]}
-            results = race({problem: contenders}, track)[problem]
+            plain = contenders_of(ATTENTION, track.gpu).with_config(config)
+            contenders = {"plain": [plain], "flash": [pytorch_peers.flash]}
+            results = race(ATTENTION, {problem: contenders}, track)[problem]
             ratios.append(over(results["flash"].latency_us, results["plain"].latency_us))
     note = f"the {len(ratios)} shapes that flash runs: " + " ".join(f"{ratio or 0:.2f}" for ratio in ratios)
     return Target("prefill in plain Triton, against SDPA's flash", ratios, mean=1.4, note=note if ratios else "")
@@ -269,18 +271,9 @@ def host_targets(track: Track | None) -> Iterator[Target]:
     yield Target("host time of a call with a new signature, against SDPA's", [theirs / cold], note=f"{cold:.0f} µs")
 
 
-def memory_target(rows: Rows, track: Track | None) -> Target:
-    work = "decode: the size of the split partials, over the extra memory"
-    decodes = {problem: row for problem, row in rows.items() if problem.phase == "decode" and row["extra_bytes"]}
-    if not track or not decodes:
-        return Target(work, [], 1.0)
-    ratios = []
-    for problem, row in decodes.items():
-        pieces = Tiling.of(problem, row["config"], track.gpu.target).pieces
-        ratios.append((pieces * partial_bytes(problem) + SCRATCH_PADDING) / row["extra_bytes"])
-    return Target(
-        work, ratios, 1.0, note=f"at most {max(row['extra_bytes'] for row in decodes.values()) / 2**20:.1f} MiB"
-    )
+def memory_target(rows: Rows) -> Target:
+    extra = [row["extra_bytes"] or 0 for problem, row in rows.items() if problem.phase == "decode"]
+    return Target("decode: extra memory", [], note=f"at most {max(extra, default=0) / 2**20:.1f} MiB")
 
 
 def read_reports(paths: Sequence[Path]) -> tuple[str, Rows]:
@@ -308,7 +301,7 @@ def main() -> None:
             *decode_targets(rows, device),
             *sparse_cache_targets(track),
             *host_targets(track),
-            memory_target(rows, track),
+            memory_target(rows),
             plain_triton_target(track),
             *prefill_targets(rows),
         ]

@@ -17,11 +17,10 @@ import triton.language as tl
 from torch.autograd import forward_ad
 
 import autotune
-from autotune.bench.public import public_call
 from autotune.devices import Gpu
 from autotune.dispatch import state
 from autotune.dispatch.preparing import first_that_launches
-from autotune.ops import ATTENTION_OP
+from autotune.ops.attention.public import public_call
 from autotune.tuning.measuring import CudaBench
 from autotune_db import Store
 from autotune_kernels.attention.op import ATTENTION
@@ -122,11 +121,11 @@ def test_the_measuring_worker_starts_and_launches(gpu, monkeypatch):
     call = ATTENTION.make_inputs(problem, "cpu", 0)
     plan = ATTENTION.plan(problem, ATTENTION.default_configs(problem, target)[0], call, target)
     with torch.enable_grad():  # restores the mode that the worker turns off
-        bench = CudaBench(ATTENTION_OP, target, 0)
+        bench = CudaBench("attention", target, 0)
     bench.load_binaries(plan)
     with gpu.watching() as launched:
         bench.calls_for([plan])[0]()
-    assert [launch.name for launch in launched] == ["portable_attention", "combine_splits"]
+    assert [launch.name for launch in launched] == ["portable_split_kv_attention", "combine_splits"]
 
 
 def test_one_tensor_as_k_and_v_does_not_bind_them_together(gpu):
@@ -323,7 +322,7 @@ def test_calls_that_overlap_share_no_scratch(gpu):
         {value for value in launch.parameters if value >= 2**32} - {tensor.data_ptr() for tensor in (q, k, out)}
         for launch in launched[:2]
     )
-    assert [launch.name for launch in launched[:2]] == ["portable_attention"] * 2
+    assert [launch.name for launch in launched[:2]] == ["portable_split_kv_attention"] * 2
     assert outer
     assert outer.isdisjoint(inner)
 
@@ -392,12 +391,12 @@ def test_a_hopper_default_that_fails_gives_way_to_plain_triton_with_a_warning(gp
     problem = AttentionProblem.from_fields({"head_dim": 128, "seqlen": 4096})
 
     def load(choice):
-        if choice.config["variant"] == "hopper":
+        if choice.config["variant"] == "sm90":
             raise error
         return choice
 
     with pytest.warns(RuntimeWarning, match=str(error)):
-        assert first_that_launches(ATTENTION, problem, hopper_card, load).config["variant"] == "tiled"
+        assert first_that_launches(ATTENTION, problem, hopper_card, load).config["variant"] == "portable"
 
 
 @pytest.mark.parametrize("batch", [1, 64])

@@ -114,9 +114,15 @@ def settle_hash(function: Any, callers: tuple[int, ...] = ()) -> None:
     _ = function.cache_key  # which also waits for another thread that is at it
 
 
+def settle_hashes(kernel: Any, arguments: Mapping[str, Any]) -> None:
+    """A function among the arguments is part of the key too."""
+    for value in (kernel, *arguments.values()) if _HASHES_DEPEND_ON_ORDER else ():
+        settle_hash(value)
+
+
 def compile_for_current_device(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     """The `CompiledKernel` that `kernel[grid](**arguments, **options)` would launch."""
-    settle_hash(kernel)
+    settle_hashes(kernel, arguments)
     try:
         return kernel.run(grid=None, warmup=True, **arguments, **options)
     except OSError as error:
@@ -219,6 +225,10 @@ def _shortest_way_to_launch(compiled: Any) -> Launcher:
     if passed[:4] == [1, 2, 3, 4] and passed[-1] in (argument, (argument,)):
         return Launcher(wrapper.launch, tuple(passed[4:-1]), packs_arguments=passed[-1] is not argument)
     return Launcher(wrapper, handles)
+
+
+def is_constant(value: Any) -> bool:
+    return isinstance(value, triton.language.constexpr)
 
 
 def in_parameter_order(kernel: Any, arguments: Mapping[str, Any]) -> list[Any]:
