@@ -255,7 +255,7 @@ def test_prune_keeps_the_stale_winners_that_lookups_serve(cli):
 
 def stamped(seqlen):
     plain = attention_winner(problem={"seqlen": seqlen})
-    return replace(plain, toolchain=toolchain_of(load_op("attention"), plain.config, f"code{seqlen}", 900))
+    return replace(plain, toolchain=toolchain_of(load_op("attention"), plain.config, f"code{seqlen}"))
 
 
 def test_prune_keeps_fresh_winners_that_have_a_fingerprint(cli):

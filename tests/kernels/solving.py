@@ -10,6 +10,6 @@ def assert_solves(problem, config, call, target, repeats=3):
     check = ATTENTION.checker(problem, call)
     for _ in range(repeats):  # a missing barrier shows only now and then
         for output in ATTENTION.outputs(call):
-            output.fill_(torch.nan)
+            output.fill_(torch.nan if output.is_floating_point() else -128)
         run_plan(ATTENTION.plan(problem, config, call, target))
         assert check().passed, f"{problem.describe()}, {config}: {check()}"

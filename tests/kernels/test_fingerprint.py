@@ -38,17 +38,17 @@ def original(fingerprint):
 
 
 def test_renamed_kernels_and_parameters_on_other_lines_keep_it(fingerprint, original):
-    assert fingerprint(r"\b(portable_attention|row_count|batch_tokens)\b", r"\1_renamed") == original
+    assert fingerprint(r"\b(split_kv_attention|row_count|batch_tokens)\b", r"\1_renamed") == original
 
 
 @pytest.mark.parametrize(
     ("pattern", "replacement"),
     [
         (r'"head_count": ', '"head_count": 16 + '),
-        (r"< row_count", "<= row_count"),
-        (r'"k": k, "v": v\}', '"k": v, "v": k}'),
+        (r"numbers < rows.end, channels", "numbers <= rows.end, channels"),
+        (r'"k": operands.cache\(call.k', '"k": operands.cache(call.v'),
     ],
-    ids=["an argument", "the combine kernel", "swapped tensors"],
+    ids=["an argument", "the combine kernel", "another tensor"],
 )
 def test_an_edit_to_what_runs_changes_it(fingerprint, original, pattern, replacement):
     assert fingerprint(pattern, replacement) != original

@@ -82,7 +82,7 @@ def test_a_few_pieces_and_many_are_combined_in_one_launch(with_lengths, small_ca
     assert_solves(problem, config, call, small_card, repeats=1)
 
 
-@pytest.mark.parametrize("pieces", [35, 70, 300])
+@pytest.mark.parametrize("pieces", [35, *(pytest.param(many, marks=pytest.mark.gpu) for many in (70, 300))])
 def test_a_sequence_may_have_any_number_of_pieces(with_lengths, small_card, pieces):
     problem, call = with_lengths([1, 16 * pieces], head_dim=16, heads=1)
     card, config = dataclasses.replace(small_card, multiprocessors=pieces), config_of(PORTABLE | {"block_n": 16}, 2)

@@ -228,8 +228,8 @@ def test_the_table_and_the_summary(monkeypatch, capsys):
     monkeypatch.setattr("autotune.cli.sweep.open_rigs", lambda op, *_: process_rig(op, cards=2))
     assert main(["sweep", "--op", "toy_op:ABORTING", "--set", "family=0,1", "--exhaustive"]) == 0
     out, errors = capsys.readouterr()
-    rows = [line.split() for line in out.splitlines() if "family" in line]
-    assert rows == [f"size 6400 family {n} splits=4 tile=64 warps=2 64.0 1 GB/s 1.60x 81".split() for n in (0, 1)]
+    rows = [line.split() for line in out.splitlines() if line.split()[:1] == ["size"]]
+    assert rows == [f"size 6400 family {n} splits=4 tile=64 warps=2 64.0 1 GB/s 1.60x 1.60x 81".split() for n in (0, 1)]
     assert "2 tuned" in out
     assert "3.0 GiB of GPU memory" in out
     assert "2 configs failed (crashed)" in errors

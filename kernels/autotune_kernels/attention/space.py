@@ -71,7 +71,7 @@ def estimate(problem: AttentionProblem, config: Config, target: Target, resource
 
 
 def kernels_of(config: Config) -> str:
-    return f"{config['variant']} (stream-K)" if config.get("stream_k") else str(config["variant"])
+    return str(config["variant"]) + ("" if config.get("stream_k", True) else " (split-KV)")
 
 
 def _may_stream(problem: AttentionProblem, variant: Variant) -> bool:
