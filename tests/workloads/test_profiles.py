@@ -283,7 +283,8 @@ for batch, q_len in ((1, 1), (8, 1), (8, 512)):
     problem = ATTENTION.problem_from_json(dict(batch=batch, head_dim=128, q_len=q_len, seqlen=8192, kv_quant="q8_0"))
     tensors = ATTENTION.make_inputs(problem, "meta", 0)
     for config in ATTENTION.space(problem, target):
-        print(*(launch.kernel.repr(None).rpartition(".")[2] for launch in ATTENTION.plan(problem, config, tensors, target)))
+        for launch in ATTENTION.plan(problem, config, tensors, target):
+            print(launch.kernel.repr(None).rpartition(".")[2])
 """
 
 

@@ -24,7 +24,7 @@ _RULES = [
             _NOT_FUSED + r"(attention|attn|flash::|flash_(fwd|bwd)|fmha|sdpa|(?<![a-z])(mla|mha)(?![a-z])|flashmla"
             r"|(prefill|decode)with\w{0,99}kvcache|batchmla|merge\w{0,99}states|^_fwd_(grouped_)?kernel"
             r"|(?<![a-z])(sage|xqa|pa_fwd)(?![a-z])|flash_?decod|^reduce_segments"
-            r"|^(combine_(splits|pieces)|schedule_step|stage_kv|reset_claims)$)",
+            r"|^(combine_(splits|pieces)|stage_(kv|pages)|reset_claims)$)",
         ),
         ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
         (
