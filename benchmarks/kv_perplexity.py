@@ -15,7 +15,6 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autotune import quantize_kv
-from autotune.api.append import is_rotated
 from autotune.transformers import QuantizedCache
 from autotune_kernels.quant.rotation import hadamard
 
@@ -28,19 +27,22 @@ class RotatedCache(transformers.DynamicCache):
 
     def __init__(self, config: Any, kv_quant: str) -> None:
         super().__init__(config=config)
-        self.k_format, self.v_format = (kv_quant.split("/") * 2)[:2]
+        self.formats, self.nbytes = (kv_quant.split("/") * 2)[:2], 0
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *others: Any, **named: Any) -> Any:
-        keys, values = (
-            hadamard(quantize_kv(hadamard(x), name).dequantize()).to(x.dtype)
-            for x, name in ((keys, self.k_format), (values, self.v_format))
-        )
-        return super().update(keys, values, *others, **named)
+        return super().update(*map(self._stored, (keys, values), self.formats), *others, **named)
+
+    def _stored(self, x: torch.Tensor, name: str) -> torch.Tensor:
+        kept = x if name == "none" else quantize_kv(hadamard(x), name)
+        self.nbytes += kept.nbytes
+        return kept if isinstance(kept, torch.Tensor) else hadamard(kept.dequantize()).to(x.dtype)
 
 
-def log_probabilities(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
-    """For each token but the last. Every key is quantized before any query reads it."""
-    return model(ids[None], **{CACHE_ARGUMENT: cache}).logits[0, :-1].float().log_softmax(-1)
+def log_probabilities(model: Any, ids: torch.Tensor, kv_quant: str, rotate: bool) -> tuple[torch.Tensor, int]:
+    """For each token but the last, and the cache's bytes. Every key is quantized before any query reads it."""
+    cache = (RotatedCache if rotate else QuantizedCache)(model.config, kv_quant)
+    logits = model(ids[None], **{CACHE_ARGUMENT: cache}).logits[0, :-1]
+    return logits.float().log_softmax(-1), cache.nbytes
 
 
 @torch.no_grad()
@@ -50,8 +52,9 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--passages", type=int, default=4, help="spread evenly over the text")
-    parser.add_argument("--rotate", action="store_true", help="add the block formats as the vLLM back end keeps them")
+    parser.add_argument("--rotate", action="store_true", help="the block formats, as the vLLM back end keeps them")
     options = parser.parse_args()
+    formats = [name for name in FORMATS if not (options.rotate and name.startswith("fp8"))]
 
     text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics[name] for name in sorted(topics))
     tokens = AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt", verbose=False).input_ids[0]
@@ -60,34 +63,27 @@ def main() -> None:
         parser.error(f"the text has {len(tokens)} tokens, too few for {options.passages} of {options.context}")
     # Most CPUs multiply 16-bit matrices several times slower than 32-bit ones.
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, attn_implementation="autotune")
+    attention = "sdpa" if options.rotate else "autotune"
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, attn_implementation=attention)
     model.to(device)
 
-    rows = [(name, QuantizedCache) for name in FORMATS]
-    if options.rotate:
-        rows += [(name, RotatedCache) for name in FORMATS if all(map(is_rotated, name.split("/")))]
-    sums = {row: torch.zeros(3, dtype=torch.float64) for row in rows}
+    sums = {name: torch.zeros(3, dtype=torch.float64) for name in formats}
     memory = {}
     for passage in range(options.passages):
         ids = tokens[passage * step :][: options.context].to(device)
-        for name, kind in rows:
-            cache = kind(model.config, name)
-            logs = log_probabilities(model, ids, cache)
-            if name == "none":  # the first
-                exact = logs
-            if kind is QuantizedCache:
-                memory[name] = cache.nbytes
+        exact, _ = unquantized = log_probabilities(model, ids, "none", options.rotate)
+        for name in formats:
+            logs, memory[name] = unquantized if name == "none" else log_probabilities(model, ids, name, options.rotate)
             loss = -logs.gather(1, ids[1:, None]).mean()
             divergence = (exact.exp() * (exact - logs)).sum(-1).mean()
             agreement = (logs.argmax(-1) == exact.argmax(-1)).float().mean()
-            sums[name, kind] += torch.stack([loss, divergence, agreement]).cpu()
+            sums[name] += torch.stack([loss, divergence, agreement]).cpu()
 
     sixteen_bit = memory["none"] * 2 / dtype.itemsize
     print("| `kv_quant` | memory | perplexity | KL divergence | same top token |\n|---|---|---|---|---|")
-    for name, kind in rows:
-        loss, divergence, agreement = sums[name, kind] / options.passages
-        label = f"{name}, rotated" if kind is RotatedCache else name
-        print(f"| {label} | {memory[name] / sixteen_bit:.1%} | {loss.exp():.2f} | {divergence:.4f} | {agreement:.1%} |")
+    for name in formats:
+        loss, divergence, agreement = sums[name] / options.passages
+        print(f"| {name} | {memory[name] / sixteen_bit:.1%} | {loss.exp():.2f} | {divergence:.4f} | {agreement:.1%} |")
 
 
 if __name__ == "__main__":
