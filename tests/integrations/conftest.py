@@ -9,7 +9,12 @@ from tests.dispatch.conftest import fake_driver as fake_driver
 collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_vllm_engine*.py"]  # `make vllm` runs them
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-_ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_CI_ENV": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_ON_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_CPU_CI_ENV": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 @pytest.fixture(scope="session")
