@@ -12,7 +12,7 @@ from autotune_sweeps import load_workload
 
 @pytest.fixture
 def script():
-    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "targets.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "attention" / "targets.py"))
 
 
 def row_with(**peers):
@@ -82,7 +82,7 @@ def test_the_targets_script_says_what_is_wrong_with_a_report(script, tmp_path, t
 
 
 def test_the_ragged_decode_script_checks_and_times_each_contender(track, monkeypatch):
-    script, seen = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ragged_decode.py")), []
+    script, seen = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "attention" / "ragged_decode.py")), []
 
     def dispatched(problem, call):
         seen.append(call.seqused_k.tolist())

@@ -82,10 +82,6 @@ def problems_shipped_for(arch):
     return load_workload(MEASURED_PRESETS if arch in MEASURED else PRESETS).problems
 
 
-UNSWEPT = {"sm90": 5}
-"""Problems of `benchmark` and `fmha` that only a sweep on a card can give a winner. docs/limits.md says so."""
-
-
 def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
     assert set(shipped_arches()) == {*MEASURED, *COMPILE_ONLY}
@@ -93,15 +89,14 @@ def test_each_table_in_the_package_covers_the_presets_with_legal_configs(monkeyp
         answers = list_winners(load_op("attention"), shipped_winners(arch), {})
         covered = {answer.problem for answer in answers}
         assert len(answers) == len(shipped_winners(arch)), arch
-        assert covered >= set(load_workload(PRESETS).problems), arch
-        assert len(set(problems_shipped_for(arch)) - covered) == UNSWEPT.get(arch, 0), arch
+        assert covered == set(problems_shipped_for(arch)), arch
         assert {answer.device.is_card for answer in answers} == {arch in MEASURED}
         assert {answer.device.arch for answer in answers} == {arch}
 
 
 def the_tables_card(monkeypatch):
     monkeypatch.delenv("AUTOTUNE_TABLES", raising=False)
-    device = next(winner.device for winner in shipped_winners("sm90") if winner.problem["phase"] != "step")
+    device = shipped_winners("sm90")[0].device
     return Gpu(device, target_of(device))
 
 

@@ -1,4 +1,4 @@
-"""Large databases. `benchmarks/lookup_scale.py` has the times."""
+"""Large databases. `benchmarks/tuning/lookup_scale.py` has the times."""
 
 import csv
 import io

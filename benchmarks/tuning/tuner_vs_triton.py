@@ -1,6 +1,6 @@
 """`autotune sweep` against `triton.autotune`, on the kernel, the 48 configs and the 12 shapes of examples/matmul.py.
 
-    python benchmarks/tuner_vs_triton.py FOLDER [triton] [ours] [compare]
+    python benchmarks/tuning/tuner_vs_triton.py FOLDER [triton] [ours] [compare]
 
 With no step named, all three run. Each tuner is a new process with an empty compile cache, timed whole, imports too.
 `compare` then times the two winners of each shape together. The steps leave their results in FOLDER, as JSON.
@@ -20,7 +20,7 @@ from typing import Any
 from autotune.cli.output import print_line, print_table
 from autotune.ops import load_op
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "matmul.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "matmul.py"
 OP = f"{EXAMPLE}:matmul"
 STEPS = ("triton", "ours", "compare")
 

@@ -1,6 +1,7 @@
 """vLLM's throughput with each attention back end and cache, as ratios to FlashAttention in bf16. Needs vLLM and a GPU.
 
-    python benchmarks/vllm_throughput.py [--engines FLASH_ATTN:auto,AUTOTUNE:q8_0] [--workloads chat,decode]
+    python benchmarks/integrations/vllm_throughput.py [--engines FLASH_ATTN:auto,AUTOTUNE:q8_0]
+        [--workloads chat,decode]
 
 The model is 8 of Llama 3.1 8B's 32 layers with random weights, and the cache is 14 GiB, about a quarter of what an
 80 GB card has left. All else is vLLM's default. Our configs are the shipped ones, unless AUTOTUNE_DB is set.

@@ -1,6 +1,6 @@
 """Tokens a second and cache memory of a Gemma 3 12B-shaped model: quantized caches against SDPA with a 16-bit one.
 
-    autotune sweep gemma3-12b && python benchmarks/gemma3_generate.py
+    autotune sweep gemma3-12b && python benchmarks/integrations/gemma3_generate.py
 
 The weights are random, so nothing is downloaded. Each figure is the median of rounds of `generate`, in which the
 contenders take turns, after one round that warms up.

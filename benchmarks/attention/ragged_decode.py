@@ -1,6 +1,6 @@
 """Times a decode as its sequences' lengths grow unequal: as it is served, without stream-K, and in FA3.
 
-python benchmarks/ragged_decode.py [--fa3-library FILE]
+python benchmarks/attention/ragged_decode.py [--fa3-library FILE]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What each KV format costs a real model in accuracy, beside its memory. Runs on a GPU, or slowly on the CPU.
 
-    python benchmarks/kv_perplexity.py [--model ID] [--text FILE] [--rotate]
+    python benchmarks/integrations/kv_perplexity.py [--model ID] [--text FILE] [--rotate]
 
 The text is by default the Python language reference that ships with Python as `pydoc_data`.
 """

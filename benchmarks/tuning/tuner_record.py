@@ -1,7 +1,7 @@
 """Turns the database of an exhaustive sweep into a recording, on which the search is replayed with no GPU.
 
-    autotune sweep benchmarks/tuner_spaces.toml --exhaustive --db spaces.db
-    python benchmarks/tuner_record.py spaces.db tests/data/replay-h100.jsonl
+    autotune sweep benchmarks/tuning/tuner_spaces.toml --exhaustive --db spaces.db
+    python benchmarks/tuning/tuner_record.py spaces.db tests/data/replay-h100.jsonl
 
 Run both under one Triton and one version of the kernels. Problems that were not searched whole are left out.
 """

@@ -2,7 +2,7 @@
 
     autotune bench benchmark --json > benchmark.json
     autotune bench fmha --json > fmha.json
-    python benchmarks/targets.py benchmark.json fmha.json
+    python benchmarks/attention/targets.py benchmark.json fmha.json
 
 Each figure is the other's time over ours, in one run. With no GPU, the rows that need new timings are left empty.
 """

@@ -1,7 +1,7 @@
 """What the `nearest` config loses, at sizes between tuned ones, to tuning those sizes.
 
     autotune sweep gemma3-12b
-    python benchmarks/tuner_nearest.py [WORKLOAD] [--db FILE]
+    python benchmarks/tuning/tuner_nearest.py [WORKLOAD] [--db FILE]
 
 The sizes are tuned with the default budget, in a copy of the database. Each one's winner and the config that it was
 served before are then timed together.

@@ -2,7 +2,7 @@
 
 autotune bench steps --peers fa3 --fa3-library _vllm_fa3_C.abi3.so --json > steps.json
 autotune bench steps --kv-quant q8_0,q4_0 --peers fa3 --fa3-library _vllm_fa3_C.abi3.so --json > quantized.json
-python benchmarks/steps.py steps.json quantized.json
+python benchmarks/attention/steps.py steps.json quantized.json
 """
 
 import argparse

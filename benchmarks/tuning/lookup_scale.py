@@ -1,6 +1,7 @@
 """The time and memory of lookups, listings, exports and imports with many winners stored. Needs no GPU.
 
-    python benchmarks/lookup_scale.py [--winners 100000] [--kinds 100] [--runs 5] [--only lookups|listings|transfers]
+    python benchmarks/tuning/lookup_scale.py [--winners 100000] [--kinds 100] [--runs 5]
+        [--only lookups|listings|transfers]
 
 The winners are made up, and are all of one card: the worst case, since the dispatcher reads one architecture only.
 Each figure is the median over new processes, but transfers and whole listings run once. Commands are timed whole, the

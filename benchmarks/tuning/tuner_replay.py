@@ -1,6 +1,6 @@
 """How close the search comes to the true best, on recorded timings. Needs no GPU.
 
-    python benchmarks/tuner_replay.py [RECORDING]... [--seeds 20]
+    python benchmarks/tuning/tuner_replay.py [RECORDING]... [--seeds 20]
 
 Each figure is the time that a choice loses to the best config of its space. Every problem is searched alone, from an
 empty database, by the code that runs on a GPU. Random search gets the same trials, and also starts from the default.
@@ -16,7 +16,7 @@ from autotune.tuning.budget import Budget
 from autotune.tuning.replay import Recording, replay
 from autotune.tuning.search import RandomSearch
 
-DATA = Path(__file__).parents[1] / "tests" / "data"
+DATA = Path(__file__).parents[2] / "tests" / "data"
 
 
 def slowdowns(recording: Recording, problem: Hashable, seeds: int) -> dict[str, float]:
