@@ -183,6 +183,25 @@ def test_an_fmha_command_that_cannot_be_tuned_is_left_out_with_a_note(save):
     ]
 
 
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("make bin/fmha.exe", "it only names fmha.exe"),
+        ("FMHA=bin/fmha.exe", "it only names fmha.exe"),
+        ("if [ -x bin/fmha.exe ]; then", "it only names fmha.exe"),
+        ("$FMHA -s 256", "sizes with no fmha.exe before them"),
+    ],
+)
+def test_a_scripts_other_lines_are_no_fmha_commands(save, line, why):
+    workload = load_workload([save(f"{line}\ntime bin/fmha.exe -s 64\ncd bin && ./fmha.exe -s 96\n")])
+    assert [problem.seqlen for problem in workload.problems] == [64, 96]
+    assert [note.partition(": ")[2] for note in workload.notes] == [f"left out line 1: {why}"]
+
+
+def test_an_fmha_command_needs_no_flags(described, save):
+    assert described(save("bin/fmha.exe\n")) == ["prefill fp16 b128 h16/16 d64 s384 non-causal"]
+
+
 def test_log(described, save):
     sizes = [("decode", "s1024"), ("decode", "s2048"), ("prefill", "s256"), ("prefill", "s2048 q256")]
     assert described(save(LOG)) == [

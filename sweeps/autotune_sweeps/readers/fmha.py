@@ -17,6 +17,8 @@ _STARTS_A_COMMENT = re.compile(rf"\s*@?{_COMMENT}", re.IGNORECASE)
 _ENDS_WITH_A_COMMENT = re.compile(rf"{_COMMENT}\s*+$", re.IGNORECASE)
 _JOINED = re.compile(r"[;&|]\s*+$")
 _END_OF_ARGUMENTS = re.compile(rf"{_COMMENT}|[;|&`]|\s\d?>", re.IGNORECASE)
+_WRAPPED = re.compile(r"\s*(-+[a-z]|\d[\d.]*\s+-|\d[\d.]*\s*$|\d[\d.]*\s+\S*(#|fmha))", re.IGNORECASE)
+_SETS_A_SIZE = re.compile(r"\s-(s|min-s|d)\s+\d", re.IGNORECASE)
 _GOES_ON = re.compile(r"(\\|(?<=\s)[`^])[ \t]*+$", re.MULTILINE)  # in sh, PowerShell and cmd
 _DASHES = str.maketrans(dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-"))
 _SIZES = {
@@ -55,9 +57,13 @@ def is_command_list(text: str) -> bool:
 
 def read_commands(text: str) -> Reading:
     grids, left_out = [], LeftOut()
-    for where, arguments in _commands(_GOES_ON.sub("", text.translate(_DASHES))):
-        if arguments is None:
-            left_out.add(where, "a comment")
+    lines = _GOES_ON.sub("", text.translate(_DASHES)).split("\n")
+    for number, line in enumerate(lines, start=1):
+        if _SETS_A_SIZE.search(line) and not (is_command_list(line) or _WRAPPED.match(line)):  # as in `$FMHA -s 64`
+            left_out.add(f"line {number}", "sizes with no fmha.exe before them")
+    for where, arguments in _commands(lines):
+        if isinstance(arguments, str):
+            left_out.add(where, arguments)
             continue
         try:
             with located(where):
@@ -70,33 +76,39 @@ def read_commands(text: str) -> Reading:
     return Reading(grids, left_out.notes())
 
 
-def _commands(text: str) -> Iterator[tuple[str, list[str] | None]]:
-    """Each command's place and arguments, or None for one in a comment.
+def _commands(lines: list[str]) -> Iterator[tuple[str, list[str] | str]]:
+    """Each command's place, and its arguments or why it is left out.
 
     Where line breaks were lost, a comment ends at the next command, and only a mark right before one disables it.
     """
-    lines = text.split("\n")
     split = {index: parts for index, line in enumerate(lines) if len(parts := _PROGRAM.split(line)) > 1}
     run_on = {index for index, parts in split.items() if not all(map(_JOINED.search, parts[1:-1]))}
     if len(split) > 1 and all(_STARTS_A_COMMENT.match(lines[index]) for index in run_on):
         run_on = set()  # only comments that name several commands
     for index, (before, *tails) in split.items():
-        is_comment = False
+        is_comment, programs = False, _PROGRAM.findall(lines[index])
         for number, tail in enumerate(tails, start=1):
             if index in run_on:
                 is_comment = bool(_ENDS_WITH_A_COMMENT.search(before) or (is_comment and _JOINED.search(before)))
             else:
                 is_comment = is_comment or bool(_HAS_COMMENT.search(before))
             rest = tail + "".join(_continuation(lines, index)) if number == len(tails) else tail
-            arguments = None if is_comment else _END_OF_ARGUMENTS.split(rest.replace("\\", " "))[0].lower().split()
-            yield f"line {index + 1}" + (f", command {number}" if len(tails) > 1 else ""), arguments
+            where = f"line {index + 1}" + (f", command {number}" if len(tails) > 1 else "")
+            yield where, "a comment" if is_comment else _arguments(before, programs[number - 1], rest)
             before = tail
+
+
+def _arguments(before: str, program: str, rest: str) -> list[str] | str:
+    """With no flag after it, the name may be another command's argument, as in `make bin/fmha.exe`, or a value."""
+    words = _END_OF_ARGUMENTS.split(rest.replace("\\", " "))[0].lower().split()
+    starts_a_command = "=" not in program and (not before.strip() or _JOINED.search(before))
+    return words if starts_a_command or any(word.startswith("-") for word in words) else "it only names fmha.exe"
 
 
 def _continuation(lines: list[str], index: int) -> Iterator[str]:
     """The flags and values that a wrapped command left on the lines below."""
     for below in range(index + 1, len(lines)):
-        if not re.match(r"\s*(-+[a-z]|\d[\d.]*\s+-|\d[\d.]*\s*$|\d[\d.]*\s+\S*(#|fmha))", lines[below], re.IGNORECASE):
+        if not _WRAPPED.match(lines[below]):
             return
         own, *next_commands = _PROGRAM.split(lines[below])
         yield f" {own}"
