@@ -129,6 +129,13 @@ def test_csv_rows_that_are_no_problem_are_left_out_with_a_note(save):
     ]
 
 
+@pytest.mark.parametrize("label", ["Grand Total", "Total (2 rows)", "TOTAL ALL", "**Total**", "Avg"])
+def test_a_csv_summary_row_by_another_name(save, label):
+    workload = load_workload([save(f"name,head_dim,seqlen\nchat,64,128\n{label},128,256\n")])
+    assert [problem.seqlen for problem in workload.problems] == [128]
+    assert workload.notes[-1].endswith("line 3: a summary of other rows")
+
+
 def test_csv_calls_add_up_and_other_columns_are_named(save):
     workload = load_workload([save("head_dim,seqlen,calls,team\n64,128,5,a\n64,256,1,a\n64,128,2,b\n")])
     assert list(workload.weights.values()) == [7, 1]

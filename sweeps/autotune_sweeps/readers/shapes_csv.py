@@ -33,7 +33,9 @@ _COLUMNS = {name.replace("_", ""): name for name in AXIS_NAMES} | {
 }
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,' \u2019]\d{3})+")
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d{1,15}))?[eE]\+?(0?\d)")
-_SUMMARY = re.compile(r"((.{1,99} )?(sub-?)?totals?|sum|mean|average|median):?", re.IGNORECASE)
+_SUMMARY = re.compile(
+    r"\**((.{1,99} )?(sub-?)?totals?|sum|mean|average|avg\.?|median)( all| ?\(.{0,99}\))?[:*]*", re.IGNORECASE
+)
 _RANK = re.compile(r"#\d")
 _POINT_OR_GROUP = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
