@@ -218,6 +218,12 @@ def test_log(described, save):
     ]
 
 
+def test_a_context_past_the_runs_own_gets_a_note(save):
+    [note] = load_workload([save(LOG)], context=2**17).notes
+    assert "ends at 2,048 tokens: use --seqlen" in note
+    assert not load_workload([save(LOG)], context=2048).notes
+
+
 def test_log_of_an_older_version_in_a_container(described, save):
     older = LOG.replace("print_info", "llm_load_print_meta").replace("llama_context", "llama_new_context_with_model")
     prefixed = "".join(f"llama-1  | 2025-03-12T10:00:00Z \x1b[32m{line}\x1b[0m\n" for line in older.splitlines())

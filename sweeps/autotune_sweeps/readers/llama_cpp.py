@@ -100,7 +100,10 @@ def read_log(text: str, context: int | None) -> Reading:
                 if run.facts is not facts:  # contexts on one model share its facts
                     facts = run.facts
                     layers = _layers(facts, whole.notes)
-                reading = reading_of_model(layers, _usage(run, context), _notes(run))
+                usage, notes = _usage(run, context), _notes(run)
+                if context and context > usage.context:
+                    notes.append(f"a run's context ends at {usage.context:,} tokens: use --seqlen to tune past it")
+                reading = reading_of_model(layers, usage, notes)
             whole.grids += reading.grids
             whole.notes += reading.notes
             limits.require_problems(len(whole.grids))
