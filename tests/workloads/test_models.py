@@ -132,6 +132,7 @@ class TestConfigs:
             ({"model_type": "llava", "text_config": LLAMA | {"sparse_config": {"topk": 64}}}, "sparse_config"),
             ({"model_type": "llava", "text_config": LLAMA, "num_attention_heads": 8}, "num_attention_heads"),
             ({"model_type": "bert", "position_embedding_type": "alibi"}, "position_embedding_type"),
+            ({"model_type": "bert", "position_embedding_type": "relative_key"}, "position_embedding_type"),
             (MIMO | {"swa_num_key_value_heads": 2}, "swa_num_key_value_heads"),
             (LLAMA | {"model_type": "own", "window_size": 64}, "window_size"),
             (FLUX | {"num_cross_attention_heads": 20}, "num_cross_attention_heads"),

@@ -77,7 +77,7 @@ def _agrees(name: str, value: Any, layers: Sequence[Layer], document: Json) -> b
         layers = [layer for layer in layers if layer.window]
     if name in ("causal", "is_causal"):
         return any((layer.role == "decoder" or layer.causal) == bool(value) for layer in layers)
-    if value == "alibi" or ("alibi" in name and value):
+    if value in ("alibi", "relative_key", "relative_key_query") or ("alibi" in name and value):
         return any(layer.bias != "none" for layer in layers)
     if "sink" in name and value is True:
         return any(layer.sinks for layer in layers)
