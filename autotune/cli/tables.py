@@ -46,12 +46,14 @@ def _render_stacked(
     widths: Sequence[int],
 ) -> None:
     """Each row takes several lines: its name, then its long cells, and then the short ones in columns."""
-    filled = [place for place in range(1, len(header)) if any(row[place].plain not in ("", "-") for row in rows)]
+    named_by = widths.index(max(widths)) if header[0] in numeric else 0  # a figure is no name
+    others = (place for place in range(len(header)) if place != named_by)
+    filled = [place for place in others if any(row[place].plain not in ("", "-") for row in rows)]
     long = [place for place in filled if widths[place] > _LONG_CELL]
     lines = list(_packed([place for place in filled if place not in long], widths, console.width - _INDENT))
 
     def show(row: Sequence[Text], style: str = "") -> None:
-        console.print(row[0], style="bold")
+        console.print(row[named_by], style="bold")
         for place in long:
             console.print(Padding(row[place], (0, 0, 0, _INDENT), expand=False), style=style or "dim")
         for line in lines:

@@ -108,6 +108,14 @@ def test_a_table_breaks_no_word_at_80_columns(monkeypatch, texts, figures):
     assert "decode bf16 b1 h16/8 d256 s32768 q8_0" in screen.getvalue()
 
 
+def test_a_stacked_row_is_headed_by_its_name_and_not_by_a_figure(monkeypatch):
+    screen = io.StringIO()
+    monkeypatch.setattr(output, "console", Console(file=screen, force_terminal=True, color_system=None, width=80))
+    header, name = ["time", *(f"column{number}" for number in range(4)), "kernel"], "long_name" * 6
+    output.print_table(header, [["9.5", "1", "2", "3", "4", name]], numeric=header[:-1])
+    assert [line.split() for line in screen.getvalue().splitlines()[-2:]] == [[name], ["9.5", "1", "2", "3", "4"]]
+
+
 def test_csv_cells_are_never_formulas(capsys):
     output.print_csv(["name", "number"], [["=1+1", -1]])
     assert capsys.readouterr().out == "name,number\n'=1+1,-1\n"
