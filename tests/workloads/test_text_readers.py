@@ -129,6 +129,13 @@ def test_csv_rows_that_are_no_problem_are_left_out_with_a_note(save):
     ]
 
 
+@pytest.mark.parametrize("label", ["Grand Total", "Total (2 rows)", "TOTAL ALL", "**Total**", "Avg"])
+def test_a_csv_summary_row_by_another_name(save, label):
+    workload = load_workload([save(f"name,head_dim,seqlen\nchat,64,128\n{label},128,256\n")])
+    assert [problem.seqlen for problem in workload.problems] == [128]
+    assert workload.notes[-1].endswith("line 3: a summary of other rows")
+
+
 def test_csv_calls_add_up_and_other_columns_are_named(save):
     workload = load_workload([save("head_dim,seqlen,calls,team\n64,128,5,a\n64,256,1,a\n64,128,2,b\n")])
     assert list(workload.weights.values()) == [7, 1]
@@ -183,6 +190,25 @@ def test_an_fmha_command_that_cannot_be_tuned_is_left_out_with_a_note(save):
     ]
 
 
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("make bin/fmha.exe", "it only names fmha.exe"),
+        ("FMHA=bin/fmha.exe", "it only names fmha.exe"),
+        ("if [ -x bin/fmha.exe ]; then", "it only names fmha.exe"),
+        ("$FMHA -s 256", "sizes with no fmha.exe before them"),
+    ],
+)
+def test_a_scripts_other_lines_are_no_fmha_commands(save, line, why):
+    workload = load_workload([save(f"{line}\ntime bin/fmha.exe -s 64\ncd bin && ./fmha.exe -s 96\n")])
+    assert [problem.seqlen for problem in workload.problems] == [64, 96]
+    assert [note.partition(": ")[2] for note in workload.notes] == [f"left out line 1: {why}"]
+
+
+def test_an_fmha_command_needs_no_flags(described, save):
+    assert described(save("bin/fmha.exe\n")) == ["prefill fp16 b128 h16/16 d64 s384 non-causal"]
+
+
 def test_log(described, save):
     sizes = [("decode", "s1024"), ("decode", "s2048"), ("prefill", "s256"), ("prefill", "s2048 q256")]
     assert described(save(LOG)) == [
@@ -190,6 +216,12 @@ def test_log(described, save):
         for window in ("", " window 511,0")
         for phase, size in sizes
     ]
+
+
+def test_a_context_past_the_runs_own_gets_a_note(save):
+    [note] = load_workload([save(LOG)], context=2**17).notes
+    assert "ends at 2,048 tokens: use --seqlen" in note
+    assert not load_workload([save(LOG)], context=2048).notes
 
 
 def test_log_of_an_older_version_in_a_container(described, save):
