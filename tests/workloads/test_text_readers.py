@@ -95,6 +95,8 @@ def test_csv(described, save, text):
         (CSV.replace("4096", '"256,512"'), "line 2: seqlen"),
         (CSV.replace("kv_quant", "kv_qant"), "line 1: unknown column 'kv_qant': did you mean kv_quant"),
         (CSV.replace("kv_quant", "bs"), "two columns stand for batch"),
+        ("head_dim,seqlen,sliding_window\n64,4096,1024\n", "unknown column 'sliding_window': give it as window,"),
+        ("head_dim,heads,n_kv\n64,32,8\n", "unknown column 'n_kv': give it as seqlen or kv_heads,"),
         (CSV.splitlines()[0], "no rows"),
         (CSV.replace("4096", "4.10E+03"), "line 2: seqlen 4.10E.03 may be rounded"),
         ("head_dim;seqlen;calls\n64;128;12.000\n", "line 2: calls 12.000 is ambiguous: write 12000 or"),

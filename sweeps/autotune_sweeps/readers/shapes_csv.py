@@ -23,13 +23,21 @@ _OTHER_NAMES = {
     "q_len": "seqlenq qseqlen querylength",
     "head_dim": "d dim headsize headdimension",
     "v_head_dim": "dv headdimv",
-    "heads": "h nheads numheads qheads numqheads numattentionheads",
-    "kv_heads": "hkv nheadsk nkvheads numkvheads numkeyvalueheads",
+    "heads": "h nhead nheads numheads qheads numqheads numattentionheads",
+    "kv_heads": "hkv nheadsk nheadkv nkvheads numkvheads numkeyvalueheads",
     "causal": "iscausal",
     "calls": "calls count weight",
 }
 _COLUMNS = {name.replace("_", ""): name for name in AXIS_NAMES} | {
     other: name for name, others in _OTHER_NAMES.items() for other in others.split()
+}
+# Such a column changes the problem, but its title does not say how its values count.
+_UNCLEAR = {
+    "window": ("window",),
+    "softcap": ("softcap",),
+    "sink": ("sinks",),
+    "alibi": ("bias",),
+    "^nkv$": ("seqlen", "kv_heads"),
 }
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,' \u2019]\d{3})+")
 _SCIENTIFIC = re.compile(r"\d(?:[.,](\d{1,15}))?[eE]\+?(0?\d)")
@@ -120,6 +128,9 @@ def _columns(titles: list[str]) -> tuple[list[str | None], list[str]]:
         for close in get_close_matches(_bare(title), _COLUMNS, n=1, cutoff=0.85):
             if _COLUMNS[close] not in columns:
                 raise InvalidInputError(f"unknown column {title!r}: did you mean {_COLUMNS[close]}?")
+        for pattern, names in _UNCLEAR.items():
+            if re.search(pattern, _bare(title)) and (missing := [name for name in names if name not in columns]):
+                raise InvalidInputError(f"unknown column {title!r}: give it as {' or '.join(missing)}, or remove it")
     return columns, [f"these columns are ignored: {', '.join(ignored)}"] if ignored else []
 
 
