@@ -17,9 +17,7 @@ from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.schedule.tiling import (
-    FEWEST_KEYS_FOR_STREAM_K,
-)
+from autotune_kernels.attention.schedule.tiling import FEWEST_KEYS_FOR_STREAM_K
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv_cache.append_call import AppendCall
 

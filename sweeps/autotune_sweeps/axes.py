@@ -83,6 +83,11 @@ def parse_value(name: str, value: Any) -> Json:
     return {name: parse_size(name, value)}
 
 
+def spell_kv_quant(k_quant: str, v_quant: str) -> str:
+    """As `--kv-quant` takes the pair."""
+    return k_quant if k_quant == v_quant else f"{k_quant}/{v_quant}"
+
+
 def parse_size(name: str, value: Any, least: int = 1) -> int:
     match = _SIZE.fullmatch(str(value).strip().lower())
     if not match or not least <= (size := int(match[1]) * _UNITS[match[2]]) <= MAX_SIZE:

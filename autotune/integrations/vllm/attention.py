@@ -11,6 +11,7 @@ from autotune.api.append import append_rotated, is_rotated, rotate
 from autotune.api.checks import DTYPE_NAMES
 from autotune.integrations.vllm.pages import Caches, PageLayout
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiles import next_power_of_two
 
 _SHORTEST_ENCODER_BUCKET = 64
 
@@ -63,7 +64,7 @@ class Layer:
         """With no cache. The sizes go up to their buckets, so that warm-up can meet every problem."""
         q, k, v, out = (tensor[: step.num_actual_tokens] for tensor in (q, k, v, out))
         starts, length = step.query_start_loc, encoder_length_bucket(step.max_query_len)
-        if empty_sequences := encoder_batch_bucket(len(starts) - 1) - (len(starts) - 1):
+        if empty_sequences := next_power_of_two(len(starts) - 1) - (len(starts) - 1):
             starts = torch.cat([starts, starts[-1:].expand(empty_sequences)])
         autotune.flash_attn_varlen_func(q, k, v, starts, starts, length, length, out=out, **self._options(step.causal))
 
@@ -107,9 +108,5 @@ def with_slots(k: Tensor, v: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tens
     return k[:tokens], v[:tokens], slot_mapping[:tokens]
 
 
-def encoder_batch_bucket(batch: int) -> int:
-    return 1 << (batch - 1).bit_length()
-
-
 def encoder_length_bucket(length: int) -> int:
-    return max(1 << (length - 1).bit_length(), _SHORTEST_ENCODER_BUCKET)
+    return max(next_power_of_two(length), _SHORTEST_ENCODER_BUCKET)

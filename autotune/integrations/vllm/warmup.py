@@ -15,8 +15,9 @@ import autotune
 from autotune import recording
 from autotune.api.append import append_rotated, is_rotated, rotate
 from autotune.dispatch import runs_kernels
-from autotune.integrations.vllm.attention import Layer, Step, encoder_batch_bucket, encoder_length_bucket
+from autotune.integrations.vllm.attention import Layer, Step, encoder_length_bucket
 from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.tiles import ceil_div, next_power_of_two
 
 _INTERPRETED_GPU = "sm86"
 
@@ -99,7 +100,7 @@ class _Calls:
     def _one_token(self, problem: AttentionProblem, tokens: int) -> Step:
         """The bounds and the shapes are the problem's, but all sequences after the first are empty."""
         starts = torch.arange(problem.batch + 1, dtype=torch.int32, device=self._device).clamp(max=1)
-        table = starts.new_zeros(1, -(-problem.seqlen // self._page_size) if problem.is_step else 1)
+        table = starts.new_zeros(1, ceil_div(problem.seqlen, self._page_size) if problem.is_step else 1)
         return Step(
             num_actual_tokens=tokens,
             max_query_len=problem.q_len,
@@ -118,7 +119,7 @@ def _encoder_buckets(largest: AttentionProblem) -> list[AttentionProblem]:
 
     return [
         largest.replace(batch=batch, q_len=length, seqlen=length)
-        for batch in up_to(encoder_batch_bucket, largest.batch)
+        for batch in up_to(next_power_of_two, largest.batch)
         for length in up_to(encoder_length_bucket, largest.q_len)
     ]
 

@@ -16,6 +16,7 @@ from autotune_kernels.quant.formats import KV_FORMATS
 from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import Axes, Workload
 from autotune_sweeps.attention import ATTENTION_SCHEMA
+from autotune_sweeps.axes import spell_kv_quant
 
 _BUCKETS = {"batch": batch_bucket, "q_len": q_len_bucket, "seqlen": seqlen_bucket}
 _FLAGS = {
@@ -61,7 +62,7 @@ class _AttentionFront(Front):
             sizes = {}
             for k_quant, v_quant in dict.fromkeys(pairs):
                 with suppress(InvalidInputError):
-                    sizes["/".join(dict.fromkeys((k_quant, v_quant)))] = cache.size(k_quant, v_quant, serving.tp)
+                    sizes[spell_kv_quant(k_quant, v_quant)] = cache.size(k_quant, v_quant, serving.tp)
             share = f", on each of {serving.tp} ranks" * (serving.tp > 1)
             yield Footprint(
                 f"KV cache of {source}, for one sequence of {cache.context:,} tokens{share}", "format", sizes
@@ -96,7 +97,7 @@ class _AttentionFront(Front):
     def curve(self, problem: AttentionProblem, x_axis: str) -> tuple[str, str]:
         words = problem.replace(k_quant=None, v_quant=None).describe().split()
         shape = " ".join(word for word in words if word != f"s{problem.seqlen}")
-        return shape, "/".join(dict.fromkeys((problem.k_quant, problem.v_quant)))
+        return shape, spell_kv_quant(problem.k_quant, problem.v_quant)
 
     def samples(self, target: Target) -> Sequence[tuple[AttentionProblem, Config]]:
         return sample_defaults(target)
