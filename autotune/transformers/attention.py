@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from autotune.api import checks
-from autotune.api.arguments import Cache
-from autotune.api.kvcache import flash_attn_with_kvcache
-from autotune.transformers.layer import Step
-from autotune.transformers.masked import masked_attention
-from autotune.transformers.masks import WindowMask
+from autotune.transformers.call import layer_attention
+from autotune.transformers.paged import paged_attention
+from autotune.transformers.step import Step
+from autotune.transformers.window_mask import WindowMask
+from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN
 from autotune_kernels.errors import UnsupportedError
+from autotune_kernels.kv_cache.append_call import token_bucket
 
 
 def attention_forward(
@@ -36,27 +37,24 @@ def attention_forward(
     checks.no_dropout(dropout)
     if picks_keys(kwargs):
         raise UnsupportedError(f"{type(module).__name__} picks its keys by index, which autotune's kernels cannot do")
-    q = query.transpose(1, 2)
-    dtype = key.new_values.dtype if isinstance(key, Step) else value.dtype
-    if q.dtype != dtype:  # under autocast, rotary embedding leaves queries and keys in fp32
-        q, key = q.to(dtype), key.to(dtype)
     terms: dict[str, Any] = {
-        "softmax_scale": q.shape[-1] ** -0.5 if scaling is None else scaling,
+        "softmax_scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "softcap": softcap or 0.0,
         "sinks": sinks if s_aux is None else s_aux,
     }
-
-    mask = attention_mask
-    if needs_no_mask(mask, position_bias) and dtype != torch.float32:
-        out = _window_attention(q, key, value, mask, terms)
-    else:
-        if isinstance(mask, WindowMask):
-            mask = mask.build()
-        k, v = _keys_under(mask, key, value)
-        out = masked_attention(q, k, v, _with_bias(mask, position_bias), **terms)
-    if isinstance(key, Step):
-        key.layer.finish_step()
-    return out, None
+    if type(key) is Step:
+        attend = _untraced_over_step if torch.compiler.is_compiling() else _over_step
+        return attend(query, key, attention_mask, position_bias, terms), None
+    assert isinstance(key, Tensor)
+    if query.dtype != value.dtype:  # under autocast, rotary embedding leaves queries and keys in fp32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    if "write_index" in kwargs:
+        return paged_attention(module, query, key, value, terms, kwargs), None
+    q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
+    if needs_no_mask(mask, position_bias) and mask.shape[0] == q.shape[0]:
+        terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left}
+        return layer_attention(q, k, v, leftpad=mask.leftpad(k.shape[1]), **terms), None
+    return layer_attention(q, k, v, mask=_built(mask, position_bias), **terms), None
 
 
 def picks_keys(kwargs: dict[str, Any]) -> bool:
@@ -68,37 +66,32 @@ def needs_no_mask(mask: Tensor | None, position_bias: Tensor | None) -> TypeGuar
     return isinstance(mask, WindowMask) and mask.built is None and position_bias is None
 
 
-def _window_attention(q: Tensor, key: Tensor | Step, value: Any, mask: WindowMask, terms: dict[str, Any]) -> Tensor:
-    k = v = starts = None
-    if isinstance(key, Step):
-        k_cache, v_cache, key_count = key.keys, key.values, key.end
-        k, v, starts = key.new_keys, key.new_values, key.starts
+def _over_step(query: Tensor, step: Step, mask: Tensor | None, bias: Tensor | None, terms: dict[str, Any]) -> Tensor:
+    q, k, v, end = query.transpose(1, 2), step.keys, step.values, step.end
+    if q.dtype != step.new_values.dtype:
+        q = q.to(step.new_values.dtype)
+    if needs_no_mask(mask, bias) and (mask.ends is None or mask.shape[-1] == end):
+        if q.shape[1] > MAX_DECODE_Q_LEN:  # a prompt's config goes by the tokens held; a decode's serves any length
+            terms["max_seqlen"] = min(token_bucket(end), step.capacity)
+        terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left, "starts": step.starts}
+        terms["leftpad"] = mask.leftpad(end, step.starts)
     else:
-        k_cache, v_cache, key_count = key.transpose(1, 2), value.transpose(1, 2), key.shape[2]
-    out: Tensor = flash_attn_with_kvcache(
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        cache_seqlens=starts,
-        cache_leftpad=mask.leftpad(key_count),
-        window_size=mask.window,
-        **terms,
-    )
+        step.layer.shared.reads_host_lengths = True
+        terms["mask"] = mask = _built(mask, bias)
+        slots = slice(0 if mask is None else max(end - mask.shape[-1], 0), end)
+        k, v = k[:, slots], v[:, slots]
+    rotates = step.layer.shared.rotates
+    out = layer_attention(q, k, v, new_k=step.new_keys, new_v=step.new_values, rotates=rotates, **terms)
+    step.layer.finish_step()
     return out
 
 
-def _keys_under(mask: Tensor | None, key: Tensor | Step, value: Any) -> tuple[Cache, Cache]:
-    """The keys and values that the mask's columns stand for, as [batch, tokens, heads, dim]."""
-    if not isinstance(key, Step):
-        return key.transpose(1, 2), value.transpose(1, 2)
-    key.append()
-    slots = slice(0 if mask is None else max(key.end - mask.shape[-1], 0), key.end)
-    return key.keys[:, slots], key.values[:, slots]
+_untraced_over_step = torch.compiler.disable(_over_step)
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+def _built(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if isinstance(mask, WindowMask):
+        mask = mask.build()
     if mask is None or bias is None:
         return bias if mask is None else mask
     return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask

@@ -1,148 +1,147 @@
-"""One layer of a QuantizedCache, and what it hands to the attention function."""
+"""The layers of a QuantizedCache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
-from autotune.api.append import append_kv
+from autotune.api.append import is_rotated, rotate
 from autotune.api.arguments import Cache
-from autotune.api.checks import DTYPE_NAMES
-from autotune.api.derivatives import refuse_derivatives
+from autotune.transformers.step import Step
+from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
-from autotune_kernels.kv_cache.quantized import QuantizedKV, map_rows, write_rows
+from autotune_kernels.kv_cache.quantized import QuantizedKV, map_rows
 from autotune_kernels.quant.formats import UNQUANTIZED
+from autotune_kernels.quant.rotation import hadamard
 
 _LEAST_SPARE_TOKENS = 32
 _SPARE_FRACTION = 64
 _TOKEN_ALIGNMENT = 16
+_TOKENS_FOR_LATER_CHUNKS = 2048
 
 
-class Lengths:
-    """Lengths as device tensors. Layers of one kind hold equally many tokens, so a step makes one for each kind."""
+class DeviceLength:
+    """A length that keeps its address, so that a CUDA graph reads today's value."""
 
-    def __init__(self) -> None:
-        self._recent: dict[tuple[int, int, torch.device], Tensor] = {}
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        with torch.inference_mode(False):  # or only code in that mode could change it
+            self.tensor = torch.zeros(shape, dtype=dtype, device=device)
+        self.value = 0
 
-    def get(self, length: int, batch: int, device: torch.device) -> Tensor:
-        key = (length, batch, device)
-        if key not in self._recent:
-            if len(self._recent) >= 16:
-                self._recent.clear()
-            self._recent[key] = torch.full((batch,), length, dtype=torch.int32, device=device)
-        return self._recent[key]
+    def set(self, value: int) -> Tensor:
+        if value != self.value:
+            if self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise UnsupportedError("only generate can put a QuantizedCache in a CUDA graph: give it max_cache_len")
+            self.tensor.fill_(value)
+            self.value = value
+        return self.tensor
 
 
-@dataclass(eq=False, slots=True)
-class Step:
-    """Stands for a layer's keys and values, which only our attention function can read.
+@dataclass
+class Shared:
+    """What the layers of one cache have in common."""
 
-    The new tokens are not in the buffers yet: attention appends them, which saves a call. Doing so twice is harmless.
-    """
-
-    layer: "QuantizedLayer"
-    keys: Cache
-    values: Cache
-    new_keys: Tensor
-    new_values: Tensor
-    starts: Tensor
-    end: int
-    """The slot after the last new token."""
-
-    def append(self) -> None:
-        batch, count = self.new_keys.shape[:2]
-        if self.new_keys.dtype in DTYPE_NAMES:
-            firsts = torch.arange(batch, device=self.starts.device) * self.keys.shape[1] + (self.end - count)
-            slots = (firsts[:, None] + torch.arange(count, device=firsts.device)).flatten()
-            append_kv(self.keys, self.values, self.new_keys.flatten(0, 1), self.new_values.flatten(0, 1), slots)
-        else:
-            refuse_derivatives("k", self.new_keys)
-            refuse_derivatives("v", self.new_values)
-            index = (slice(None), slice(self.end - count, self.end))
-            write_rows(self.keys, index, self.new_keys)
-            write_rows(self.values, index, self.new_values)
-
-    def to(self, *args: Any, **kwargs: Any) -> "Step":
-        """Layers that share another's keys move them to their own device first."""
-        if self.new_keys.to(*args, **kwargs) is not self.new_keys:
-            self._refuse()
-        return self
-
-    def _refuse(self) -> NoReturn:
-        raise UnsupportedError(
-            f"model type {self.layer.model_type} reads its cached keys itself, and a QuantizedCache hands them only to "
-            'autotune\'s kernels: load it with attn_implementation="autotune", or if it is, use the default cache'
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self.__slots__:
-            raise AttributeError(name)
-        self._refuse()
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        self._refuse()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        next(leaf for leaf in leaves if isinstance(leaf, cls))._refuse()
+    model_type: str
+    formats: tuple[str, str]
+    rotates: bool
+    max_cache_len: int | None
+    reads_host_lengths: bool = False
+    """Set when a step goes by a length that the host holds, which a CUDA graph would freeze."""
+    starts: dict[object, DeviceLength] = field(default_factory=dict)
+    """Layers of one window hold equally many tokens, so a step sets one length for each window."""
 
 
 class QuantizedLayer(CacheLayerMixin):
     """Buffers [batch, capacity, kv_heads, dim] whose first `stored` slots hold the latest tokens.
 
     They keep their shape from step to step, so the dispatcher knows each call at once. When they are full, the tokens
-    that still matter move to new ones, with a little room to spare.
+    that still matter move to the front, or to larger buffers. With `max_cache_len`, every decode step finds them in the
+    same buffers: a sliding layer leaves those only while it reads a prompt.
     """
 
     keys: Any
     values: Any
     is_croppable = True
 
-    def __init__(self, formats: tuple[str, str], window: int | None, lengths: Lengths, model_type: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.formats, self.window, self.lengths, self.model_type = formats, window, lengths, model_type
-        self.is_sliding = window is not None
-        self.reset()
-
-    def reset(self) -> None:
-        self.keys = self.values = None
-        self.is_initialized = self.record_past = False
-        self.seen = self.stored = self.capacity = 0
+    def __init__(self, shared: Shared, window: int | None) -> None:
+        CacheLayerMixin.__init__(self)  # type: ignore[no-untyped-call]
+        self.shared, self.window, self.is_sliding = shared, window, window is not None
+        self.record_past = False
+        self.seen = self.stored = self.capacity = self._committed = 0
+        self._home: tuple[Cache, Cache] | None = None
         self._unwritten: Step | None = None
 
+    @property
+    def is_compileable(self) -> bool:  # type: ignore[override]
+        return self.shared.max_cache_len is not None
+
+    @property
+    def nbytes(self) -> int:
+        buffers = {id(each): each for each in (self.keys, self.values, *(self._home or ())) if each is not None}
+        return sum(each.nbytes for each in buffers.values())
+
+    def reset(self) -> None:
+        self.record_past, self._unwritten = False, None
+        self.seen = self.stored = self._committed = 0
+        if self._home is None:
+            self.keys = self.values = None
+            self.is_initialized, self.capacity = False, 0
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.keys = _no_tokens(key_states, self.formats[0], value_states.dtype)
-        self.values = _no_tokens(value_states, self.formats[1], value_states.dtype)
-        self.is_initialized = True
+        self.keys = _no_tokens(key_states, self.shared.formats[0], value_states.dtype)
+        self.values = _no_tokens(value_states, self.shared.formats[1], value_states.dtype)
+        self.dtype, self.is_initialized = value_states.dtype, True
+        self._settle()
+
+    def _settle(self) -> None:
+        """Follows a change of the batch."""
+        self._batch, self.capacity = self.keys.shape[:2]
+        key = (self.window, self._batch, self.keys.device)
+        if key not in self.shared.starts:
+            self.shared.starts[key] = DeviceLength((self._batch,), torch.int32, self.keys.device)
+        self._starts, self._home = self.shared.starts[key], None
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        self._flush()
         batch, _, count, _ = key_states.shape
-        if batch != self.keys.shape[0]:
+        if not self.is_initialized or (self.seen == 0 and not self._is_made_for(value_states)):
+            QuantizedLayer.lazy_initialization(self, key_states, value_states)
+        if batch != self._batch:
             raise InvalidInputError(
-                f"this QuantizedCache holds a batch of {self.keys.shape[0]}, not {batch}: reset() it, or make another"
+                f"this QuantizedCache holds a batch of {self._batch}, not {batch}: reset() it, or make another"
             )
         if key_states.dtype != value_states.dtype:  # under autocast, rotary embedding leaves keys in fp32
             key_states = key_states.to(value_states.dtype)
+        starts = self.make_room(count)
+        self.advance(count)
+        new = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        step = self._unwritten = Step(self, self.keys, self.values, self.capacity, *new, starts, self.stored)
+        return step, step
+
+    def _is_made_for(self, states: Tensor) -> bool:
+        return (self._batch, self.dtype, self.keys.device) == (len(states), states.dtype, states.device)
+
+    def make_room(self, count: int) -> Tensor:
+        """All that the host does before a step. Returns where each sequence's new tokens go."""
+        if self._unwritten is not None:
+            self._flush()
+        self._check_limit(count)
         if self.stored + count > self.capacity:
-            self._move(room=count)
-        starts = self.lengths.get(self.stored, batch, key_states.device)
+            self._move(count + self._room_for_later_chunks(count))
+        elif count == 1 and self._is_oversized():
+            self._move(count)
+        return self._starts.set(self.stored)
+
+    def advance(self, count: int) -> None:
         self.stored += count
         self.seen += count
-        new_keys, new_values = key_states.transpose(1, 2), value_states.transpose(1, 2)
-        step = self._unwritten = Step(self, self.keys, self.values, new_keys, new_values, starts, self.stored)
-        return step, step
 
     def finish_step(self) -> None:
         """Called once the new tokens are written. A sliding layer lets go of a long prompt here."""
         self._unwritten = None
-        if self.window is not None and not self.record_past and self.capacity > _capacity_for(self.window):
+        if self.window is not None and not self.record_past and self.capacity > _capacity_for(3 * self.window):
             self._move(room=1)
 
     def _flush(self) -> None:
@@ -150,73 +149,180 @@ class QuantizedLayer(CacheLayerMixin):
             self._unwritten.append()
             self.finish_step()
 
-    def _visible(self, seen: int) -> int:
+    def _check_limit(self, count: int) -> None:
+        limit = self.shared.max_cache_len
+        if limit is not None and self.seen + count > limit:
+            raise InvalidInputError(
+                f"this QuantizedCache has max_cache_len={limit}: it holds {self.seen} tokens, and cannot take {count} "
+                "more. Give it room for the prompt and max_new_tokens, and reset() it between prompts"
+            )
+
+    def visible(self, seen: int) -> int:
         """How many of `seen` tokens a later one can see."""
         return seen if self.window is None else min(seen, self.window - 1)
 
-    def _move(self, room: int) -> None:
-        kept = self.stored if self.record_past else self._visible(self.stored)
-        first, capacity = self.stored - kept, _capacity_for(kept + room)
+    def _kept(self) -> int:
+        """The tokens that a later one can see, even after a `crop`."""
+        drafts = self.seen - self._committed if self.record_past else 0
+        return min(self.visible(self.seen - drafts) + drafts, self.stored)
 
-        def moved(rows: Tensor) -> Tensor:
+    def _room_for_later_chunks(self, count: int) -> int:
+        """Moving for each chunk of a prompt would cost the host more than the chunk's attention does."""
+        if self.seen == 0 or count <= MAX_DECODE_Q_LEN:
+            return 0
+        return min(self.window or _TOKENS_FOR_LATER_CHUNKS, _TOKENS_FOR_LATER_CHUNKS) // count * count
+
+    def _is_oversized(self) -> bool:
+        if self.shared.max_cache_len is not None:
+            return self._home is None or self.keys is not self._home[0]
+        return self.capacity > _capacity_for(self._kept() + 1 + MAX_DECODE_Q_LEN) and self.seen > (self.window or 0)
+
+    def _move(self, room: int) -> None:
+        kept, old = self._kept(), (self.keys, self.values)
+        capacity = _capacity_for(kept + room)
+        if (limit := self.shared.max_cache_len) is not None:
+            home = min(_aligned(limit), _capacity_for(self.window or limit))
+            self._home = self._home or self._buffers(home)
+            capacity = home if kept + room <= home else capacity
+        if self._home is not None and capacity == self._home[0].shape[1]:
+            new = self._home
+        else:
+            new = old if capacity == self.capacity else self._buffers(capacity)
+        first = self.stored - kept
+        for sources, targets in zip(old, new, strict=True) if kept else ():
+            for source, target in zip(_rows(sources), _rows(targets), strict=True):
+                tokens = source.narrow(1, first, kept)
+                target.narrow(1, 0, kept).copy_(tokens.clone() if source is target else tokens)
+        (self.keys, self.values), self.stored, self.capacity = new, kept, capacity
+
+    def _buffers(self, capacity: int) -> tuple[Cache, Cache]:
+        def empty(rows: Tensor) -> Tensor:
             batch, _, heads, width = rows.shape
             head_major = (heads * capacity * width, width, capacity * width, 1)
-            new_rows = rows.new_empty_strided((batch, capacity, heads, width), head_major)
-            if kept:
-                new_rows.narrow(1, 0, kept).copy_(rows.narrow(1, first, kept))
-            return new_rows
+            return rows.new_empty_strided((batch, capacity, heads, width), head_major)
 
-        self._map_buffers(moved)
-        self.stored, self.capacity = kept, capacity
-
-    def _map_buffers(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.keys = function(self.keys) if isinstance(self.keys, Tensor) else map_rows(self.keys, function)
-        self.values = function(self.values) if isinstance(self.values, Tensor) else map_rows(self.values, function)
+        with torch.inference_mode(False):
+            return _mapped(self.keys, empty), _mapped(self.values, empty)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        visible = self._visible(self.seen)
+        self._check_limit(query_length)  # before any layer has changed its state
+        visible = self.visible(self.seen)
         return visible + query_length, self.seen - visible
 
     def get_seq_length(self) -> int:
         return self.seen
 
     def get_max_length(self) -> int:
-        return self.window or -1
+        return min(filter(None, (self.window, self.shared.max_cache_len)), default=-1)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """Keeps tokens that leave the window until the next `crop`, for assisted generation to go back to."""
-        self.record_past = True
+        self.record_past, self._committed = True, self.seen
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes minus the number of tokens to forget or, as early transformers 5 does, the number to keep."""
         self._flush()
         tokens_to_remove = int(tokens_to_remove)  # assisted generation passes a tensor
         count = min(-tokens_to_remove, self.seen) if tokens_to_remove <= 0 else max(self.seen - tokens_to_remove, 0)
-        if max(self.stored - count, 0) < self._visible(self.seen - count):
+        if max(self.stored - count, 0) < self.visible(self.seen - count):
             raise UnsupportedError(f"cannot go back {count} tokens: a sliding layer has dropped the window before them")
         self.seen, self.stored = self.seen - count, max(self.stored - count, 0)
+        self._committed = self.seen
         was_recording, self.record_past = self.record_past, False
         self.finish_step()
         self.record_past = was_recording
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.is_initialized:
-            self._flush()
-            indices = torch.as_tensor(indices, device=self.keys.device)
-            self._map_buffers(lambda rows: rows.transpose(1, 2)[indices].transpose(1, 2))
+        if not self.is_initialized:
+            return
+        self._flush()
+        indices = torch.as_tensor(indices, device=self.keys.device)
+        was_home = self._home is not None and self.keys is self._home[0]
+
+        def selected(rows: Tensor) -> Tensor:
+            tokens = rows.transpose(1, 2)[:, :, : self.stored][indices]
+            new_rows = rows.new_empty_strided((len(tokens), *rows.shape[1:]), rows.stride())
+            new_rows[:, : self.stored] = tokens.transpose(1, 2)
+            return new_rows
+
+        self.keys, self.values = _mapped(self.keys, selected), _mapped(self.values, selected)
+        self._settle()
+        self._home = (self.keys, self.values) if was_home else None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.is_initialized:
-            self.batch_select_indices(torch.arange(self.keys.shape[0]).repeat_interleave(repeats))
+            self.batch_select_indices(torch.arange(self._batch).repeat_interleave(repeats))
+
+
+class LatentLayer(QuantizedLayer):
+    """For MLA. Where the model caches its latents, it expands them itself, so it gets them back as tensors."""
+
+    is_compileable = False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        step, _ = super().update(key_states, value_states)
+        if key_states.shape[1] > 1:  # it caches each head's keys
+            return step, step
+        self._flush()
+        slots = slice(step.end - step.shape[2], step.end)
+        return self._values_of(step.keys[:, slots]), self._values_of(step.values[:, slots])
+
+    def _values_of(self, cache: Cache) -> Tensor:
+        if isinstance(cache, Tensor):
+            return cache.transpose(1, 2)
+        values = cache.dequantize(self.dtype)
+        if self.shared.rotates and is_rotated(cache.format):
+            is_fp32 = self.dtype == torch.float32
+            values = hadamard(values) if is_fp32 else rotate(values.flatten(0, 1), in_place=True).view(values.shape)
+        return values.transpose(1, 2)
+
+
+class HybridLayer(QuantizedLayer, LinearAttentionLayer):  # type: ignore[misc]
+    """Attention beside a recurrent state in one layer, as in Falcon-H1."""
+
+    def __init__(self, shared: Shared, window: int | None, number_of_states: int) -> None:
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
+        QuantizedLayer.__init__(self, shared, window)
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        (QuantizedLayer if args else LinearAttentionLayer).lazy_initialization(self, *args, **kwargs)
+
+    def reset(self) -> None:
+        LinearAttentionLayer.reset(self)
+        QuantizedLayer.reset(self)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+        QuantizedLayer.reorder_cache(self, beam_idx)
+
+    def activate_past_recording(self, **kwargs: Any) -> None:  # type: ignore[override]
+        LinearAttentionLayer.activate_past_recording(self, **kwargs)
+        QuantizedLayer.activate_past_recording(self)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        QuantizedLayer.crop(self, tokens_to_remove)
+
+
+def _aligned(tokens: int) -> int:
+    return -(-tokens // _TOKEN_ALIGNMENT) * _TOKEN_ALIGNMENT
 
 
 def _capacity_for(tokens: int) -> int:
     """Little room to spare, since memory is the point; the moves still cost far less than attention's own reads."""
-    wanted = tokens + max(tokens // _SPARE_FRACTION, _LEAST_SPARE_TOKENS)
-    return -(-wanted // _TOKEN_ALIGNMENT) * _TOKEN_ALIGNMENT
+    return _aligned(tokens + max(tokens // _SPARE_FRACTION, _LEAST_SPARE_TOKENS))
+
+
+def _mapped(cache: Cache, function: Callable[[Tensor], Tensor]) -> Cache:
+    return function(cache) if isinstance(cache, Tensor) else map_rows(cache, function)
+
+
+def _rows(cache: Cache) -> list[Tensor]:
+    """Its tensors that have a row for each token."""
+    return [cache] if isinstance(cache, Tensor) else [each for each in (cache.codes, cache.scales) if each.ndim]
 
 
 def _no_tokens(states: Tensor, kv_quant: str, dtype: torch.dtype) -> Cache:

@@ -14,7 +14,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
 
 from autotune.transformers.attention import needs_no_mask, picks_keys
-from autotune.transformers.masks import WindowMask, make_mask
+from autotune.transformers.masks import make_mask
+from autotune.transformers.window_mask import WindowMask
 from autotune.transformers.weightless import Weightless
 from autotune_kernels.attention.problem import UNBOUNDED
 from autotune_kernels.errors import UnsupportedError

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from autotune.transformers.masks import WindowMask
+from autotune.transformers.window_mask import WindowMask
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 _MOST_REAL_ELEMENTS = 4096

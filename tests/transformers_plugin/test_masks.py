@@ -3,7 +3,8 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask, sliding_window_causal_mask_function
 
-from autotune.transformers.masks import WindowMask, make_mask
+from autotune.transformers.masks import make_mask
+from autotune.transformers.window_mask import WindowMask
 
 
 def masks(padding):

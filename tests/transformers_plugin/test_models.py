@@ -1,116 +1,33 @@
 """Tiny random models on the real kernels, against eager attention in fp32."""
 
-import copy
-
 import pytest
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import autotune
-from autotune.transformers import QuantizedCache, layer
+from autotune.transformers import QuantizedCache
+from tests.transformers_plugin.tiny import (
+    CONFIGS,
+    SIZES,
+    SLIDING,
+    WINDOW,
+    assert_close,
+    assert_generates_as_eager,
+    generate,
+    models_for,
+    prompt,
+)
 
-WINDOW = 6
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-SLIDING = {**SIZES, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-CONFIGS = {
-    "llama": lambda: transformers.LlamaConfig(**SIZES),
-    "gemma3": lambda: transformers.Gemma3TextConfig(**SLIDING, query_pre_attn_scalar=24),
-    "gemma2": lambda: transformers.Gemma2Config(**SLIDING, query_pre_attn_scalar=8, attn_logit_softcapping=1.0),
-    # Every expert takes every token, or rounding would change the routing.
-    "gpt_oss": lambda: transformers.GptOssConfig(**SLIDING, num_local_experts=2, num_experts_per_tok=2),
-}
-
-pytestmark = pytest.mark.filterwarnings("error:.*attention mask itself", "ignore:`past_key_values` is deprecated")
-
-
-@pytest.fixture(autouse=True)
-def small_buffers(monkeypatch):
-    """Makes a few steps enough to fill the buffers."""
-    monkeypatch.setattr(layer, "_LEAST_SPARE_TOKENS", 1)
-    monkeypatch.setattr(layer, "_TOKEN_ALIGNMENT", 1)
-    with torch.no_grad():
-        yield
-
-
-def models_for(config, device, auto_class=AutoModelForCausalLM, dtype=torch.float16):
-    """The model on our kernels, and its twin with eager attention in fp32."""
-    torch.manual_seed(0)
-    options = {"experts_implementation": "eager"} if config.model_type == "gpt_oss" else {}
-    ours, eager = (
-        auto_class.from_config(copy.deepcopy(config), attn_implementation=name, dtype=precision, **options).eval()
-        for name, precision in (("autotune", dtype), ("eager", torch.float32))
-    )
-    for name, parameter in ours.named_parameters():
-        if name.endswith(("sinks", "mm_input_projection_weight")):
-            parameter.normal_(1.0, 1.0)
-    eager.load_state_dict(ours.state_dict())
-    return ours.to(device), eager.to(device)
-
-
-def prompt(device, pads=(0, 4), tokens=9):
-    ids = torch.randint(2, 60, (len(pads), tokens), generator=torch.Generator().manual_seed(0))
-    mask = (torch.arange(tokens) >= torch.tensor(pads)[:, None]).long()
-    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
-
-
-class RoundTripCache(DynamicCache):
-    """What eager attention sees if its cache is quantized."""
-
-    def __init__(self, config, kv_quant):
-        super().__init__(config=config)
-        self.formats = (kv_quant.split("/") * 2)[:2]
-
-    def update(self, key_states, value_states, *args, **kwargs):
-        states = [
-            part if name == "none" else autotune.quantize_kv(part.cpu(), name).dequantize().to(part.device)
-            for part, name in zip((key_states, value_states), self.formats, strict=True)
-        ]
-        return super().update(*states, *args, **kwargs)
-
-
-def generate(model, inputs, cache=None, new_tokens=4, **options):
-    options |= {"past_key_values": cache} if cache is not None else {}
-    return model.generate(
-        **inputs,
-        max_new_tokens=new_tokens,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-        **options,
-    )
-
-
-def assert_close(logits, expected, kv_quant="none"):
-    # fp16 moves a few keys over the edge between two codes.
-    share = 0.005 if kv_quant in (None, "none") else 0.02
-    torch.testing.assert_close(logits.float(), expected.float(), atol=share * expected.abs().max(), rtol=0)
-
-
-def assert_generates_as_eager(ours, eager, inputs, kv_quant, **options):
-    before = autotune.stats()
-    result = generate(ours, inputs, kv_quant and QuantizedCache(ours.config, kv_quant), **options)
-    assert {source for source, calls in autotune.stats().items() if calls > before[source]} == {"default"}
-    expected = generate(eager, inputs, kv_quant and RoundTripCache(eager.config, kv_quant), **options)
-    assert torch.equal(result.sequences, expected.sequences)
-    assert_close(torch.stack(result.logits), torch.stack(expected.logits), kv_quant)
+pytestmark = [
+    pytest.mark.filterwarnings("error:.*attention mask itself", "ignore:`past_key_values` is deprecated"),
+    pytest.mark.usefixtures("small_buffers"),
+]
 
 
 @pytest.mark.parametrize("kv_quant", [None, "none", "q8_0"])
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_oss"])
-def test_left_padded_generation(name, kv_quant, device):
+def test_left_padded_generation(name, kv_quant, device, no_masks):
     assert_generates_as_eager(*models_for(CONFIGS[name](), device), prompt(device), kv_quant)
 
 
@@ -123,7 +40,7 @@ def test_beam_search(device):
     assert_generates_as_eager(*models, prompt(device, pads=[2]), "q8_0", num_beams=3)
 
 
-def test_chunked_prefill(device):
+def test_chunked_prefill(device, no_masks):
     models = models_for(CONFIGS["gemma3"](), device)
     assert_generates_as_eager(*models, prompt(device, (0, 11), 25), "q8_0/none", new_tokens=2, prefill_chunk_size=10)
 
@@ -141,7 +58,7 @@ def test_a_mask_with_holes(name, kv_quant, device):
     assert_generates_as_eager(*models_for(CONFIGS[name](), device), inputs, kv_quant, new_tokens=3)
 
 
-def test_a_static_cache(device):
+def test_a_static_cache(device, no_masks):
     models = models_for(CONFIGS["gemma3"](), device)
     assert_generates_as_eager(*models, prompt(device), None, cache_implementation="static", disable_compile=True)
 
@@ -166,8 +83,7 @@ def test_an_image(kv_quant, device):
     assert_generates_as_eager(*vision_models(device), inputs, kv_quant, new_tokens=2)
 
 
-def test_text_needs_no_mask_in_a_vision_model(device, monkeypatch):
-    monkeypatch.delattr("autotune.transformers.attention.masked_attention")
+def test_text_needs_no_mask_in_a_vision_model(device, no_masks):
     inputs = prompt(device)
     inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     assert_generates_as_eager(*vision_models(device), inputs, "q8_0", new_tokens=2)
@@ -198,7 +114,7 @@ ENCODER = {
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("pads", [(0, 0), (0, 4)])
-def test_an_encoder_that_does_not_say_whether_it_is_causal(device, pads, dtype):
+def test_an_encoder_that_does_not_say_whether_it_is_causal(device, pads, dtype, no_masks):
     config = transformers.SplinterConfig(**ENCODER, initializer_range=0.1, question_token_id=3)
     ours, eager = models_for(config, device, transformers.AutoModel, dtype)
     assert_close(ours(**prompt(device, pads)).last_hidden_state, eager(**prompt(device, pads)).last_hidden_state)
@@ -213,7 +129,7 @@ def test_an_encoder_that_does_not_say_whether_it_is_causal(device, pads, dtype):
     ],
     ids=["gemma3", "modernbert"],
 )
-def test_an_encoder_with_a_window(device, config, padding):
+def test_an_encoder_with_a_window(device, config, padding, no_masks):
     ours, eager = models_for(config, device, transformers.AutoModel)
     inputs = prompt(device, (0, 0) if padding == "none" else (0, 4))
     if padding == "right":

@@ -1,0 +1,128 @@
+"""Where transformers has no interface for an attention implementation. Each patch leaves other implementations alone."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from transformers import AttentionInterface, CompileConfig, GenerationMixin, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
+
+from autotune.transformers.attention import attention_forward
+from autotune.transformers.cache import QuantizedCache
+from autotune.transformers.paged import MODELS_UPDATE_THE_CACHE, is_read_in_place
+from autotune.transformers.replay import Replayer
+from autotune_kernels.errors import UnsupportedError
+
+NAME, PAGED_NAME = "autotune", "paged|autotune"
+
+
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function with one that gets the original first. One that this release lacks is skipped."""
+
+    def install(patch: Callable[..., Any]) -> None:
+        if original := getattr(owner, name, None):
+            setattr(owner, name, functools.wraps(original)(lambda *args, **named: patch(original, *args, **named)))
+
+    return install
+
+
+def _is_ours(config: Any) -> bool:
+    return config is not None and config.get_text_config(decoder=True)._attn_implementation in (NAME, PAGED_NAME)
+
+
+def _static_cache_among(inputs: dict[str, Any]) -> QuantizedCache | None:
+    return next((each for each in inputs.values() if isinstance(each, QuantizedCache) and each.is_compileable), None)
+
+
+def patch_generate() -> None:
+    @_around(GenerationMixin, "_valid_auto_compile_criteria")
+    def may_replay(original: Any, model: Any, model_kwargs: dict[str, Any], generation_config: Any) -> Any:
+        if _static_cache_among(model_kwargs) is None:
+            return original(model, model_kwargs, generation_config)
+        is_asked_for = model.device.type == "cuda" or getattr(generation_config.compile_config, "_compile_all_devices", 0)
+        return bool(is_asked_for) and _is_ours(model.config) and not generation_config.disable_compile
+
+    @_around(PreTrainedModel, "get_compiled_call")
+    def replaying_call(original: Any, model: Any, compile_config: CompileConfig | None) -> Any:
+        if not _is_ours(model.config):
+            return original(model, compile_config)
+        replayer = Replayer(model, compile_config or CompileConfig())
+        compiled = functools.cache(lambda: original(model, compile_config))
+
+        def call(*args: Any, **inputs: Any) -> Any:
+            if (cache := _static_cache_among(inputs)) is None:
+                return compiled()(*args, **inputs)
+            return model(*args, **inputs) if args else replayer(cache, inputs)
+
+        return call
+
+
+def patch_generate_batch() -> None:
+    """transformers knows only its own implementations there. Ours needs what flash-attn does: no mask, and pages."""
+    if not MODELS_UPDATE_THE_CACHE:
+        AttentionInterface.register(PAGED_NAME, attention_forward)
+
+    @_around(ContinuousBatchingManager, "switch_to_cb_friendly_attn")
+    def keep_attention(original: Any, manager: Any, model: Any, *args: Any, **named: Any) -> None:
+        if not _is_ours(model.config):
+            original(manager, model, *args, **named)
+        elif model.dtype not in (torch.float16, torch.bfloat16):
+            raise UnsupportedError(f"generate_batch on autotune needs a model in bfloat16 or float16, not {model.dtype}")
+        elif not MODELS_UPDATE_THE_CACHE and model.config._attn_implementation == NAME:
+            model.set_attn_implementation(PAGED_NAME)  # a name with no mask function
+            manager._original_attn_impl = NAME
+
+    def needs_no_mask(original: Any, config: Any = None, *args: Any, **named: Any) -> Any:
+        return _is_ours(config) or original(config, *args, **named)
+
+    for module in (initialization, sys.modules[PagedAttentionCache.__module__]):
+        _around(module, "is_flash_attention_requested")(needs_no_mask)
+
+    def keep_block_table(original: Any, config: Any, batching: Any, *args: Any, **named: Any) -> None:
+        if not _is_ours(config):
+            original(config, batching, *args, **named)
+        elif MODELS_UPDATE_THE_CACHE:
+            kinds = initialization.group_layers_by_attn_type(config)
+            if not all(initialization.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table for kind in kinds):
+                batching.max_blocks_per_request = 0
+
+    for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
+        _around(initialization, name)(keep_block_table)
+
+    def leave_in_place(original: Any, cache: Any, keys: Any, values: Any, layer_idx: int, kwargs: Any) -> Any:
+        if _is_ours(cache.config):
+            kwargs["paged_cache"] = cache
+            if is_read_in_place(cache, layer_idx):
+                return keys, values
+        return original(cache, keys, values, layer_idx, kwargs)
+
+    if MODELS_UPDATE_THE_CACHE:
+        _around(PagedAttentionCache, "update")(torch.compiler.disable(leave_in_place))
+
+
+class _AttentionClasses(dict[str, Any]):
+    """A model's own attention class for each implementation."""
+
+    model_name: str
+
+    def __missing__(self, name: str) -> NoReturn:
+        if name != NAME:
+            raise KeyError(name)
+        raise UnsupportedError(
+            f'{self.model_name} cannot take attn_implementation="{NAME}": it computes its attention itself, '
+            f"as {' or '.join(self)}"
+        )
+
+
+def patch_loading() -> None:
+    @_around(PreTrainedModel, "get_correct_attn_implementation")
+    def refuse_by_name(original: Any, model: Any, requested_attention: str | None, *args: Any, **named: Any) -> Any:
+        """The error waits for the lookup, since only one part of a model may make it."""
+        names = vars(sys.modules[type(model).__module__]) if requested_attention == NAME else {}
+        for name, table in names.items():
+            if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict):
+                names[name] = _AttentionClasses(table)
+                names[name].model_name = f"{type(model).__name__} ({model.config.model_type})"
+        return original(model, requested_attention, *args, **named)

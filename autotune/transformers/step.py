@@ -1,0 +1,85 @@
+"""What a QuantizedCache hands to the attention function."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from autotune.api.append import append_kv, append_rotated, is_rotated
+from autotune.api.arguments import Cache
+from autotune.api.checks import DTYPE_NAMES
+from autotune.api.derivatives import refuse_derivatives
+from autotune_kernels.errors import UnsupportedError
+from autotune_kernels.kv_cache.quantized import format_of, write_rows
+from autotune_kernels.quant.rotation import hadamard
+
+if TYPE_CHECKING:
+    from autotune.transformers.layer import QuantizedLayer
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """Stands for a layer's keys and values, which only our attention function can read.
+
+    The new tokens are not in the buffers yet: attention appends them, which saves a call. Doing so twice is harmless.
+    """
+
+    layer: "QuantizedLayer"
+    keys: Cache
+    values: Cache
+    capacity: int
+    new_keys: Tensor
+    new_values: Tensor
+    starts: Tensor
+    end: int
+    """The slot after the last new token."""
+
+    def append(self) -> None:
+        """For new tokens that attention will not see."""
+        (batch, count), rotates = self.new_keys.shape[:2], self.layer.shared.rotates
+        if self.new_keys.dtype in DTYPE_NAMES:
+            firsts = torch.arange(batch, device=self.starts.device) * self.capacity + (self.end - count)
+            slots = (firsts[:, None] + torch.arange(count, device=firsts.device)).flatten()
+            tensors = (self.keys, self.values, self.new_keys.flatten(0, 1), self.new_values.flatten(0, 1), slots)
+            if rotates:
+                append_rotated(*tensors, None)
+            else:
+                append_kv(*tensors)
+            return
+        for name, cache, new in (("k", self.keys, self.new_keys), ("v", self.values, self.new_values)):
+            refuse_derivatives(name, new)
+            index = (slice(None), slice(self.end - count, self.end))
+            write_rows(cache, index, hadamard(new) if rotates and is_rotated(format_of(cache)) else new)
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the keys. T5 sizes its position bias by it."""
+        batch, count, heads, dim = self.new_keys.shape
+        self.layer.shared.reads_host_lengths = True
+        return torch.Size((batch, heads, self.layer.visible(self.end - count) + count, dim))
+
+    def to(self, *args: Any, **kwargs: Any) -> "Step":
+        """Layers that share another's keys move them to their own device first."""
+        if self.new_keys.to(*args, **kwargs) is not self.new_keys:
+            self._refuse()
+        return self
+
+    def _refuse(self) -> NoReturn:
+        raise UnsupportedError(
+            f"model type {self.layer.shared.model_type} reads its cached keys itself, and a QuantizedCache hands them "
+            'only to autotune\'s kernels: load it with attn_implementation="autotune", or if it is, use the default cache'
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in self.__slots__:
+            raise AttributeError(name)
+        self._refuse()
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        next(leaf for leaf in leaves if isinstance(leaf, cls))._refuse()

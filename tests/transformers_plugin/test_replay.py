@@ -1,0 +1,166 @@
+"""A cache with `max_cache_len`. Without a GPU, each step takes the graph's inputs and compiled layers, and just runs."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import transformers
+
+import autotune
+from autotune.transformers import QuantizedCache, cuda_graphs, replay
+from tests.transformers_plugin.tiny import (
+    CONFIGS,
+    SIZES,
+    assert_close,
+    assert_generates_as_eager,
+    generate,
+    models_for,
+    prompt,
+)
+
+pytestmark = [pytest.mark.filterwarnings("error:autotune cannot replay"), pytest.mark.usefixtures("small_buffers")]
+
+
+@pytest.fixture
+def compiles():
+    """The graphs that torch.compile has made."""
+    torch._dynamo.reset()
+    return []
+
+
+@pytest.fixture
+def compiling(compiles):
+    """Options for `generate`."""
+    config = transformers.CompileConfig(backend=lambda graph, inputs: compiles.append(graph) or graph.forward)
+    config._compile_all_devices = True
+    return {"compile_config": config}
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, capture = [], cuda_graphs.capture
+    monkeypatch.setattr(cuda_graphs, "capture", lambda *args: made.append(None) or capture(*args))
+    return made
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_later_tokens_and_prompts_reuse_the_step(name, device, compiling, compiles, captures, no_masks):
+    ours, eager = models_for(CONFIGS[name](), device)
+    cache = QuantizedCache(ours.config, max_cache_len=24)
+    assert_generates_as_eager(ours, eager, prompt(device, (0, 0), 4), "q8_0", cache, new_tokens=7, **compiling)
+    graph, count = replay._graphs[cache], len(compiles)
+    cache.reset()
+    options = {"new_tokens": 5, "prefill_chunk_size": 8, **compiling}
+    assert_generates_as_eager(ours, eager, prompt(device, (0, 15), 17), "q8_0", cache, **options)
+    assert replay._graphs[cache] is graph
+    assert len(compiles) == count > 0
+    assert len(captures) == (device == "cuda")
+
+
+def test_layers_share_their_compiled_code(device, compiling, compiles):
+    for layers in (1, 5):
+        model, _ = models_for(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": layers}), device)
+        generate(model, prompt(device, [0], 2), QuantizedCache(model.config, max_cache_len=8), 3, **compiling)
+        if layers == 1:
+            count = len(compiles)
+    assert 0 < len(compiles) <= 2 * count
+
+
+def test_quantized_weights_do_not_stop_it(device, compiling, compiles):
+    model, _ = models_for(CONFIGS["llama"](), device)
+    model.hf_quantizer = type("FourBit", (), {"is_compileable": False})()
+    generate(model, prompt(device, [0], 2), QuantizedCache(model.config, max_cache_len=8), 3, **compiling)
+    assert compiles
+
+
+@pytest.mark.parametrize("change", ["weight", "setting", "batch"])
+def test_a_changed_model_or_batch_gets_a_new_graph(change, device, compiling):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    cache, inputs = QuantizedCache(ours.config, "none", max_cache_len=8), prompt(device, [0], 3)
+    generate(ours, inputs, cache, **compiling)
+    graph = replay._graphs[cache]
+    for model in (ours, eager):
+        if change == "weight":
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+        elif change == "setting":
+            model.model.layers[0].self_attn.scaling = 1.0
+    inputs = prompt(device, (0, 1), 3) if change == "batch" else inputs
+    cache.reset()
+    assert_generates_as_eager(ours, eager, inputs, "none", cache, **compiling)
+    assert replay._graphs[cache] is not graph
+
+
+@pytest.mark.parametrize(("cause", "message"), [("hook", "forward hook on lm_head"), ("hole", "attention mask")])
+def test_what_cannot_be_replayed_still_runs_and_says_why(cause, message, device, compiling):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    inputs, calls = prompt(device), []
+    if cause == "hook":
+        ours.lm_head.register_forward_hook(lambda *args: calls.append(None))
+    else:
+        inputs["attention_mask"][:, 6] = 0
+    with pytest.warns(RuntimeWarning, match=f"cannot replay llama .* {message}"):
+        assert_generates_as_eager(ours, eager, inputs, "none", QuantizedCache(ours.config, "none", 16), **compiling)
+    assert len(calls) == 4 * (cause == "hook")
+
+
+@pytest.mark.gpu
+def test_a_model_that_waits_for_the_gpu_is_not_captured(device, captures):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ours, eager = models_for(transformers.LlamaConfig(**SIZES, rope_parameters=rope), device)
+    with pytest.warns(RuntimeWarning, match="waits for the GPU at .*modeling_rope_utils"):
+        assert_generates_as_eager(ours, eager, prompt(device), "none", QuantizedCache(ours.config, "none", 16))
+    assert not captures
+
+
+@pytest.mark.gpu
+def test_inductor_and_sampling_and_hidden_states(device, captures):
+    ours, _ = models_for(CONFIGS["gemma3"](), device)
+    results = []
+    for max_cache_len in (None, 4096):
+        torch.manual_seed(0)
+        cache = QuantizedCache(ours.config, "none", max_cache_len)
+        options = {"do_sample": True, "top_k": 1, "output_hidden_states": True}
+        results.append(generate(ours, prompt(device), cache, new_tokens=12, **options))
+    assert captures
+    growing, static = (torch.stack([torch.stack(step) for step in each.hidden_states[1:]]) for each in results)
+    assert_close(static, growing)
+
+
+def test_a_model_that_counts_positions_itself(device, compiling):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    for model in (ours, eager):
+        forward = model.model.forward
+        model.model.forward = lambda forward=forward, **inputs: forward(**inputs | {"position_ids": None})
+    cache = QuantizedCache(ours.config, "none", 16)
+    assert_generates_as_eager(ours, eager, prompt(device, [0], 3), "none", cache, new_tokens=6, **compiling)
+
+
+@pytest.mark.parametrize("tokens", [9, 12])
+def test_overflow_is_an_error_and_loses_nothing(tokens, device, compiling):
+    model, _ = models_for(CONFIGS["gemma3"](), device)
+    cache = QuantizedCache(model.config, max_cache_len=11)
+    with pytest.raises(autotune.InvalidInputError, match="max_cache_len=11"):
+        generate(model, prompt(device, [0], tokens), cache, **compiling)
+    assert {layer.seen for layer in cache.layers} == {11 if tokens == 9 else 0}
+
+
+def test_a_copy_goes_on_by_itself_and_a_dropped_cache_is_freed(device, compiling):
+    model, _ = models_for(CONFIGS["gemma3"](), device)
+    cache = QuantizedCache(model.config, max_cache_len=24)
+    ids = generate(model, prompt(device, [0]), cache, **compiling).sequences
+    inputs, twin = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, copy.deepcopy(cache)
+    first, second = (torch.stack(generate(model, inputs, each, **compiling).logits) for each in (cache, twin))
+    assert_close(second, first)
+    codes = weakref.ref(cache.layers[1].keys.codes)
+    del cache
+    gc.collect()
+    assert codes() is None
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "lookup"])
+def test_other_ways_to_generate(options, device):
+    ours, eager = models_for(CONFIGS["gemma3"](), device)
+    inputs = {"input_ids": torch.arange(2, 12, device=device).repeat(2)[None, :17]}
+    assert_generates_as_eager(ours, eager, inputs, "none", QuantizedCache(ours.config, "none", 32), **options)
