@@ -93,7 +93,6 @@ class _RotateArguments(Arguments):
     def check(self) -> None:
         checks.rank("x", self.x, "tokens, heads, head_dim")
         checks.dtype("x", self.x, checks.DTYPE_NAMES)
-        checks.writable("x", self.rotated)
 
     def work(self) -> Work:
         """An append to an empty 16-bit cache of one sequence."""
@@ -143,7 +142,7 @@ def append_rotated(k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_ma
     """`append_kv`, with the Hadamard rotation for each cache that `is_rotated`.
 
     Returns q [tokens, heads, dim] as it must be to attend to those keys, from the same launch. Where V is rotated, so
-    is attention's output, and `rotate` undoes that.
+    is attention's output, unless it `rotates_out`.
     """
     if q is None or not is_rotated(format_of(k_cache)):
         _append(k_cache, v_cache, (k, v, slot_mapping, None, None), rotates=True)
@@ -153,9 +152,9 @@ def append_rotated(k_cache: Cache, v_cache: Cache, k: Tensor, v: Tensor, slot_ma
     return q_out
 
 
-def rotate(x: Tensor, in_place: bool = False) -> Tensor:
+def rotate(x: Tensor) -> Tensor:
     """The Hadamard rotation of x [tokens, heads, dim]. It is its own inverse."""
-    rotated = x if in_place else torch.empty_like(x)
+    rotated = torch.empty_like(x)
     _ROTATE.run((x, rotated), ())
     return rotated
 

@@ -25,6 +25,7 @@ class _VarlenArguments(FlashArguments):
     seqused_k: Tensor | None
     block_table: Tensor | None
 
+    rotates_out: bool
     max_seqlen_q: int
     max_seqlen_k: int
 
@@ -62,6 +63,7 @@ class _VarlenArguments(FlashArguments):
             seqused_k=self.seqused_k,
             block_table=self.block_table,
             capacity=min(capacity, MAX_SIZE),
+            rotates_out=self.rotates_out,
         )
 
 
@@ -100,7 +102,7 @@ def _free_step_sizes(layouts: Layouts, settings: tuple[Any, ...]) -> tuple[Hasha
         # A dimension of one has no stride to speak of, and Triton specializes on the stride of the log-sum-exp.
         tokens if tokens < 2 else 2,
         width if width < 2 else 2,
-        settings[-3] and lse_stride % 16 == 0,
+        settings[-4] and lse_stride % 16 == 0,
         entry_stride,
         max_seqlen_q > 0,
         max_seqlen_k < 0,
@@ -136,6 +138,7 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     sinks: Tensor | None = None,
     out: Tensor | None = None,
+    _rotates_out: bool = False,
 ) -> Any:
     """Attention of packed sequences, q [tokens, heads, dim] over k and v [tokens, kv_heads, dim], as in flash-attn 2.
 
@@ -147,11 +150,13 @@ def flash_attn_varlen_func(
     k, k_scales, k_format = split_cache(k)
     v, v_scales, v_format = split_cache(v)
     left, right = checks.window(window_size)
-    max_seqlens = checks.whole("max_seqlen_q", max_seqlen_q), checks.whole("max_seqlen_k", max_seqlen_k)
-    lengths = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table)
+    if type(max_seqlen_q) is not int or type(max_seqlen_k) is not int:
+        max_seqlen_q, max_seqlen_k = map(checks.whole, ("max_seqlen_q", "max_seqlen_k"), (max_seqlen_q, max_seqlen_k))
     results = (_FUNCTION if block_table is None else _STEP).run(
-        (q, k, k_scales, v, v_scales, alibi_slopes, sinks, out, None, *lengths),
-        (k_format, v_format, softmax_scale, causal, left, right, softcap, return_attn_probs, *max_seqlens),
-    )
+        (q, k, k_scales, v, v_scales, alibi_slopes, sinks, out, None,
+         cu_seqlens_q, cu_seqlens_k, seqused_k, block_table),
+        (k_format, v_format, softmax_scale, causal, left, right, softcap, return_attn_probs,
+         _rotates_out, max_seqlen_q, max_seqlen_k),
+    )  # fmt: skip
     out = results.get("out", out)
     return (out, results["lse"], q.new_empty(0)) if return_attn_probs else out

@@ -38,8 +38,6 @@ def test_the_kernel_gives_the_hosts_bits_over_the_whole_range(dim, dtype, size):
     expected = hadamard(x.cpu()).to(dtype)
     assert expected.isfinite().all()
     assert torch.equal(rotate(x).cpu(), expected)
-    assert rotate(x, in_place=True) is x
-    assert torch.equal(x.cpu(), expected)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +87,10 @@ def test_attention_with_sinks_and_softcap_is_closer_to_exact_when_rotated():
         else:
             autotune.append_kv(*caches, k, v, torch.arange(40))
         options = {"causal": True, "softcap": 5.0, "sinks": torch.arange(4.0), "block_table": table}
-        out = autotune.flash_attn_varlen_func(queries, *caches, lengths, lengths, 40, 40, **options)
-        return (rotate(out) if rotates else out).float()
+        out = autotune.flash_attn_varlen_func(
+            queries, *caches, lengths, lengths, 40, 40, **options, _rotates_out=rotates
+        )
+        return out.float()
 
     exact = attend(("none", "none"), rotates=False)
     plain, rotated = ((attend(("q8_0", "q4_0"), rotates) - exact).norm() / exact.norm() for rotates in (False, True))

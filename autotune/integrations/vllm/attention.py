@@ -55,10 +55,9 @@ class Layer:
             block_table=step.block_table,
             seqused_k=step.seq_lens,
             out=out,
+            _rotates_out=is_rotated(v_format),
             **self._options(step.causal),
         )
-        if is_rotated(v_format):
-            rotate(out, in_place=True)
 
     def encode(self, q: Tensor, k: Tensor, v: Tensor, step: Step, out: Tensor) -> None:
         """With no cache. The sizes go up to their buckets, so that warm-up can meet every problem."""

@@ -57,6 +57,8 @@ class AttentionCall:
     sinks: Tensor | None = None
     """[heads], of any float type: the logit of one more key, whose value is zero."""
 
+    rotates_out: bool = False
+    """Whether the output takes the Hadamard rotation, which undoes that of the values."""
     out_factor: float = 1.0
     """Multiplies the output of an int8 problem. An int8 `out` is then rounded to nearest and cut to ±127."""
     num_splits: int = 0

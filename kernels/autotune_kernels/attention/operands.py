@@ -117,4 +117,5 @@ def outputs(problem: AttentionProblem, call: AttentionCall, partial_rows: int | 
         factor=float(call.out_factor) if problem.dtype == "int8" else None,
         partials=None if partial_rows is None else Scratch(partial_rows * problem.v_head_dim, torch.float32),
         partial_stats=None if partial_rows is None else Scratch(partial_rows * 2, torch.float32),
+        rotates=_CONSTANTS[call.rotates_out],
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
 from autotune_kernels.kv_cache.quantized import QuantizedKV
+from autotune_kernels.quant.rotation import hadamard
 
 _Index = tuple[Tensor | slice, ...]
 
@@ -92,7 +93,7 @@ def attend(
             out[some, rows, heads], lse[some, rows, heads] = chunk_out.transpose(1, 2), chunk_lse.transpose(1, 2)
     overflows = (_claimed_keys(problem, call) > ends)[chosen.sequences[:, 0]]
     out[overflows] = lse[overflows] = math.nan
-    out *= call.out_factor
+    out = hadamard(out) if call.rotates_out else out * call.out_factor
     return (out.clamp(-INT8_MAX, INT8_MAX) if call.out.dtype == torch.int8 else out), lse
 
 

@@ -218,7 +218,7 @@ def _load(
         along, across = x.to(tl.float32) * cos, partners.to(tl.float32) * sin
         x = tl.where(turns, round_to(tl.where(is_second, along + across, along - across), x.dtype), x)
     if spec.hadamard:
-        x = hadamard(x)
+        x = hadamard(x, tl.arange(0, BLOCK_SIZE))
     return x
 
 

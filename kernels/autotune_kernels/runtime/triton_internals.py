@@ -227,6 +227,12 @@ def _shortest_way_to_launch(compiled: Any) -> Launcher:
     return Launcher(wrapper, handles)
 
 
+@triton.language.core.builtin  # type: ignore[untyped-decorator]
+def in_layout_of(tile: Any, other: Any, _semantic: Any = None) -> Any:
+    """Gluon's `convert_layout`, for code that Triton's kernels share, and that must load where Gluon does not."""
+    return _semantic.convert_layout(tile, other.type.layout)
+
+
 def is_constant(value: Any) -> bool:
     return isinstance(value, triton.language.constexpr)
 

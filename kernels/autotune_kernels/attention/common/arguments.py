@@ -61,6 +61,8 @@ class Outputs(NamedTuple):
     """fp32 [places, v_head_dim]: each piece's weighted sum of values, not yet normalized."""
     partial_stats: Any
     """fp32 [places, 2]: each piece's largest score and sum of weights."""
+    rotates: Any
+    """Constant: whether the output takes the Hadamard rotation."""
 
 
 class Sizes(NamedTuple):

@@ -11,6 +11,7 @@ import triton.language as tl
 from autotune_kernels.attention.common.addressing import admit_next_kernel, await_earlier_kernels, divide
 from autotune_kernels.attention.common.arguments import Outputs
 from autotune_kernels.attention.common.epilogue import store_finished
+from autotune_kernels.quant.formats import BLOCK_SIZE
 from autotune_kernels.runtime.numerics import LOWEST
 
 FEW_PIECES, FEW_PIECES_ROWS = tl.constexpr(8), tl.constexpr(8)
@@ -41,6 +42,12 @@ class Rows(NamedTuple):
     first_batch: Any
     first_token: Any
     first_head: Any
+
+
+@triton.constexpr_function
+def most_at_once(rotates: bool) -> int:
+    """Of a row's pieces. A rotation needs whole blocks of channels in a round."""
+    return int(ROUND_VALUES.value // BLOCK_SIZE if rotates else MOST_AT_ONCE.value)
 
 
 @triton.jit
@@ -121,7 +128,7 @@ def combine_row(
     )
     await_earlier_kernels(WAITS)
     admit_next_kernel(WAITS)
-    for first in tl.range(0, pieces.number if PIECES == MOST_AT_ONCE else 1, PIECES, num_stages=1):
+    for first in tl.range(0, pieces.number if PIECES == most_at_once(outputs.rotates) else 1, PIECES, num_stages=1):
         own = first + tl.arange(0, PIECES)
         own_max, own_sum = load_stats(stats + 2 * step_to(pieces, own), own < pieces.number)
         own_total = load_values(values + step_to(pieces, own) * DIM, own < pieces.number, channels, DIM)
@@ -182,7 +189,7 @@ def combine(
         combine_share(outputs, pieces, rows, program, programs, 32, ROW_CHANNELS, DIM, WAITS)
     elif pieces.number <= 64:
         combine_share(outputs, pieces, rows, program, programs, 64, ROW_CHANNELS, DIM, WAITS)
-    elif pieces.number <= 128:
+    elif outputs.rotates or pieces.number <= 128:
         combine_share(outputs, pieces, rows, program, programs, 128, ROW_CHANNELS, DIM, WAITS)
     else:
         combine_share(outputs, pieces, rows, program, programs, MOST_AT_ONCE, ROW_CHANNELS, DIM, WAITS)

@@ -6,6 +6,7 @@ import triton.language as tl
 from autotune_kernels.attention.common.addressing import row_offsets, tile_pointers
 from autotune_kernels.attention.common.arguments import Outputs, Strided
 from autotune_kernels.attention.common.softmax import softmax_finish
+from autotune_kernels.quant.rotation_device import hadamard
 from autotune_kernels.runtime.numerics import round_to
 
 
@@ -19,6 +20,7 @@ def normalize(
     tokens: tl.tensor,
     heads: tl.tensor,
     wanted: tl.tensor,
+    channels: tl.tensor,
 ) -> tl.tensor:
     """[rows, channels] weighted sums as output values. Stores the log-sum-exp of the rows `wanted` on the way."""
     factor, lse = softmax_finish(row_max, row_sum, outputs.sinks, heads)
@@ -27,6 +29,8 @@ def normalize(
     if outputs.factor is not None:
         factor *= outputs.factor
     values = total * factor[:, None]
+    if outputs.rotates:
+        values = hadamard(values, channels)
     DTYPE: tl.constexpr = outputs.out.data.dtype.element_ty
     if DTYPE == tl.int8:
         values = tl.clamp(values, -127.0, 127.0)
@@ -61,7 +65,7 @@ def store_finished(
     channels: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    values = normalize(outputs, total, row_max, row_sum, batch, tokens, heads, wanted)
+    values = normalize(outputs, total, row_max, row_sum, batch, tokens, heads, wanted, channels)
     store_rows(outputs.out, values, batch, tokens, heads, wanted, channels, DIM)
 
 

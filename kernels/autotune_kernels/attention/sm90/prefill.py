@@ -58,7 +58,8 @@ def store_results(
         channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
         store_partial(outputs, total, row_max, row_sum, places, tokens < end, channels, DIM)
     else:
-        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, head, tokens < end)
+        channels = gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
+        values = normalize(outputs, total, row_max, row_sum, sequence.q_batch, tokens, head, tokens < end, channels)
         LAYOUT: gl.constexpr = store_layout(WIDTH)
         store_tokens = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
         store_channels = FIRST_CHANNEL + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))

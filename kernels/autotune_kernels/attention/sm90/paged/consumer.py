@@ -84,7 +84,7 @@ def store_result(
     q_start, q_len = work.sequence.q_start, work.sequence.q_len
     tokens, heads = locate_rows(work.first_row + FIRST_ROW + rows, work.kv_head, SPEC)
     if place == WHOLE:
-        values = normalize(outputs, total, row_max, row_sum, 0, q_start + tokens, heads, tokens < q_len)
+        values = normalize(outputs, total, row_max, row_sum, 0, q_start + tokens, heads, tokens < q_len, channels)
         # Planes leave a thread enough channels side by side to store them as they lie.
         LAYOUT: gl.constexpr = store_layout(total.shape[1]) if V.planes == 1 else total.type.layout
         out_tokens, out_heads = rows_of(work, FIRST_ROW, GROUP_ROWS, LAYOUT, SPEC)
