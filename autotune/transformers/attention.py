@@ -9,7 +9,7 @@ from autotune.api import checks
 from autotune.transformers.call import layer_attention
 from autotune.transformers.paged import paged_attention
 from autotune.transformers.step import Step
-from autotune.transformers.window_mask import WindowMask
+from autotune.transformers.window_mask import WindowMask, leftpad_of
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.kv_cache.append_call import token_bucket
@@ -53,7 +53,7 @@ def attention_forward(
     q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
     if needs_no_mask(mask, position_bias) and mask.shape[0] == q.shape[0]:
         terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left}
-        return layer_attention(q, k, v, leftpad=mask.leftpad(k.shape[1]), **terms), None
+        return layer_attention(q, k, v, leftpad=leftpad_of(mask, k.shape[1]), **terms), None
     return layer_attention(q, k, v, mask=_built(mask, position_bias), **terms), None
 
 
@@ -74,7 +74,7 @@ def _over_step(query: Tensor, step: Step, mask: Tensor | None, bias: Tensor | No
         if q.shape[1] > MAX_DECODE_Q_LEN:  # a prompt's config goes by the tokens held; a decode's serves any length
             terms["max_seqlen"] = min(token_bucket(end), step.capacity)
         terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left, "starts": step.starts}
-        terms["leftpad"] = mask.leftpad(end, step.starts)
+        terms["leftpad"] = leftpad_of(mask, end, step.starts)
     else:
         step.layer.shared.reads_host_lengths = True
         terms["mask"] = mask = _built(mask, bias)

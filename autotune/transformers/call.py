@@ -70,7 +70,7 @@ class _LayerArguments(FlashArguments):
             fields["mask"] = self.view(self.mask, lambda mask: _expanded(mask, self.q, self.keys))
         q = self.q if self.rotated_q is None else self.rotated_q
         rotates_v = self.rotates and is_rotated(self.v_format)
-        work = self.attention(q, sizes, top_left=self.top_left, **fields)
+        work = self.attention(q, sizes, top_left=self.top_left, rotates_out=rotates_v, **fields)
         if self.new_k is not None:
             work.append = self._append(self.new_k, rotates_v)
         return work
@@ -126,14 +126,8 @@ def layer_attention(
     shared_settings = (k_format, v_format, softmax_scale, False, *window, softcap, False)
     own, own_settings = (new_k, new_v, starts, ends, leftpad, mask), (rotates, top_left, max_seqlen)
     if q.dtype == torch.float32:
-        out = _in_fp32(_Fp32Arguments(*shared, *shared_settings, *own, *own_settings))
-    else:
-        out = _FUNCTION.run(shared + own, shared_settings + own_settings, may_trace=new_k is None)["out"]
-    if rotates and is_rotated(v_format):  # TEMPORARY
-        from autotune.api.append import rotate
-        from autotune_kernels.quant.rotation import hadamard
-        out = hadamard(out) if q.dtype == torch.float32 else rotate(out.flatten(0, 1), in_place=True).view(out.shape)
-    return out
+        return _in_fp32(_Fp32Arguments(*shared, *shared_settings, *own, *own_settings))
+    return _FUNCTION.run(shared + own, shared_settings + own_settings, may_trace=new_k is None)["out"]
 
 
 def _expanded(mask: Tensor, q: Tensor, k: Cache) -> Tensor:

@@ -276,7 +276,7 @@ class LatentLayer(QuantizedLayer):
         values = cache.dequantize(self.dtype)
         if self.shared.rotates and is_rotated(cache.format):
             is_fp32 = self.dtype == torch.float32
-            values = hadamard(values) if is_fp32 else rotate(values.flatten(0, 1), in_place=True).view(values.shape)
+            values = hadamard(values) if is_fp32 else rotate(values.flatten(0, 1)).view(values.shape)
         return values.transpose(1, 2)
 
 

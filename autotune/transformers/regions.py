@@ -22,12 +22,14 @@ def compiled_layers(model: Any, cache: QuantizedCache, config: CompileConfig) ->
 
     The graph breaks at the cache, which costs nothing once the step is captured.
     """
-    settings = {"backend": config.backend, "dynamic": False}
+    settings: dict[str, Any] = {"backend": config.backend, "dynamic": False}
     if config.backend == "inductor":
         options = config.options or torch._inductor.list_mode_options(config.mode)
         settings["options"] = options | {"triton.cudagraphs": False}
-    # Layers that differ only in an index share their code, and one that cannot be compiled runs as it is.
-    with _SWAPPING, torch._dynamo.config.patch(suppress_errors=True), ExitStack() as stack:
+    with _SWAPPING, ExitStack() as stack:
+        # A layer that cannot be compiled runs as it is, with torch's warning. Each batch size takes an entry or two.
+        stack.enter_context(torch._dynamo.config.patch(suppress_errors=True, recompile_limit=64))
+        stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx"))  # so that layers share code
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer) and _only_attends(layer, cache):
                 stack.enter_context(patch.object(layer, "forward", torch.compile(layer.forward, **settings)))

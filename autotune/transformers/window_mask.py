@@ -23,6 +23,8 @@ class WindowMask(Tensor):
     """Whether query i stands at column i instead, as it does before right padding."""
     built: Tensor | None
     _leftpads: dict[int, Tensor]
+    _like: Tensor
+    """Empty. torch.compile wants a wrapper to hold at least one tensor."""
 
     def __new__(
         cls,
@@ -36,19 +38,8 @@ class WindowMask(Tensor):
     ) -> "WindowMask":
         mask: WindowMask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.window, mask.unpadded, mask.ends, mask.top_left = window, unpadded, ends, top_left
-        mask.built, mask._leftpads = None, {}
+        mask.built, mask._leftpads, mask._like = None, {}, torch.empty(0, dtype=dtype, device=device)
         return mask
-
-    def leftpad(self, key_count: int, starts: Tensor | None = None) -> Tensor | None:
-        """For a layer whose last key is in slot `key_count - 1`. A cache gives the slots of its new tokens too."""
-        if self.unpadded is None:
-            return None
-        if torch.compiler.is_compiling():
-            return (key_count - self.unpadded).clamp(min=0)
-        if key_count not in self._leftpads:
-            end = key_count if starts is None else starts + self.shape[2]  # a CUDA graph must read it on the device
-            self._leftpads[key_count] = (end - self.unpadded).clamp(min=0)
-        return self._leftpads[key_count]
 
     def visible(self) -> Tensor:
         q_len, key_count = self.shape[2:]
@@ -68,10 +59,10 @@ class WindowMask(Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """A model spread over several GPUs moves the mask to each layer's."""
-        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        like = self._like.to(*args, **kwargs)
         if like.dtype != self.dtype or self.built is not None:
             return super().to(*args, **kwargs)
-        return self if like.device == self.device else self._like(self.shape, like.device)
+        return self if like.device == self.device else self._resized(self.shape, like.device)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Models cut the mask to the keys that it has anyway, or to the last queries."""
@@ -81,22 +72,24 @@ class WindowMask(Tensor):
             shape = (self.shape[0], 1, len(rows), self.shape[3])
             last_rows = range(0 if self.top_left else self.shape[2] - len(rows), self.shape[2])
             if (batch, heads, rows, keys) == (range(shape[0]), range(1), last_rows, range(shape[3])):
-                return self._like(shape, self.device)
+                return self._resized(shape, self.device)
         return super().__getitem__(index)
 
-    def _like(self, shape: tuple[int, ...], device: torch.device) -> "WindowMask":
+    def _resized(self, shape: tuple[int, ...], device: torch.device) -> "WindowMask":
         unpadded, ends = (None if each is None else each.to(device) for each in (self.unpadded, self.ends))
         return WindowMask(shape, self.dtype, device, self.window, unpadded, ends, self.top_left)
 
     # With these two, torch.compile takes it as an input, as it must under transformers' static cache.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [name for name in ("unpadded", "ends") if getattr(self, name) is not None]
-        return names, (self.dtype, self.device, self.window, self.top_left)
+        names = [name for name in ("_like", "unpadded", "ends") if getattr(self, name) is not None]
+        return names, (self.window, self.top_left)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: Any, shape: Any, strides: Any) -> "WindowMask":
-        dtype, device, window, top_left = rest
-        return WindowMask(shape, dtype, device, window, top_left=top_left, **tensors)
+        like, (window, top_left) = tensors["_like"], rest
+        mask = WindowMask(shape, like.dtype, like.device, window, tensors.get("unpadded"), tensors.get("ends"), top_left)
+        mask._like = like
+        return mask
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"WindowMask(shape={tuple(self.shape)}, window={self.window})"
@@ -108,6 +101,18 @@ class WindowMask(Tensor):
         warn_once("this model reads its attention mask itself, so autotune builds the mask in full, which is slower")
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def leftpad_of(mask: WindowMask, key_count: int, starts: Tensor | None = None) -> Tensor | None:
+    """For a layer whose last key is in slot `key_count - 1`. A QuantizedCache gives the slots of its new tokens too."""
+    if mask.unpadded is None:
+        return None
+    if torch.compiler.is_compiling():  # which would not look into a method
+        return (key_count - mask.unpadded).clamp(min=0)
+    if key_count not in mask._leftpads:
+        end = key_count if starts is None else starts + mask.shape[2]  # a CUDA graph must read it on the device
+        mask._leftpads[key_count] = (end - mask.unpadded).clamp(min=0)
+    return mask._leftpads[key_count]
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

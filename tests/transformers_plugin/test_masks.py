@@ -38,7 +38,7 @@ def test_other_code_sees_eager_attentions_mask(padding, is_described):
 def test_moving_it_or_keeping_its_last_queries_builds_nothing():
     ours, expected = masks([0] * 7 + [1] * 3)
     assert ours.to("cpu") is ours
-    assert ours.to("meta").padding.is_meta
+    assert ours.to("meta").unpadded.is_meta
     assert torch.equal(ours[:, :, -2:, :6].build(), expected[:, :, -2:])
     assert ours.built is None
     with pytest.warns(RuntimeWarning, match="attention mask itself"):

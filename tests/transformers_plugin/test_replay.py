@@ -24,21 +24,6 @@ pytestmark = [pytest.mark.filterwarnings("error:autotune cannot replay"), pytest
 
 
 @pytest.fixture
-def compiles():
-    """The graphs that torch.compile has made."""
-    torch._dynamo.reset()
-    return []
-
-
-@pytest.fixture
-def compiling(compiles):
-    """Options for `generate`."""
-    config = transformers.CompileConfig(backend=lambda graph, inputs: compiles.append(graph) or graph.forward)
-    config._compile_all_devices = True
-    return {"compile_config": config}
-
-
-@pytest.fixture
 def captures(monkeypatch):
     made, capture = [], cuda_graphs.capture
     monkeypatch.setattr(cuda_graphs, "capture", lambda *args: made.append(None) or capture(*args))
@@ -60,12 +45,12 @@ def test_later_tokens_and_prompts_reuse_the_step(name, device, compiling, compil
 
 
 def test_layers_share_their_compiled_code(device, compiling, compiles):
-    for layers in (1, 5):
+    counts = []
+    for layers in (1, 4):
         model, _ = models_for(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": layers}), device)
         generate(model, prompt(device, [0], 2), QuantizedCache(model.config, max_cache_len=8), 3, **compiling)
-        if layers == 1:
-            count = len(compiles)
-    assert 0 < len(compiles) <= 2 * count
+        counts.append(len(compiles))
+    assert counts[0] == counts[1] > 0
 
 
 def test_quantized_weights_do_not_stop_it(device, compiling, compiles):
@@ -164,3 +149,10 @@ def test_other_ways_to_generate(options, device):
     ours, eager = models_for(CONFIGS["gemma3"](), device)
     inputs = {"input_ids": torch.arange(2, 12, device=device).repeat(2)[None, :17]}
     assert_generates_as_eager(ours, eager, inputs, "none", QuantizedCache(ours.config, "none", 32), **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_transformers_compiles_its_own_static_cache_whole_and_with_no_mask(name, device, compiling, no_masks):
+    compiling["compile_config"].fullgraph = True
+    options = {"cache_implementation": "static", "prefill_chunk_size": 5, "new_tokens": 3, **compiling}
+    assert_generates_as_eager(*models_for(CONFIGS[name](), device), prompt(device, tokens=10), None, **options)

@@ -46,6 +46,8 @@ def models_for(config, device, auto_class=AutoModelForCausalLM, dtype=torch.floa
     for name, parameter in ours.named_parameters():
         if name.endswith(("sinks", "mm_input_projection_weight")):
             parameter.normal_(1.0, 1.0)
+        elif config.model_type == "gemma4_text" and name.endswith("q_norm.weight"):  # it has no other softmax scale
+            parameter.fill_(parameter.numel() ** -0.5)
     eager.load_state_dict(ours.state_dict())
     return ours.to(device), eager.to(device)
 
@@ -93,6 +95,8 @@ def assert_generates_as_eager(ours, eager, inputs, kv_quant, cache=None, **optio
     result = generate(ours, inputs, cache, **options)
     assert {source for source, calls in autotune.stats().items() if calls > before[source]} == {"default"}
     options.pop("compile_config", None)
+    if options.keys().isdisjoint({"num_beams", "prompt_lookup_num_tokens"}):  # or a near tie would part their ways
+        options["prefix_allowed_tokens_fn"] = lambda row, ids: [result.sequences[row, len(ids)].item()]
     expected = generate(eager, inputs, kv_quant and RoundTripCache(eager.config, kv_quant), **options)
     assert torch.equal(result.sequences, expected.sequences)
     assert_close(torch.stack(result.logits), torch.stack(expected.logits), kv_quant)
