@@ -13,6 +13,7 @@ from autotune.dispatch import warn_once
 from autotune.transformers.layer import DeviceLength, HybridLayer, LatentLayer, QuantizedLayer, Shared
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.quant.formats import kv_format_named
+from autotune_sweeps.caches import DEFAULT_KV_QUANT
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
@@ -33,7 +34,7 @@ class QuantizedCache(Cache):
         return super().__new__(_EncoderDecoderCache if is_pair else cls)
 
     def __init__(
-        self, config: PreTrainedConfig, kv_quant: str = "q8_0", max_cache_len: int | None = None, rotate: bool = True
+        self, config: PreTrainedConfig, kv_quant: str = DEFAULT_KV_QUANT, max_cache_len: int | None = None, rotate: bool = True
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise InvalidInputError(f"QuantizedCache takes a model's config, not {type(config).__name__}")

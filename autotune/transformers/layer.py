@@ -69,7 +69,7 @@ class QuantizedLayer(CacheLayerMixin):
     def __init__(self, shared: Shared, window: int | None) -> None:
         CacheLayerMixin.__init__(self)  # type: ignore[no-untyped-call]
         self.shared, self.window, self.is_sliding = shared, window, window is not None
-        self.record_past = False
+        self.record_past = self._awaits_chunks = False
         self.seen = self.stored = self.capacity = self._committed = 0
         self._home: tuple[Cache, Cache] | None = None
         self._unwritten: Step | None = None
@@ -84,7 +84,7 @@ class QuantizedLayer(CacheLayerMixin):
         return sum(each.nbytes for each in buffers.values())
 
     def reset(self) -> None:
-        self.record_past, self._unwritten = False, None
+        self.record_past, self._awaits_chunks, self._unwritten = False, False, None
         self.seen = self.stored = self._committed = 0
         if self._home is None:
             self.keys = self.values = None
@@ -129,7 +129,7 @@ class QuantizedLayer(CacheLayerMixin):
             self._flush()
         self._check_limit(count)
         if self.stored + count > self.capacity:
-            self._move(count + self._room_for_later_chunks(count))
+            self._move(count, self._room_for_later_chunks(count))
         elif count == 1 and self._is_oversized():
             self._move(count)
         return self._starts.set(self.stored)
@@ -141,7 +141,7 @@ class QuantizedLayer(CacheLayerMixin):
     def finish_step(self) -> None:
         """Called once the new tokens are written. A sliding layer lets go of a long prompt here."""
         self._unwritten = None
-        if self.window is not None and not self.record_past and self.capacity > _capacity_for(3 * self.window):
+        if self.window and not (self.record_past or self._awaits_chunks) and self.capacity > _capacity_for(self.window):
             self._move(room=1)
 
     def _flush(self) -> None:
@@ -175,10 +175,11 @@ class QuantizedLayer(CacheLayerMixin):
     def _is_oversized(self) -> bool:
         if self.shared.max_cache_len is not None:
             return self._home is None or self.keys is not self._home[0]
-        return self.capacity > _capacity_for(self._kept() + 1 + MAX_DECODE_Q_LEN) and self.seen > (self.window or 0)
+        return self.capacity > _capacity_for(self._kept() + 1 + MAX_DECODE_Q_LEN)
 
-    def _move(self, room: int) -> None:
+    def _move(self, room: int, for_later_chunks: int = 0) -> None:
         kept, old = self._kept(), (self.keys, self.values)
+        room, self._awaits_chunks = room + for_later_chunks, for_later_chunks > 0
         capacity = _capacity_for(kept + room)
         if (limit := self.shared.max_cache_len) is not None:
             home = min(_aligned(limit), _capacity_for(self.window or limit))

@@ -48,7 +48,7 @@ def patch_generate() -> None:
     def replaying_call(original: Any, model: Any, compile_config: CompileConfig | None) -> Any:
         if not _is_ours(model.config):
             return original(model, compile_config)
-        replayer = Replayer(model, compile_config or CompileConfig())
+        replayer = Replayer(model, compile_config)
         compiled = functools.cache(lambda: original(model, compile_config))
 
         def call(*args: Any, **inputs: Any) -> Any:

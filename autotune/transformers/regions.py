@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import CompileConfig
@@ -14,14 +13,17 @@ from autotune.transformers.cache import QuantizedCache
 from autotune.transformers.layer import QuantizedLayer
 
 _SWAPPING = threading.RLock()
+# Inductor then also writes and tunes the matmuls of one row, and fuses them with their neighbours: a tenth of a step.
+_DEFAULT = CompileConfig(mode="default", options={"coordinate_descent_tuning": True})
 
 
 @contextmanager
-def compiled_layers(model: Any, cache: QuantizedCache, config: CompileConfig) -> Iterator[None]:
-    """That fuses the norms, the rotary embedding and the activations, which take a fifth of a replayed step.
+def compiled_layers(model: Any, cache: QuantizedCache, config: CompileConfig | None) -> Iterator[None]:
+    """That fuses the norms, the rotary embedding and the activations, which are otherwise dozens of launches.
 
     The graph breaks at the cache, which costs nothing once the step is captured.
     """
+    config = config or _DEFAULT
     settings: dict[str, Any] = {"backend": config.backend, "dynamic": False}
     if config.backend == "inductor":
         options = config.options or torch._inductor.list_mode_options(config.mode)
@@ -32,8 +34,20 @@ def compiled_layers(model: Any, cache: QuantizedCache, config: CompileConfig) ->
         stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx"))  # so that layers share code
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer) and _only_attends(layer, cache):
-                stack.enter_context(patch.object(layer, "forward", torch.compile(layer.forward, **settings)))
+                stack.enter_context(_with_forward(layer, torch.compile(layer.forward, **settings)))
         yield
+
+
+@contextmanager
+def _with_forward(layer: torch.nn.Module, forward: Any) -> Iterator[None]:
+    own = vars(layer).get("forward")  # accelerate puts one there
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        del layer.forward
+        if own is not None:
+            layer.forward = own
 
 
 def _only_attends(layer: torch.nn.Module, cache: QuantizedCache) -> bool:

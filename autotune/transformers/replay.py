@@ -24,6 +24,7 @@ from autotune.transformers.window_mask import WindowMask
 
 _NO_PADDING = 2**30
 _SETTINGS = (bool, int, float, str)
+_OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 
 _graphs: weakref.WeakKeyDictionary[QuantizedCache, "_Graph"] = weakref.WeakKeyDictionary()
 
@@ -31,7 +32,7 @@ _graphs: weakref.WeakKeyDictionary[QuantizedCache, "_Graph"] = weakref.WeakKeyDi
 class Replayer:
     """Stands for the model during one `generate`."""
 
-    def __init__(self, model: Any, config: CompileConfig) -> None:
+    def __init__(self, model: Any, config: CompileConfig | None) -> None:
         self._model, self._config = model, config
         self._graph: _Graph | None = None
 
@@ -41,14 +42,14 @@ class Replayer:
             return self._model(**inputs)
         leaves, structure = tree_flatten(inputs)
         if any(type(mask) is Tensor for mask in tree_leaves(inputs.get("attention_mask"))):
-            return self._without_graph("its attention mask is more than a window and left padding", inputs)
+            return self._without_graph("its attention mask is a whole tensor, not a window and left padding", inputs)
         layers = cache.prepare_decode()
         signature = structure, [_layout(leaf) for leaf in leaves]
         graph = self._graph
         if graph is None or not graph.serves(signature, layers):
             if graph is not None and graph.signature != signature:
                 return self._without_graph("its inputs change shape from step to step", inputs)
-            state = self._config.to_dict(), _state_of(self._model, cache)
+            state = self._config and self._config.to_dict(), _state_of(self._model, cache)
             graph = _graphs.get(cache)
             if graph is None or graph.state != state or not graph.serves(signature, layers):
                 graph = _graphs[cache] = _Graph(signature, state, layers, leaves, _obstacle_in(self._model))
@@ -101,7 +102,7 @@ class _Graph:
         self, signature: Any, state: Any, layers: list[QuantizedLayer], leaves: list[Any], obstacle: str | None
     ) -> None:
         self.signature, self.state, self.obstacle = signature, state, obstacle
-        self.is_probed = False
+        self.is_probed = self._may_have_padding = False
         self.replay: Callable[[], None] | None = None
         self._buffers = [weakref.ref(layer.keys) for layer in layers]
         with torch.inference_mode(False):
@@ -113,10 +114,14 @@ class _Graph:
 
     def take(self, leaves: list[Any]) -> None:
         for own, leaf in zip(self._leaves, leaves, strict=True):
-            if isinstance(leaf, WindowMask):
-                own.unpadded.fill_(_NO_PADDING) if leaf.unpadded is None else own.unpadded.copy_(leaf.unpadded)
-            elif isinstance(leaf, Tensor):
-                own.copy_(leaf)
+            if not isinstance(leaf, WindowMask):
+                if isinstance(leaf, Tensor):
+                    own.copy_(leaf)
+            elif leaf.unpadded is not None:
+                own.unpadded.copy_(leaf.unpadded)
+                self._may_have_padding = True
+            elif self._may_have_padding:
+                own.unpadded.fill_(_NO_PADDING)
 
     def inputs(self, cache: QuantizedCache) -> Any:
         """Each run gets new masks, since a mask remembers what was worked out from it."""
@@ -144,7 +149,7 @@ def _layout(leaf: Any) -> Any:
 def _static(leaf: Any) -> Any:
     """An input at an address of its own. A mask always has padding, so that one graph serves with it and without."""
     if isinstance(leaf, WindowMask):
-        unpadded = torch.empty(leaf.shape[0], dtype=torch.int32, device=leaf.device)
+        unpadded = torch.full(leaf.shape[:1], _NO_PADDING, dtype=torch.int32, device=leaf.device)
         return WindowMask((leaf.shape[0], 1, 1, 1), leaf.dtype, leaf.device, leaf.window, unpadded)
     return torch.empty_like(leaf) if isinstance(leaf, Tensor) else _layout(leaf)
 
@@ -164,12 +169,15 @@ def _state_of(model: Any, cache: QuantizedCache) -> list[Any]:
     state: list[Any] = [torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")]
     for module in model.modules():
         state += (id(module), *module._forward_pre_hooks, *module._forward_hooks)
-        for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
+        own = [value for name, value in vars(module).items() if name not in _OF_ANY_MODULE]
+        for value in (module.training, *own, *module._parameters.values(), *module._buffers.values()):
             if isinstance(value, _SETTINGS):
                 state.append(value)
             elif isinstance(value, Tensor):
                 state.append(_address(value))
-            elif type(value) in (list, dict) and value:
+            elif callable(value):
+                state.append(id(value))
+            elif type(value) in (list, dict):
                 state += (each for each in tree_leaves(value) if isinstance(each, _SETTINGS))
     for layer in cache.layers:
         states = [getattr(layer, name, None) for name in ("conv_states", "recurrent_states")]

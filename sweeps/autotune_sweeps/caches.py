@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from autotune_kernels.quant.formats import kv_format_named
 
+DEFAULT_KV_QUANT = "q8_0"
+"""A QuantizedCache's, and so what a model of transformers is tuned for beside its 16-bit cache."""
+
 
 class CachedLayer(NamedTuple):
     kv_heads: int

@@ -51,6 +51,8 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     cache: ModelCache | None = None
     """For a model whose layers can be counted."""
+    quantized_grids: list[Grid] = field(default_factory=list)
+    """Those of its grids that a QuantizedCache serves too, in a model of transformers."""
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from autotune_kernels.attention.problem import AttentionProblem, phase_of
 from autotune_kernels.attention.step.mix import parse_mix
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps.axes import LENGTHS, Axes
+from autotune_sweeps.caches import DEFAULT_KV_QUANT
 from autotune_sweeps.engines import check_engine, steps_of
 from autotune_sweeps.expanding import Workload, count_calls
 from autotune_sweeps.grid import Grid, Reading
@@ -51,7 +53,12 @@ def load_workload(
     calls = count_calls(readings, axes, problem_of, _with_overrides)
     if engine:
         calls = steps_of(calls, fixed=axes.keys())
-        require_problems(len(calls))
+    elif not any(name.endswith("_quant") for name in axes):
+        served = {name: Reading(reading.quantized_grids) for name, reading in readings.items()}
+        for problem in count_calls(served, axes, problem_of, _with_overrides):
+            with suppress(InvalidInputError):  # the format cannot hold it
+                calls.setdefault(problem.replace(k_quant=DEFAULT_KV_QUANT, v_quant=DEFAULT_KV_QUANT), 0)
+    require_problems(len(calls))
     return Workload.of(calls, readings, notes)
 
 

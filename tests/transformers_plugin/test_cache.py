@@ -6,11 +6,12 @@ import transformers
 
 import autotune
 from autotune.transformers import QuantizedCache
+from autotune_kernels.quant.rotation import hadamard
 
 
-def sliding_cache(window=40):
+def sliding_cache(window=40, **options):
     config = transformers.MistralConfig(num_hidden_layers=1, head_dim=32, sliding_window=window)
-    return QuantizedCache(config, "none")
+    return QuantizedCache(config, "none", **options)
 
 
 def feed(cache, positions, device):
@@ -61,10 +62,48 @@ def test_a_copy_is_independent_and_reset_takes_another_batch(device):
     assert held(cache) == [9]
 
 
+def test_chunks_of_a_prompt_share_their_buffers_and_decoding_gives_the_room_back(device):
+    cache = sliding_cache(window=100)
+    steps = [feed(cache, range(first, first + 20), device) for first in range(0, 400, 20)]
+    assert len({step.keys.data_ptr() for step in steps}) <= 3
+    assert feed(cache, [400], device).keys.shape[1] == 144 < steps[-1].keys.shape[1]
+    assert held(cache) == list(range(301, 401))
+
+
+def test_with_max_cache_len_every_decode_finds_the_same_buffers(device):
+    cache, buffers = sliding_cache(max_cache_len=10**6), []
+    for tokens in (200, 7):
+        cache.reset()
+        feed(cache, range(tokens), device)
+        buffers += [feed(cache, [position], device).keys for position in range(tokens, tokens + 50)]
+        assert held(cache)[-39:] == list(range(tokens + 11, tokens + 50))
+    assert all(each is buffers[0] for each in buffers)
+    assert cache.nbytes == 2 * 80 * 32 * 2
+
+
+@pytest.mark.parametrize("rotate", [True, False])
+def test_block_formats_are_rotated_unless_told_not_to_be(rotate, device):
+    cache = QuantizedCache(transformers.LlamaConfig(num_hidden_layers=1, head_dim=96), "q4_0/fp8_e4m3", rotate=rotate)
+    states = torch.randn(1, 2, 5, 96, generator=torch.Generator().manual_seed(0)).half()
+    cache.update(states.to(device), states.to(device), 0)
+    cache.crop(0)
+    layer, rows = cache.layers[0], states.transpose(1, 2)
+    expected = autotune.quantize_kv(hadamard(rows) if rotate else rows, "q4_0")
+    assert torch.equal(layer.keys[:, :5].to_ggml().cpu(), expected.to_ggml())
+    assert torch.equal(layer.values[:, :5].codes.cpu(), autotune.quantize_kv(rows, "fp8_e4m3").codes)
+
+
+@pytest.mark.parametrize("max_cache_len", [0, -1, 2.5, "4k"])
+def test_a_bad_max_cache_len_is_refused(max_cache_len):
+    with pytest.raises(autotune.InvalidInputError, match="max_cache_len must be"):
+        sliding_cache(max_cache_len=max_cache_len)
+
+
+@pytest.mark.parametrize("max_cache_len", [False, True])
 @pytest.mark.parametrize("tokens", [2505, 32768])
-def test_gemma3_12b_in_q8_0_takes_at_most_55_percent(tokens):
+def test_gemma3_12b_in_q8_0_takes_at_most_55_percent(tokens, max_cache_len):
     config = transformers.Gemma3TextConfig(num_hidden_layers=48, head_dim=256, sliding_window=1024)
-    cache = QuantizedCache(config)
+    cache = QuantizedCache(config, max_cache_len=tokens if max_cache_len else None)
     states = torch.empty(1, 8, tokens, 256, dtype=torch.bfloat16, device="meta")
     for layer in cache.layers:
         layer.update(states, states)
@@ -76,8 +115,6 @@ def test_gemma3_12b_in_q8_0_takes_at_most_55_percent(tokens):
 @pytest.mark.parametrize(
     ("config", "kv_quant", "message"),
     [
-        (transformers.T5Config(), "q8_0", "t5, an encoder-decoder"),
-        (transformers.Qwen3NextConfig(), "q8_0", "qwen3_next: its linear_attention layers"),
         (transformers.MambaConfig(), "q8_0", "cannot serve mamba"),
         (transformers.PhiConfig(hidden_size=2560), "q4_0", "phi: KV format q4_0 cannot hold head_dim 80"),
         (transformers.LlamaConfig(), "q8_0/q3", "unknown KV format 'q3'"),

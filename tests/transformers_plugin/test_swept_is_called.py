@@ -1,6 +1,8 @@
 """A tiny model with real weights calls the kinds of problem that a sweep of its config lists, and no others."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 import autotune
 import autotune.transformers
 from autotune.workloads import load_workload
+from autotune_sweeps import parse_axes
+from tests.transformers_plugin.tiny import CACHE
 
 TOKENS = 20  # more than a decode, and than a window
 BASE = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
@@ -101,6 +105,7 @@ def kinds_in(path):
     return {
         (problem.phase, problem.replace(batch=1, seqlen=64, q_len=64).describe())
         for problem in load_workload([path]).problems
+        if not problem.is_quantized
     }
 
 
@@ -118,3 +123,30 @@ def test_what_is_swept_is_what_is_called(document, auto_class, run, tmp_path, mo
     # Engines decode MLA on the latent cache, which transformers expands.
     latent = {("decode", "prefill bf16 b1 h4/1 d24/16 s64")} if "kv_lora_rank" in document else set()
     assert kinds_in(tmp_path) == kinds_in(tmp_path / "calls.jsonl") | latent
+
+
+def test_the_default_cache_is_swept_unless_a_format_or_an_engine_is_named(tmp_path):
+    def formats(document, axes=None, **options):
+        (tmp_path / "config.json").write_text(json.dumps(document))
+        return {problem.k_quant for problem in load_workload([tmp_path], parse_axes(axes or {}), **options).problems}
+
+    llama = {"model_type": "llama"} | GQA | {"head_dim": 32}
+    assert formats(llama) == {"none", "q8_0"}
+    assert formats(llama, {"kv_quant": "q4_0"}) == {"q4_0"}
+    assert formats(llama, engine="vllm") == formats(llama, {"head_dim": 80}) == {"none"}
+    assert formats({"model_type": "bert"} | MHA | {"num_attention_heads": 2}) == {"none"}
+
+
+@pytest.mark.filterwarnings("error", "ignore:autotune runs its slow PyTorch reference")
+def test_the_documented_example_calls_what_its_sweep_tunes_and_warns_of_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.api.function.runs_kernels", lambda device: False)
+    config = transformers.LlamaConfig(**GQA | {"head_dim": 32})
+    config.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="autotune", dtype=torch.bfloat16)
+    manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text("utf-8")
+    example = re.search(r"^cache = .*?\n.*?generate.*?\n", manual, re.MULTILINE)[0]
+    with autotune.record(tmp_path / "calls.jsonl"):
+        code = example.replace("cache=cache", f"{CACHE}=cache")
+        exec(code, {"autotune": autotune, "model": model, "inputs": {"input_ids": IDS}})
+    called, swept = ({str(each.kind()) for each in load_workload([path]).problems} for path in (tmp_path / "calls.jsonl", tmp_path))
+    assert called < swept

@@ -30,12 +30,17 @@ def described():
     return load
 
 
+def in_16_bits(problem):
+    return problem.replace(k_quant=None, v_quant=None)
+
+
 @pytest.fixture
 def layers():
     """What a workload's problems say of their layers: the description less the phase, dtype, batch and lengths."""
 
     def load(source, phase="decode", **options):
         problems = [problem for problem in load_workload([source], **options).problems if problem.phase == phase]
+        problems = [each for each in problems if not (each.is_quantized and in_16_bits(each) in problems)]
         sized_alike = (problem.replace(seqlen=64, q_len=64, batch=1) for problem in problems)
         return {problem.describe().split(maxsplit=3)[3].replace(" s64", "") for problem in sized_alike}
 

@@ -61,7 +61,7 @@ class TestConfigs:
     def test_lengths_end_at_the_context(self, described, save):
         path = save(LLAMA | {"max_position_embeddings": 131_072, "torch_dtype": "float16"})
         assert max(problem.seqlen for problem in load_workload([path]).problems) == 32_768
-        assert described(path, context=65_536)[-1] == "prefill fp16 b1 h16/4 d128 s65536 q512"
+        assert described(path, context=65_536)[-1] == "prefill fp16 b1 h16/4 d128 s65536 q512 q8_0"
         assert "ends at 131,072" in load_workload([path], context=2**20).notes[0]
 
     def test_the_command_line_runs_the_model(self, save, capsys):

@@ -65,7 +65,11 @@ def read_config(document: Json, context: int | None, tracer: Tracer | None) -> R
             raise
         except Exception as error:  # each config class checks its fields, and fails in a way of its own
             raise InvalidInputError(f"transformers cannot use this config: {' '.join(str(error).split())}") from error
-    return reading_of_model(layers, usage, notes)
+    reading = reading_of_model(layers, usage, notes)
+    with suppress(InvalidInputError):  # no such layer. MLA's latents reach attention in 16 bits
+        quantized = [layer for layer in layers if layer.role == "decoder" and not layer.latent]
+        reading.quantized_grids = [] if own_layers(text) else reading_of_model(quantized, usage, []).grids
+    return reading
 
 
 @dataclass
