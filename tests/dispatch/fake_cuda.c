@@ -5,11 +5,13 @@
 
 typedef void (*Observer)(const unsigned *grid_and_block, unsigned shared, CUstream, CUfunction, void **parameters);
 static Observer observer;
-static size_t loaded;
+static size_t loaded, refusals;
 
 void observe_launches(Observer next) { observer = next; }
+void refuse_a_launch(void) { refusals++; }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  if (refusals) return refusals--, CUDA_ERROR_INVALID_CONTEXT;
   if (observer) observer(&config->gridDimX, config->sharedMemBytes, config->hStream, function, parameters);
   return CUDA_SUCCESS;
 }

@@ -47,6 +47,7 @@ class FakeGpu:
         sys.setdlopenflags(os.RTLD_LAZY)  # the fake lacks the functions that are never called
         self._driver = ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"))
         self._kernels = {}
+        self.refuse_a_launch = self._driver.refuse_a_launch
         self.thread = _ThreadState()
         self.compiles = []
 

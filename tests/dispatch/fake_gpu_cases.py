@@ -480,6 +480,28 @@ def test_a_loaded_binary_can_be_collected_while_compiling_for_another_card(gpu, 
     assert seen == [triton.runtime.driver.active.utils]
 
 
+def test_what_the_driver_refuses_is_launched_by_triton(gpu):
+    out = half(16)
+    bound = bind_plan([Launch(new_kernel(), (3,), {"out": out, "value": -5})], [out], gpu.card.target)
+    with gpu.watching() as launched:
+        bound([4096])
+        gpu.refuse_a_launch()
+        bound([4096])
+    assert launched[0].parameters[:2] == (4096, 2**32 - 5)
+    assert launched == [launched[0]] * 2
+
+
+def test_a_parameter_that_only_triton_converts_is_bound_too(gpu):
+    @triton.jit
+    def fill(out, value: tl.float16):
+        tl.store(out, value)
+
+    out = half(16)
+    with gpu.watching() as launched:
+        bind_plan([Launch(fill, (1,), {"out": out, "value": 1.0})], [out], gpu.card.target)([4096])
+    assert (launched[0].parameters[0], launched[0].parameters[1] & 0xFFFF) == (4096, 0x3C00)
+
+
 def test_binding_refuses_a_tensor_that_it_could_not_find_again(gpu):
     out = half(32)
     with pytest.raises(ValueError, match="not views or copies"):
@@ -511,5 +533,7 @@ def test_global_scratch_comes_from_our_allocator_and_leaves_the_users(gpu, monke
     with gpu.watching() as launched:
         run_plan(launches)
         bind_plan(launches, [out], KNOWN_TARGETS["sm90"])([out.data_ptr()])
-    assert [launch.parameters[:2] for launch in launched] == [(out.data_ptr(), scratch.data_ptr())] * 2
+    assert launched[0].parameters[:2] == (out.data_ptr(), scratch.data_ptr())
+    assert launched[1].parameters[0] == out.data_ptr()
+    assert launched[1].parameters[1] >= 2**32
     assert triton.runtime._allocation._allocator.get() is users

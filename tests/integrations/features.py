@@ -27,6 +27,8 @@ class Feature:
     waves: list = field(default_factory=lambda: WAVES)
     new_tokens: int = 14
     has_fp8_scales: bool = False
+    peer_options: dict = field(default_factory=dict)
+    """For the engine with vLLM's own back end, which ours is compared with."""
     tolerance: float = 0.06
     """Of `relative_error`. It leaves room for bf16, and for 4-bit codes that round the other way."""
 
@@ -81,14 +83,18 @@ FEATURES = {
     "speculation": Feature("llama", "q8_0", _DRAFTS, counted=("spec_decode_num_accepted_tokens",)),
     "softcap": Feature("gemma2", "q8_0", _BF16),
     "sliding_window": Feature("gemma3_text", "auto", _BF16 | {"block_size": 16}),
-    "shared_layers": Feature("gemma4_text", "q8_0"),
-    "sinks": Feature("granite_swa", "q8_0"),
+    "shared_layers": Feature("gemma4_text", "q8_0", peer_options={"attention_config": {"flash_attn_version": 3}}),
+    "sinks": Feature("granite_swa", "q8_0", peer_options=_BF16),  # FA3 takes sinks in bf16 only
     "hybrid": Feature("lfm2", "q8_0"),
-    "alibi": Feature("bloom", "none/q8_0"),
+    "alibi": Feature("bloom", "none/q8_0", peer_options={"attention_backend": "TRITON_ATTN"}),  # FA3 has no ALiBi
     "encoder": Feature("bert", "auto", _EMBEDDING | _WHOLE_PROMPTS, new_tokens=0),
 }
 GPU_FEATURES = FEATURES | {  # vLLM's CUDA wheel has these models' other layers for a GPU only
     "gpt_oss": Feature("gpt_oss", "q8_0", _BF16),
-    "qwen3_5": Feature("qwen3_5_text", "q8_0", _BF16 | {"max_num_batched_tokens": 1024}),
-    "mixed_graphs": Feature("llama", "q8_0", {"compilation_config": {"cudagraph_mode": "FULL"}}),
+    "qwen3_5": Feature(
+        "qwen3_5_text", "q8_0", _BF16 | {"max_num_batched_tokens": 1024, "gdn_prefill_backend": "triton"}
+    ),
+    "mixed_graphs": Feature(
+        "llama", "q8_0", {"compilation_config": {"cudagraph_mode": "FULL"}}, peer_options={"compilation_config": {}}
+    ),
 }

@@ -38,7 +38,7 @@ def test_against_transformers(name, served):
 @pytest.mark.parametrize("name", _CLOSE_TO_16_BITS)
 def test_against_flash_attention(name, served):
     feature, (folder, _, ours) = GPU_FEATURES[name], served(name)
-    theirs = feature.run(folder, {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "auto"})
+    theirs = feature.run(folder, {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "auto"} | feature.peer_options)
     for index, rows in enumerate(zip(ours.values, theirs.values, strict=True)):
         comparable = len(rows[0])
         if ours.answers:  # after a near tie, they answer different texts

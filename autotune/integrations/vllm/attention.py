@@ -10,8 +10,8 @@ import autotune
 from autotune.api.append import append_rotated, is_rotated, rotate
 from autotune.api.checks import DTYPE_NAMES
 from autotune.integrations.vllm.pages import Caches, PageLayout
+from autotune_kernels.arithmetic import next_power_of_two
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiles import next_power_of_two
 
 _SHORTEST_ENCODER_BUCKET = 64
 

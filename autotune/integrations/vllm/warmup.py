@@ -16,8 +16,8 @@ from autotune import recording
 from autotune.api.append import append_rotated, is_rotated, rotate
 from autotune.dispatch import runs_kernels
 from autotune.integrations.vllm.attention import Layer, Step, encoder_length_bucket
+from autotune_kernels.arithmetic import ceil_div, next_power_of_two
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiles import ceil_div, next_power_of_two
 
 _INTERPRETED_GPU = "sm86"
 

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import Tiling, gains_from_stream_k
-from autotune_kernels.attention.tiles import ceil_div, tile_widths
+from autotune_kernels.attention.tiles import tile_widths
 from autotune_kernels.attention.work import pairs_seen
 from autotune_kernels.op import Config, Resources
 from autotune_kernels.quant.formats import KV_FORMATS

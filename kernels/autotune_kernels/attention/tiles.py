@@ -1,16 +1,9 @@
 """The shapes that a problem's tiles need, in any variant."""
 
+from autotune_kernels.arithmetic import next_power_of_two
 from autotune_kernels.attention.common.arguments import PAGE_RUN
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
 from autotune_kernels.quant.formats import KV_FORMATS, UNQUANTIZED
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
 
 
 def query_rows(problem: AttentionProblem) -> int:

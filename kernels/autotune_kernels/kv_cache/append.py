@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.kv_cache.append_call import AppendCall, Rotary, Sizes, token_bucket
 from autotune_kernels.kv_cache.append_kernel import Angles, Rows, Transfer, TransferSpec, append_kernel
 from autotune_kernels.kv_cache.quantized import QuantizedKV, format_of
@@ -29,7 +30,7 @@ def plan_append(call: AppendCall) -> list[Launch]:
     is_packed, tiles = call.k.ndim == 3, 0
     for name, (_, spec) in parts.items():
         tokens = batch * (q_len if name == "q" else new_tokens)
-        tiles += -(-(token_bucket(tokens) if is_packed else tokens) * spec.heads * spec.blocks // _TILE_BLOCKS)
+        tiles += ceil_div((token_bucket(tokens) if is_packed else tokens) * spec.heads * spec.blocks, _TILE_BLOCKS)
     if tiles == 0:
         return []
     sizes = Sizes(call.k_cache.shape[1], q_len, new_tokens)._asdict()
@@ -67,7 +68,7 @@ def _transfer(
         scales_per_block=kv_format.scales_per_block,
         heads=heads,
         dim=dim,
-        blocks=-(-dim // BLOCK_SIZE),
+        blocks=ceil_div(dim, BLOCK_SIZE),
         rotary_dim=2 * rotary.cos.shape[1] if rotary else 0,
         rotary_interleaved=rotary.interleaved if rotary else False,
         hadamard=hadamard,

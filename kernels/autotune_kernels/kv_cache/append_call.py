@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.kv_cache.quantized import QuantizedKV
 
 
@@ -70,4 +71,4 @@ class Sizes(NamedTuple):
 def token_bucket(tokens: int) -> int:
     """Rounds up to four significant bits: an engine's steps share a few grids, of which at most a ninth is idle."""
     step = 1 << max(tokens.bit_length() - 4, 0)
-    return -(-tokens // step) * step
+    return ceil_div(tokens, step) * step

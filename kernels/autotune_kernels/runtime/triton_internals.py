@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -233,8 +233,26 @@ def in_layout_of(tile: Any, other: Any, _semantic: Any = None) -> Any:
     return _semantic.convert_layout(tile, other.type.layout)
 
 
-def is_constant(value: Any) -> bool:
-    return isinstance(value, triton.language.constexpr)
+def is_plain(compiled: Any) -> bool:
+    """Whether launching it takes only a grid, a block, shared memory and its parameters."""
+    metadata = compiled.metadata
+    is_watched = metadata.profile_scratch_size or metadata.instrumentation_mode
+    return not (is_watched or metadata.num_ctas > 1 or metadata.launch_cooperative_grid)
+
+
+def parameters_of(compiled: Any, arguments: Iterable[Any]) -> list[tuple[str, Any]]:
+    """Those of all its arguments that are not compiled in, out of their tuples, each after the name of its type."""
+    return _flattened(compiled.src.signature.values(), arguments)
+
+
+def _flattened(types: Iterable[Any], values: Iterable[Any]) -> list[tuple[str, Any]]:
+    parameters = []
+    for name, value in zip(types, values, strict=True):
+        if isinstance(name, tuple):
+            parameters += _flattened(name, value)
+        elif name != "constexpr":
+            parameters.append((name, value))
+    return parameters
 
 
 def in_parameter_order(kernel: Any, arguments: Mapping[str, Any]) -> list[Any]:

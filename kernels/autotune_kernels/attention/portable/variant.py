@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from autotune_kernels.arithmetic import next_power_of_two
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import Schedule, Tiling, gains_from_stream_k
-from autotune_kernels.attention.tiles import has_few_rows, needs_gathering, next_power_of_two, query_rows, tile_widths
+from autotune_kernels.attention.tiles import has_few_rows, needs_gathering, query_rows, tile_widths
 from autotune_kernels.attention.variant import Choices, Variant, combinations, tile
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.quant.formats import KV_FORMATS

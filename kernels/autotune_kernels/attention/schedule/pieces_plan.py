@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.claims import MOST_WAVES, claims_attention
 from autotune_kernels.attention.schedule.mainloop import launch_of
@@ -16,7 +17,6 @@ from autotune_kernels.attention.schedule.pieces import (
 )
 from autotune_kernels.attention.schedule.stream_k import stream_k_attention
 from autotune_kernels.attention.schedule.tiling import stream_k_workers
-from autotune_kernels.attention.tiles import ceil_div
 from autotune_kernels.attention.variant import Part
 from autotune_kernels.op import Launch, Scratch
 from autotune_kernels.runtime.targets import Target

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.common import combine
@@ -13,7 +14,6 @@ from autotune_kernels.attention.schedule import split_kv
 from autotune_kernels.attention.schedule.mainloop import launch_of
 from autotune_kernels.attention.schedule.tiling import STAGING_TILE, Tiling, staged_tokens
 from autotune_kernels.attention.specs import cache_specs
-from autotune_kernels.attention.tiles import ceil_div
 from autotune_kernels.attention.variant import Variant
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.runtime.targets import Target

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiles import ceil_div, is_chunk
+from autotune_kernels.attention.tiles import is_chunk
 from autotune_kernels.op import Config
 from autotune_kernels.runtime.targets import Target
 
