@@ -62,6 +62,10 @@ class Arguments:
     def check(self) -> None:
         raise NotImplementedError
 
+    def deciding_aliases(self) -> list[tuple[str, str]]:
+        """Pairs of fields. `work` may ask whether the two of every pair start at one address."""
+        return []
+
     def results(self) -> dict[str, Result]:
         """The fields that are None and must be allocated. `torch.compile` traces this, with symbolic sizes."""
         return {}

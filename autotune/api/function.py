@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from autotune.api.aliasing import Aliases
 from autotune.api.arguments import DEVICE_TYPES, Arguments, Work
 from autotune.api.derivatives import refuse_derivatives
 from autotune.api.lazy import lazy_among, plain_copies
@@ -111,10 +112,12 @@ class Function:
             fixed, sizes = self._free_sizes(layouts, settings) if self._free_sizes else (settings, None)
             # The signature holds all that checking, planning and Triton's specialization depend on.
             signature: Hashable = (self, fixed, takes_grad, *layouts)
-            warm: WarmCall | None = warm_calls.entries.get(signature)
+            warm: WarmCall | Aliases | None = warm_calls.entries.get(signature)
         except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):  # the checks will name the argument
             signature = warm = sizes = None
-        if warm is not None and (warm.spans is None or not warm.spans.overlap(addresses, sizes)):
+        if type(warm) is Aliases:
+            warm = warm_calls.entries.get(warm.signature(signature, addresses))
+        if type(warm) is WarmCall and (warm.spans is None or not warm.spans.overlap(addresses, sizes)):
             return warm.run(addresses, sizes)
         if (spans := warm_calls.entries.get((Spans, signature))) and spans.overlap(addresses, sizes):
             return self._run_and_copy(tensors, settings)
@@ -156,6 +159,9 @@ class Function:
             if spans.overlap([tensor.data_ptr() for tensor in given.values()], given["out"].shape[:1]):
                 warm_calls.add(signature and (Spans, signature), lambda: spans)  # the checks are done for this layout
                 return self._run_and_copy(tensors, settings)
+        if signature and (pairs := arguments.deciding_aliases()):
+            aliases = warm_calls.add(signature, lambda: Aliases([*given], pairs))
+            signature = aliases.signature(signature, [tensor.data_ptr() for tensor in given.values()])
         results = {name: result.allocate(device) for name, result in arguments.results().items()}
         vars(arguments).update(results)
         work = arguments.work()
@@ -237,7 +243,7 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
     lengths = call.cu_seqlens_k.diff() if call.seqused_k is None and call.cu_seqlens_k is not None else call.seqused_k
-    if lengths is None or not lengths.numel():
+    if lengths is None or not lengths.numel() or (call.indices is not None and 0 not in call.k.shape):
         return
     overruns = lengths + call.appended > 0  # there is room for none
     if call.cu_seqlens_q is None:

@@ -11,7 +11,7 @@ from autotune.api.arguments import Cache, Result, Work, split_cache, values_only
 from autotune.api.flash import FlashArguments
 from autotune.api.function import Function
 from autotune_kernels.attention.problem import MAX_SIZE
-from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
 
 
@@ -19,7 +19,7 @@ from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
 class _CacheArguments(FlashArguments):
     INDEX_TENSORS = (
         *("alibi_slopes", "sinks", "rotary_cos", "rotary_sin"),
-        *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"),
+        *("cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", "indices"),
     )
     PUBLIC_NAMES: ClassVar[dict[str, str]] = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"}
 
@@ -31,6 +31,7 @@ class _CacheArguments(FlashArguments):
     cache_batch_idx: Tensor | None
     cache_leftpad: Tensor | None
     block_table: Tensor | None
+    indices: Tensor | None
     rotated_q: Tensor | None = field(init=False, default=None)
 
     rotary_interleaved: bool
@@ -52,6 +53,19 @@ class _CacheArguments(FlashArguments):
             raise InvalidInputError(f"q has a batch of {batch}, but k_cache has one of {self.k.shape[0]}")
         self._check_appended()
         self._check_rotary()
+        if self.indices is not None:
+            self._check_indices(self.indices)
+
+    def _check_indices(self, indices: Tensor) -> None:
+        checks.dtype("indices", indices, [torch.int32, torch.int64])
+        checks.rank("indices", indices, "batch, q_len, top_k")
+        checks.shape("indices", indices, (*self.q.shape[:2], indices.shape[2]))
+        if self.alibi_slopes is not None:
+            raise UnsupportedError("indices do not go with alibi_slopes")
+        if self.k.shape[0] << (self.k.shape[1] - 1).bit_length() > 2**31:
+            raise UnsupportedError(f"with indices, k_cache may have {MAX_SIZE:,} slots, not {tuple(self.k.shape[:2])}")
+        if self.out is not None and not _is_evenly_spaced(self.out):
+            raise InvalidInputError(f"with indices, out needs evenly spaced tokens, not strides {self.out.stride()}")
 
     def _check_appended(self) -> None:
         if self.new_k is None and self.new_v is None:
@@ -89,6 +103,8 @@ class _CacheArguments(FlashArguments):
 
     def results(self) -> dict[str, Result]:
         results = super().results()
+        if self.indices is not None and "lse" in results:  # the kernels take each token for a sequence
+            results["lse"] = results["lse"]._replace(order=(0, 2, 1))
         if self.rotary_cos is not None:
             results["rotated_q"] = Result(tuple(self.q.shape), self.q.dtype)
         return results
@@ -97,6 +113,8 @@ class _CacheArguments(FlashArguments):
         sizes = {"batch": self.q.shape[0], "q_len": self.q.shape[1], "seqlen": self._seqlen()}
         if self.block_table is not None:
             sizes["page_size"] = self.k.shape[1]
+        if self.indices is not None:
+            sizes["top_k"] = self.indices.shape[2]
         positions = MAX_SIZE if self.rotary_cos is None else self.rotary_cos.shape[0]
         work = self.attention(
             self.q if self.rotated_q is None else self.rotated_q,
@@ -107,6 +125,7 @@ class _CacheArguments(FlashArguments):
             cache_batch_idx=self.cache_batch_idx,
             cache_leftpad=self.cache_leftpad,
             block_table=self.block_table,
+            indices=self.indices,
             num_splits=checks.count("num_splits", self.num_splits),
         )
         work.append = self._append()
@@ -182,12 +201,14 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
     max_seqlen: int | None = None,
+    indices: Tensor | None = None,
 ) -> Any:
     """Attention of q [batch, q_len, heads, dim] over a cache [batch, capacity, kv_heads, dim], as in flash-attn 2.
 
     k and v are first written into the cache at `cache_seqlens`, which is left as it is. With `block_table`, the cache
     is [pages, page_size, kv_heads, dim]. `max_seqlen` is the most to expect of `cache_seqlens` plus the new tokens. It
-    only picks the config, in place of the capacity. Returns the output, and with `return_softmax_lse` the log-sum-exp
+    only picks the config, in place of the capacity. With `indices` [batch, q_len, top_k], a query attends only to those
+    slots of its sequence, and -1 is none. Returns the output, and with `return_softmax_lse` the log-sum-exp
     [batch, heads, q_len] too.
     """
     k_cache, k_scales, k_format = split_cache(k_cache)
@@ -199,10 +220,12 @@ def flash_attn_with_kvcache(
         length = checks.count("cache_seqlens", cache_seqlens)
         _check_room(length, k, k_cache, block_table, max_seqlen)
         cache_seqlens = _same_for_all(length, q)
+    if indices is not None and _has_rank(q, 4) and not _is_evenly_spaced(q):
+        q = q.contiguous()
     shared = (q, k_cache, k_scales, v_cache, v_scales, alibi_slopes, sinks, out, None)
     shared_settings = (k_format, v_format, softmax_scale, causal, left, right, softcap, return_softmax_lse)
     results = (_READING if k is None else _APPENDING).run(
-        (*shared, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table),
+        (*shared, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, indices),
         (*shared_settings, rotary_interleaved, num_splits, max_seqlen),
     )
     out = results.get("out", out)
@@ -215,6 +238,11 @@ def _capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
 
 def _has_rank(tensor: Any, rank: int) -> bool:
     return isinstance(tensor, Tensor) and tensor.ndim == rank
+
+
+def _is_evenly_spaced(tokens: Tensor) -> bool:
+    """Through the whole batch."""
+    return 1 in tokens.shape[:2] or tokens.stride(0) == tokens.shape[1] * tokens.stride(1)
 
 
 def _check_room(length: int, k: Any, k_cache: Any, block_table: Any, max_seqlen: int | None) -> None:

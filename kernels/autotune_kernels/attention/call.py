@@ -46,6 +46,8 @@ class AttentionCall:
     cache_leftpad: Tensor | None = None
     """[batch]: where each sequence's keys start."""
     block_table: Tensor | None = None
+    indices: Tensor | None = None
+    """int32 or int64 [batch, q_len, top_k]: a query sees only these slots of its sequence, once for each mention."""
     top_left: bool = False
     """Query i stands at key position i, as in SDPA. Otherwise the last query stands at the last key."""
 

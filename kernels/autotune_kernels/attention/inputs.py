@@ -41,6 +41,7 @@ def make_inputs(problem: AttentionProblem, device: str, seed: int) -> AttentionC
         softmax_scale=problem.head_dim**-0.5 / (_INT8_DEVIATION**2 if problem.dtype == "int8" else 1),
         out_factor=2.0 if problem.dtype == "int8" else 1.0,
         softcap=_SOFTCAP if problem.softcap else 0.0,
+        indices=sequences.indices() if problem.top_k else None,
         **sequences.length_fields(),
         **_bias_fields(sequences.problem, device, sequences.generator),
     )
@@ -100,17 +101,24 @@ class _Sequences:
             fields["block_table"] = self.pages.masked_fill(first_slots >= fields["seqused_k"][:, None], -1).int()
         return fields
 
+    def indices(self) -> Tensor:
+        """Distinct slots in no order, the planted ones first and last. A sequence with too few also lists -1."""
+        problem, top_k = self.problem, self.problem.gathered.seqlen
+        if self.is_meta:
+            return torch.empty(problem.batch, problem.q_len, top_k, dtype=torch.int32, device=self.device)
+        planted, lists = self._planted_slots(), []
+        for own, keys in zip(planted, self.key_counts, strict=True):
+            ranks = torch.rand(problem.q_len, keys, generator=self.generator, device=self.device)
+            slots = ranks.index_fill_(1, own, 2).topk(min(top_k, keys)).indices.int()
+            lists.append(torch.nn.functional.pad(slots, (0, top_k - slots.shape[1]), value=-1))
+        return torch.stack(lists).roll(-2, dims=-1)
+
     def draw(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v with a deviation of 1."""
         problem = self.problem
-        q, k, v = (
-            torch.empty(shape, dtype=dtype, device=self.device)
-            for shape in (
-                (*self.query_shape, problem.heads, problem.head_dim),
-                (*self.key_shape, problem.kv_heads, problem.head_dim),
-                (*self.key_shape, problem.kv_heads, problem.v_head_dim),
-            )
-        )
+        q = torch.empty(*self.query_shape, problem.heads, problem.head_dim, dtype=dtype, device=self.device)
+        k = q.new_empty(*self.key_shape, problem.kv_heads, problem.head_dim)
+        v = k[..., : problem.v_head_dim] if problem.latent else k.new_empty(*k.shape[:-1], problem.v_head_dim)
         if not self.is_meta:
             for values in (q, k, v):
                 values.normal_(generator=self.generator)
@@ -118,16 +126,18 @@ class _Sequences:
             self._spoil_unused(k, v)
         return q, k, v
 
-    def _plant(self, q: Tensor, k: Tensor) -> None:
-        problem = self.problem
+    def _planted_slots(self) -> Tensor:
         ends = self._integers(self.key_counts).long()[:, None]
         first_query = ends - self._integers(self.query_counts)[:, None]
         edges = [0 * ends, ends // 3, 2 * ends // 3, first_query, first_query + 1, ends - 1]
-        if (left := problem.reach[0]) != UNBOUNDED:
+        if (left := self.problem.reach[0]) != UNBOUNDED:
             edges += [ends - 1 - left, ends - 2 - left]
-        slots = torch.cat(edges, dim=1).clamp(0 * ends, ends - 1)
+        return torch.cat(edges, dim=1).clamp(0 * ends, ends - 1)
+
+    def _plant(self, q: Tensor, k: Tensor) -> None:
+        problem, slots, left = self.problem, self._planted_slots(), self.problem.reach[0]
         # Each planted key then weighs about a third of all the plain keys that a query sees.
-        score = math.log(problem.seqlen if left == UNBOUNDED else min(problem.seqlen, left + 1)) - 1
+        score = math.log(min(problem.seqlen, problem.gathered.seqlen, math.inf if left == UNBOUNDED else left + 1)) - 1
         if problem.dtype == "int8":
             score = min(score, _INT8_PLANTED_SCORE)
         channels = math.ceil(problem.head_dim / 4)
@@ -157,7 +167,8 @@ def _float_tensors(sequences: _Sequences) -> tuple[Tensor, Tensor | QuantizedKV,
     problem = sequences.problem
     q, k, v = sequences.draw(DTYPES[problem.dtype])
     out = q.new_empty(*q.shape[:-1], problem.v_head_dim)
-    return q, _quantized(k, problem.k_quant), _quantized(v, problem.v_quant), out
+    keys = _quantized(k, problem.k_quant)
+    return q, keys, keys[..., : problem.v_head_dim] if problem.latent else _quantized(v, problem.v_quant), out
 
 
 def _quantized(values: Tensor, kv_quant: str) -> Tensor | QuantizedKV:

@@ -33,21 +33,26 @@ class _Attention:
         return AttentionProblem.from_fields(fields)
 
     def space(self, problem: AttentionProblem, target: Target) -> Sequence[Config]:
-        return (step_space.space if problem.is_step else space.space)(problem, target)
+        return (step_space.space if problem.is_step else space.space)(problem.gathered, target)
 
     def is_legal(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
-        return (step_space.is_legal if problem.is_step else space.is_legal)(problem, config, target)
+        return (step_space.is_legal if problem.is_step else space.is_legal)(problem.gathered, config, target)
 
     def default_configs(self, problem: AttentionProblem, target: Target) -> Sequence[Config]:
-        return (step_space.default_configs if problem.is_step else space.default_configs)(problem, target)
+        return (step_space.default_configs if problem.is_step else space.default_configs)(problem.gathered, target)
 
     def carries_over(self, config: Config, tuned: AttentionProblem, problem: AttentionProblem, target: Target) -> bool:
-        return (step_space.carries_over if problem.is_step else space.carries_over)(config, tuned, problem)
+        return (step_space.carries_over if problem.is_step else space.carries_over)(
+            config, tuned.gathered, problem.gathered
+        )
 
     def estimate(self, problem: AttentionProblem, config: Config, target: Target, resources: Resources) -> float:
-        return (step_space.estimate if problem.is_step else space.estimate)(problem, config, target, resources)
+        return (step_space.estimate if problem.is_step else space.estimate)(problem.gathered, config, target, resources)
 
     def compile_key(self, problem: AttentionProblem, config: Config) -> Hashable:
+        if problem.top_k:
+            slot_bits = ((problem.page_size or problem.seqlen) - 1).bit_length()
+            return space.compile_key(problem.gathered, config), slot_bits
         return (step_space.compile_key if problem.is_step else space.compile_key)(problem, config)
 
     def variant(self, config: Config) -> str:
@@ -69,7 +74,8 @@ class _Attention:
         return problem.replace(seqlen=seqlen, q_len=q_len, min_seqlen=1 if is_ragged else None)
 
     def hides_lengths(self, problem: AttentionProblem) -> bool:
-        return problem.phase == "decode" and problem.batch > 1 and problem.bias != "mask" and not problem.min_seqlen
+        has_real_lengths = problem.bias == "mask" or problem.min_seqlen or problem.top_k
+        return problem.phase == "decode" and problem.batch > 1 and not has_real_lengths
 
     def make_inputs(self, problem: AttentionProblem, device: str, seed: int) -> AttentionCall:
         from autotune_kernels.attention.inputs import make_inputs

@@ -104,8 +104,7 @@ def score_terms(call: AttentionCall) -> ScoreTerms:
     return ScoreTerms(float(call.softcap) or None, slopes, mask, _CONSTANTS[scale_first])
 
 
-def outputs(problem: AttentionProblem, call: AttentionCall, partial_rows: int | None) -> Outputs:
-    """`partial_rows` is the call's rows times its splits, or None for a binary that cannot split."""
+def outputs(problem: AttentionProblem, call: AttentionCall) -> Outputs:
     lse = None
     if call.lse is not None:
         batch, head, token = (0, *_strides(call.lse))[-3:]
@@ -115,7 +114,11 @@ def outputs(problem: AttentionProblem, call: AttentionCall, partial_rows: int | 
         lse=lse,
         sinks=call.sinks,
         factor=float(call.out_factor) if problem.dtype == "int8" else None,
-        partials=None if partial_rows is None else Scratch(partial_rows * problem.v_head_dim, torch.float32),
-        partial_stats=None if partial_rows is None else Scratch(partial_rows * 2, torch.float32),
+        partials=None,
+        partial_stats=None,
         rotates=_CONSTANTS[call.rotates_out],
     )
+
+
+def with_partials(outputs: Outputs, rows: int, dim: int) -> Outputs:
+    return outputs._replace(partials=Scratch(rows * dim, torch.float32), partial_stats=Scratch(rows * 2, torch.float32))

@@ -11,6 +11,7 @@ from autotune_kernels.attention.schedule.overruns import overrun_attention
 from autotune_kernels.attention.schedule.pieces_plan import plan_pieces
 from autotune_kernels.attention.schedule.split_kv_plan import plan_split_kv
 from autotune_kernels.attention.schedule.tiling import Tiling
+from autotune_kernels.attention.sparse.plan import plan_listing
 from autotune_kernels.attention.specs import attention_spec
 from autotune_kernels.attention.step.mix import sizes_of
 from autotune_kernels.attention.step.space import parts_of
@@ -25,6 +26,9 @@ def plan_attention(problem: AttentionProblem, config: Config, call: AttentionCal
     arguments = _arguments(problem, call, target)
     if problem.is_step:
         launches = plan_pieces(problem, *parts_of(config), arguments | _free_sizes(call, arguments), target)
+    elif problem.top_k:
+        listing, left = plan_listing(problem, call, arguments, target)
+        launches = [listing, *_launches(problem.gathered, config, call, left, target)]
     else:
         launches = _launches(problem, config, call, arguments, target)
     # Triton 3.9 warns where fusion is left to its default, which is to change.
@@ -38,7 +42,7 @@ def _arguments(problem: AttentionProblem, call: AttentionCall, target: Target) -
         "q": operands.token_rows(call.q, problem.interleaved),
         "k": operands.cache(call.k, problem.interleaved),
         "v": operands.cache(call.v, problem.interleaved),
-        "outputs": operands.outputs(problem, call, None),
+        "outputs": operands.outputs(problem, call),
         "lengths": operands.lengths(call),
         "terms": operands.score_terms(call),
         "softmax_scale": float(call.softmax_scale),

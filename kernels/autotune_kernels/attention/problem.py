@@ -30,8 +30,8 @@ _USUAL_PAGE_SIZE = 16
 _ONE_TILE = 128  # fewer keys than this all want the same config
 
 CHOICES = {"phase": ("prefill", "decode", "step"), "dtype": ("bf16", "fp16", "int8"), "bias": ("none", "alibi", "mask")}
-FLAGS = ("causal", "softcap", "sinks", "varlen", "interleaved")
-SIZES = ("head_dim", "v_head_dim", "batch", "seqlen", "q_len", "heads", "kv_heads", "page_size", "min_seqlen")
+FLAGS = ("causal", "softcap", "sinks", "varlen", "interleaved", "latent")
+SIZES = ("head_dim", "v_head_dim", "batch", "seqlen", "q_len", "heads", "kv_heads", "page_size", "min_seqlen", "top_k")
 _KIND_FIELDS = ("phase", "dtype", "head_dim", "v_head_dim", "k_quant", "v_quant", "bias", *FLAGS)
 _FIXED_DEFAULTS: Json = {
     "dtype": "bf16",
@@ -47,6 +47,7 @@ _FIXED_DEFAULTS: Json = {
     "page_size": None,
     "min_seqlen": None,
     "mix": None,
+    "top_k": None,
 }
 
 
@@ -68,6 +69,8 @@ class AttentionProblem:
     sinks: bool
     varlen: bool
     interleaved: bool
+    latent: bool
+    """Whether V is a view of K's first columns, as in MLA."""
     bias: str
     batch: int
     seqlen: int
@@ -80,6 +83,8 @@ class AttentionProblem:
     min_seqlen: int | None
     mix: str | None
     """The sequences that a step is timed on, where not typical ones. No call's problem has it."""
+    top_k: int | None
+    """How many keys are listed for each query, which sees no others."""
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "AttentionProblem":
@@ -121,12 +126,22 @@ class AttentionProblem:
         return {name: value for name, value in fields.items() if name not in defaults or value != defaults[name]}
 
     def kind(self) -> Json:
+        if self.top_k:
+            return self.gathered.kind() | {"sparse": True}
         kind = {name: value for name, value in self.to_json().items() if name in _KIND_FIELDS}
         return kind | {name: True for name, value in (("window", self.window), ("paged", self.page_size)) if value}
 
     @property
     def is_step(self) -> bool:
         return self.phase == "step"
+
+    @property
+    def gathered(self) -> "AttentionProblem":
+        """What the variants see. With `top_k`, each query is a sequence of its own, whose pages are its listed keys."""
+        if not self.top_k:
+            return self
+        sizes = {"batch": self.batch * self.q_len, "q_len": 1, "seqlen": self.top_k, "page_size": 1, "min_seqlen": None}
+        return self.replace(top_k=None, window=None, **sizes)
 
     @property
     def sequences(self) -> Sequences:
@@ -165,7 +180,7 @@ class AttentionProblem:
 
     def distance(self, other: "AttentionProblem") -> float:
         """Doublings between the sizes that decide a config, added up."""
-        return sum(abs(math.log2(a / b)) for a, b in zip(self._sizes(), other._sizes(), strict=True))
+        return sum(abs(math.log2(a / b)) for a, b in zip(self.gathered._sizes(), other.gathered._sizes(), strict=True))
 
     def _sizes(self) -> tuple[float, ...]:
         if self.is_step:  # the device schedules it, so its sizes matter less
@@ -184,6 +199,8 @@ class AttentionProblem:
             words.append(f"q{self.q_len}")
         if self.mix:
             words.append(self.mix)
+        if self.top_k:
+            words.append(f"top {self.top_k}")
         if self.is_quantized:
             words.append(self.k_quant if self.k_quant == self.v_quant else f"{self.k_quant}/{self.v_quant}")
         if self.window:
@@ -280,10 +297,24 @@ def _check_together(problem: AttentionProblem) -> None:
         raise InvalidInputError(f"min_seqlen {problem.min_seqlen} is above seqlen {problem.seqlen}")
     if problem.varlen and problem.bias == "mask":
         raise InvalidInputError("a mask needs sequences of one length, so it does not go with varlen")
+    if problem.latent:
+        _check_latent(problem)
+    if problem.top_k and (problem.varlen or problem.bias != "none"):
+        raise InvalidInputError("top_k does not go with varlen, steps, ALiBi or a mask")
+    if problem.top_k and problem.batch * problem.q_len > MAX_SIZE:
+        raise InvalidInputError(f"with top_k, batch times q_len may be at most {MAX_SIZE}")
     if problem.dtype == "int8":
         _check_int8(problem)
     elif problem.interleaved:
         raise InvalidInputError("the interleaved layout needs dtype int8")
+
+
+def _check_latent(problem: AttentionProblem) -> None:
+    if problem.v_head_dim >= problem.head_dim:
+        raise InvalidInputError("a latent cache's V is K's first columns: it needs a v_head_dim below head_dim")
+    if problem.k_quant != problem.v_quant:
+        raise InvalidInputError(f"a latent cache has one KV format, not {problem.k_quant}/{problem.v_quant}")
+    kv_format_named(problem.k_quant).require_columns()
 
 
 def _check_int8(problem: AttentionProblem) -> None:

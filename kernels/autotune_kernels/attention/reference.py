@@ -81,6 +81,9 @@ def attend(
         sequences = chosen.sequences[some]
         heads = slice(kv_heads.start * problem.group_size, kv_heads.stop * problem.group_size)
         is_key = (slots >= starts[sequences]) & (slots < ends[sequences])  # [n, keys]
+        if call.indices is not None:
+            pages = _key_index(call, sequences, slots, is_key)[0]
+            is_key &= (pages >= 0) & (pages < call.k.shape[0])
         index: _Index = (*_key_index(call, sequences, slots, is_key), kv_heads)
         k, v = (_gather(cache, index, is_key, dtype) for cache in (call.k, call.v))  # [n, kv_heads, keys, dim]
         for rows in _slices(row_count, row_step):
@@ -88,6 +91,8 @@ def attend(
             first_position = starts if call.top_left else ends - query_counts(problem, call)
             offsets = (slots - (first_position[sequences] + chunk.rows)[..., None])[:, None]  # [n, 1, r, keys]
             scores = _add_bias(call, _scores(call, chunk, heads, k), chunk, heads, offsets)
+            if call.indices is not None:
+                scores = _only_listed(call.indices[sequences, chunk.rows], scores)
             scores = scores.masked_fill(~(is_key[:, None, None] & _in_reach(problem, offsets)), -math.inf)
             chunk_out, chunk_lse = _weigh(scores, None if call.sinks is None else call.sinks[heads], v, precision)
             out[some, rows, heads], lse[some, rows, heads] = chunk_out.transpose(1, 2), chunk_lse.transpose(1, 2)
@@ -173,6 +178,15 @@ def _add_bias(call: AttentionCall, scores: Tensor, chunk: Rows, heads: slice, of
         mask = call.mask[chunk.sequences, heads, chunk.rows, : scores.shape[-1]].transpose(1, 2)
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return scores
+
+
+def _only_listed(indices: Tensor, scores: Tensor) -> Tensor:
+    """A key counts as often as the [n, r, top_k] indices name it."""
+    keys = scores.shape[-1]
+    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    ones = torch.ones_like(places, dtype=torch.float32)
+    mentions = ones.new_zeros(*places.shape[:2], keys + 1).scatter_add_(2, places, ones)[:, None, :, :keys]
+    return torch.where(mentions > 0, scores + mentions.log(), -math.inf)
 
 
 def _in_reach(problem: AttentionProblem, offsets: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.op import Config, Json
 from autotune_kernels.runtime.targets import Target
 
+_MLA: Json = {"head_dim": 576, "v_head_dim": 512, "latent": True, "kv_heads": 1, "seqlen": 8192, "q_len": 1}
 SAMPLE_PROBLEMS: tuple[Json, ...] = (
     {"head_dim": 128, "seqlen": 4096},
     {"head_dim": 128, "seqlen": 4096, "kv_quant": "q8_0", "varlen": True, "batch": 4},  # staged, with overruns
@@ -15,7 +16,8 @@ SAMPLE_PROBLEMS: tuple[Json, ...] = (
     {"head_dim": 128, "seqlen": 700, "q_len": 1},
     {"head_dim": 128, "seqlen": 700, "q_len": 1, "heads": 128},  # 16 rows for each KV head
     {"head_dim": 128, "seqlen": 8192, "q_len": 8, "batch": 32, "page_size": 16},  # drafts
-    {"head_dim": 576, "v_head_dim": 512, "seqlen": 8192, "q_len": 1, "batch": 32, "heads": 16, "kv_heads": 1},  # MLA
+    {**_MLA, "heads": 16, "batch": 32},
+    {**_MLA, "heads": 128, "batch": 32, "top_k": 2048, "kv_quant": "q8_0"},
     {"head_dim": 128, "mix": "60*1:~1500+1988:6000"},
     {"head_dim": 128, "mix": "60*1:~1500+1988:6000", "kv_quant": "q8_0"},
     {"head_dim": 128, "mix": "32*4:~2500", "heads": 64},  # a step of drafts

@@ -11,7 +11,7 @@ from typing import Any
 from autotune_kernels.attention.estimate import estimate_cycles
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.registry import FALLBACK, VARIANTS
-from autotune_kernels.attention.schedule.tiling import Schedule, Tiling, gains_from_stream_k, schedule_of
+from autotune_kernels.attention.schedule.tiling import Schedule, Tiling, abreast, gains_from_stream_k, schedule_of
 from autotune_kernels.attention.tiles import has_few_rows, is_chunk, query_rows
 from autotune_kernels.attention.variant import Variant, has_choices
 from autotune_kernels.op import Config, Resources
@@ -56,7 +56,7 @@ def default_configs(problem: AttentionProblem, target: Target) -> Sequence[Confi
 def compile_key(problem: AttentionProblem, config: Config) -> Hashable:
     # Test inputs come with lengths on the device unless they are a plain prompt.
     has_lengths = problem.phase == "decode" or problem.q_len < problem.seqlen or problem.min_seqlen is not None
-    layout = (problem.group_size, problem.page_size, has_lengths and not problem.varlen)
+    layout = (problem.group_size, problem.page_size, has_lengths and not problem.varlen, abreast(problem, config))
     return (*sorted(problem.kind().items()), *layout, _binary_key(problem, config))
 
 

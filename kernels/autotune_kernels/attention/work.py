@@ -41,16 +41,18 @@ def _for_the_batch(problem: AttentionProblem, amounts: list[int]) -> int:
 
 
 def flops(problem: AttentionProblem) -> int:
+    problem = problem.gathered
     pairs = _for_the_batch(problem, [pairs_seen(problem, q_len, seqlen) for q_len, seqlen in _lengths(problem)])
     return 2 * pairs * problem.heads * (problem.head_dim + problem.v_head_dim)
 
 
 def bytes_moved(problem: AttentionProblem) -> int:
     """Q, the keys and values that any query sees, and the output, each once."""
+    problem = problem.gathered
     token_bytes = 2 * problem.heads * (problem.head_dim + problem.v_head_dim)
     key_bytes = problem.kv_heads * (
         KV_FORMATS[problem.k_quant].row_bytes(problem.head_dim)
-        + KV_FORMATS[problem.v_quant].row_bytes(problem.v_head_dim)
+        + KV_FORMATS[problem.v_quant].row_bytes(0 if problem.latent else problem.v_head_dim)
     )
     left = MAX_SIZE if problem.reach[0] == UNBOUNDED else problem.reach[0]
     moved = [q_len * token_bytes + min(seqlen, q_len + left) * key_bytes for q_len, seqlen in _lengths(problem)]

@@ -22,7 +22,7 @@ _HEAD_ALIGNMENT_BYTES = 32
 class QuantizedKV:
     """Stands for a tensor [..., head_dim]. Make one with `quantize_kv`, `zeros`, `from_fp8` or `from_ggml`.
 
-    Indexing its leading dimensions gives views, as it does for a tensor.
+    Indexing its leading dimensions gives views, as it does for a tensor. So does `[..., first:end]`, of whole blocks.
     """
 
     codes: Tensor
@@ -102,12 +102,26 @@ class QuantizedKV:
 
     def __getitem__(self, index: Any) -> QuantizedKV:
         parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) == 2 and parts[0] is Ellipsis and isinstance(parts[1], slice):
+            return _columns(self, parts[1])
         if any(part is Ellipsis for part in parts) or sum(part is not None for part in parts) >= self.ndim:
-            raise IndexError("index only the leading dimensions of a QuantizedKV: a row of head_dim stays whole")
+            raise IndexError("index the leading dimensions of a QuantizedKV, or cut its rows with [..., first:end]")
         return map_rows(self, lambda rows: rows[(*parts, slice(None))])
 
     def __repr__(self) -> str:
         return f"QuantizedKV(shape={tuple(self.shape)}, format={self.format!r}, device='{self.device}')"
+
+
+def _columns(cache: QuantizedKV, channels: slice) -> QuantizedKV:
+    kv_format, (first, end, step) = KV_FORMATS[cache.format], channels.indices(cache.shape[-1])
+    kv_format.require_columns()
+    multiple = kv_format.head_dim_multiple
+    if step != 1 or first >= end or first % multiple or end % multiple:
+        raise IndexError(f"cut a row of {cache.format} at multiples of {multiple} and with no step, not as {channels}")
+    codes, scales = cache.codes[..., kv_format.code_bytes(first) : kv_format.code_bytes(end)], cache.scales
+    if kv_format.has_blocks:
+        scales = scales[..., kv_format.scale_count(first) : kv_format.scale_count(end)]
+    return QuantizedKV(codes, scales, cache.format)
 
 
 def map_rows(cache: QuantizedKV, function: Callable[[Tensor], Tensor]) -> QuantizedKV:

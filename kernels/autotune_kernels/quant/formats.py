@@ -52,10 +52,23 @@ class KVFormat:
     def row_bytes(self, head_dim: int) -> int:
         return self.code_bytes(head_dim) + 2 * self.scale_count(head_dim)
 
+    @property
+    def has_columns(self) -> bool:
+        """Whether some of a row's channels are a row too. Fifth bits and minimums lie after all the others."""
+        return self.code_bits != 5 and self.scales_per_block < 2
+
+    def require_columns(self) -> None:
+        if not self.has_columns:
+            others = ", ".join(name for name, other in KV_FORMATS.items() if other.has_columns and name != UNQUANTIZED)
+            raise InvalidInputError(f"a row of KV format {self.name} cannot be cut, as MLA's V is: use one of {others}")
+
+    @property
+    def head_dim_multiple(self) -> int:
+        """Kernels read fp8 codes two at a time."""
+        return BLOCK_SIZE if self.has_blocks else self.planes
+
     def require_head_dim(self, head_dim: int) -> None:
-        # Kernels read fp8 codes two at a time.
-        multiple = BLOCK_SIZE if self.has_blocks else self.planes
-        if head_dim % multiple:
+        if head_dim % (multiple := self.head_dim_multiple):
             raise InvalidInputError(
                 f"KV format {self.name} cannot hold head_dim {head_dim}: it needs a multiple of {multiple}"
             )

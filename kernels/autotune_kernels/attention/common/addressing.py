@@ -161,6 +161,14 @@ def locate_tokens(
 
 
 @triton.jit
+def split_entries(pages: tl.tensor, tokens: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The pages and slots that those two found, or in a sparse call those that its entries hold."""
+    if SPEC.slot_bits > 0:
+        pages, tokens = pages >> SPEC.slot_bits, pages & 2**SPEC.slot_bits - 1
+    return pages, tokens
+
+
+@triton.jit
 def unsigned_offsets(indices: tl.tensor, stride: tl.tensor, tensor: Strided) -> tl.tensor:
     """Where the compiler sees that neither factor is negative, a 64-bit product takes one instruction, not four."""
     return indices.to(tl.uint32).to(tl.int64) * aligned(tl.maximum(stride, 0), tensor)

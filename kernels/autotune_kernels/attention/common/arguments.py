@@ -5,7 +5,7 @@ Lengths travel outside the tuples, because Triton specializes a binary on every 
 A tuple that holds a tuple has a constant or a None after it: Triton 3.6 otherwise forgets the inner tuple's constants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 PAGE_RUN = 16
@@ -138,6 +138,9 @@ class CacheSpec:
     headroom: int
     """Values are dequantized to fp16 over 2 to this power, so that bf16's large ones stay finite."""
 
+    def with_dim(self, dim: int) -> "CacheSpec":
+        return replace(self, dim=dim)
+
 
 @dataclass(frozen=True)
 class AttentionSpec:
@@ -150,6 +153,10 @@ class AttentionSpec:
     left_bounded: bool
     right_bounded: bool
     top_left: bool
+    slot_bits: int = 0
+    """An entry of a sparse call's block table ends in so many bits of the slot in its page."""
+    abreast: int = 1
+    """Under stream-K, so many tiles of rows go through the same keys side by side."""
     staged: bool = False
     """Whether K and V are read from the scratch that `stage_kv` has filled."""
     integer_values: bool = False

@@ -30,13 +30,19 @@ def rows_of(
 
 @gluon.jit
 def load_queries(
-    q: Strided, work: WorkTile, first: gl.tensor, ROWS: gl.constexpr, DIM: gl.constexpr, SPEC: gl.constexpr
+    q: Strided,
+    work: WorkTile,
+    first: gl.tensor,
+    ROWS: gl.constexpr,
+    DIM: gl.constexpr,
+    SPEC: gl.constexpr,
+    FIRST_CHANNEL: gl.constexpr = 0,
 ) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
     sequence = work.sequence
     tokens, heads = rows_of(work, first, ROWS, LAYOUT, SPEC)
     rows = row_offsets(q, sequence.q_batch, sequence.q_start + tokens, heads)
-    pointers = tile_pointers(q, rows, gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT)))
+    pointers = tile_pointers(q, rows, FIRST_CHANNEL + gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT)))
     return gl.load(pointers, (tokens < sequence.q_len)[:, None], 0)
 
 

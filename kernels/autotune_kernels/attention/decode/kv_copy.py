@@ -11,7 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from autotune_kernels.attention.common import arguments
-from autotune_kernels.attention.common.addressing import key_rows, locate_pages, locate_tokens, row_offsets
+from autotune_kernels.attention.common.addressing import (
+    key_rows,
+    locate_pages,
+    locate_tokens,
+    row_offsets,
+    split_entries,
+)
 from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Lengths, Strided, WorkTile
 from autotune_kernels.attention.common.kv_loading import scaled_plane
 from autotune_kernels.quant.formats import UNQUANTIZED
@@ -37,11 +43,11 @@ def parts_of(cache: CacheSpec) -> tuple[int, ...]:
 
 
 @gluon.constexpr_function
-def first_word(cache: CacheSpec, part: int) -> int:
-    """Where a part starts in its row, of the codes or of the scales."""
-    if parts_of(cache)[part] == FIFTH_BITS.value:
-        return cache.dim // cache.planes
-    return cache.dim // 32 if part == 2 else 0
+def first_word(cache: CacheSpec, part: int, channel: int = 0) -> int:
+    """Where a part has a channel in its row, of the codes or of the scales."""
+    served = parts_of(cache)[part]
+    start = cache.dim // cache.planes if served == FIFTH_BITS.value else cache.dim // 32 if part == 2 else 0
+    return int(start + channel // served)
 
 
 @gluon.constexpr_function
@@ -153,7 +159,7 @@ def fetch_part(
     batch, token = runs.batch, runs.token
     if SPEC.page_run == 1:
         batch = gl.convert_layout(batch, steps.type.layout)
-        token = locate_tokens(True, work.sequence, runs.first_key, steps, SPEC)
+        batch, token = split_entries(batch, locate_tokens(True, work.sequence, runs.first_key, steps, SPEC), SPEC)
     elif SPEC.page_size > 0:
         batch, token = for_each_key(batch, steps), for_each_key(token & -PAGE_RUN, steps) + (first_steps & PAGE_RUN - 1)
         if MAY_LEAD and SPEC.left_bounded:
@@ -176,17 +182,18 @@ def fetch_tile(
     MAY_LEAD: gl.constexpr,
     CACHE: gl.constexpr,
     SPEC: gl.constexpr,
+    FIRST: gl.constexpr = 0,
 ) -> None:
-    """Starts to copy one of the work tile's tiles, as one group of copies.
+    """Starts to copy one of the work tile's tiles, from channel FIRST on, as one group of copies.
 
     Keys past its end become zeros, and with MAY_LEAD, which its first tile needs, those before `first_seen`.
     """
     PARTS: gl.constexpr = parts_of(CACHE)
     for part in gl.static_range(len(PARTS)):
         if PARTS[part] == SCALES:
-            fetch_part(parts[part], cache.block_scales, work, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
+            fetch_part(parts[part], cache.block_scales, work, runs, first_word(CACHE, part, FIRST), MAY_LEAD, SPEC)
         else:
-            fetch_part(parts[part], cache.rows, work, runs, first_word(CACHE, part), MAY_LEAD, SPEC)
+            fetch_part(parts[part], cache.rows, work, runs, first_word(CACHE, part, FIRST), MAY_LEAD, SPEC)
     async_copy.commit_group()
 
 
@@ -233,4 +240,14 @@ def dequantize(held: gl.tuple, CACHE: gl.constexpr) -> gl.tuple:
     planes: gl.tuple = ()
     for plane in gl.static_range(PLANES):
         planes += (scaled_plane(words, fifth_bits, scales, minimums, plane, CACHE),)
+    return planes
+
+
+@gluon.jit
+def planes_of(held: gl.tuple, cache: Cache, CACHE: gl.constexpr) -> gl.tuple:
+    """As `dequantize`, for a 16-bit cache too."""
+    if CACHE.planes == 1:
+        planes = (held[0].to(cache.rows.data.dtype.element_ty, bitcast=True),)
+    else:
+        planes = dequantize(held, CACHE)
     return planes

@@ -4,7 +4,9 @@ from autotune_kernels.attention.specs import for_async_copies, gluon_function
 from autotune_kernels.op import Config, Launch
 
 
-def launch(variant: str, problem: AttentionProblem, config: Config, draft: Launch, registers: int) -> Launch:
-    attend = gluon_function(f"decode.{variant}", f"attend_{variant}")
+def launch(
+    module: str, variant: str, problem: AttentionProblem, config: Config, draft: Launch, registers: int
+) -> Launch:
+    attend = gluon_function(module, f"attend_{variant}")
     constants = {"LOOP": config["stages"], **for_async_copies(variant, problem, draft.arguments)}
     return with_mainloop(draft, attend, constants, num_warps=config["warps"], maxnreg=registers)

@@ -8,9 +8,9 @@ from autotune_kernels.attention.common.arguments import Cache, Lengths, Strided,
 from autotune_kernels.attention.common.gluon_tiles import load_queries
 from autotune_kernels.attention.decode.kv_copy import (
     Runs,
-    dequantize,
     fetch_tile,
     make_buffers,
+    planes_of,
     read_tile,
     tile_at,
 )
@@ -67,8 +67,4 @@ def take_planes(
     parts = tile_at(buffers, stage)
     held = read_tile(parts, LAYOUT)
     fetch_tile(parts, cache, work, refill, False, CACHE, SPEC)
-    if CACHE.planes == 1:
-        planes = (held[0].to(cache.rows.data.dtype.element_ty, bitcast=True),)
-    else:
-        planes = dequantize(held, CACHE)
-    return planes
+    return planes_of(held, cache, CACHE)

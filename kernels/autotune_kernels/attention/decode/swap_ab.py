@@ -45,12 +45,56 @@ def right_layout(warps: int) -> gl.DotOperandLayout:
 
 
 @gluon.jit
+def values_layout(KEYS: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """A tensor in the layout that makes a tile of V's words, transposed, a left operand."""
+    WORDS: gl.constexpr = V.dim // V.planes
+    return gl.zeros([WORDS, KEYS], gl.int16, left_layout(gl.num_warps())).T
+
+
+@gluon.jit
+def softmax_layout(ROWS: gl.constexpr, KEYS: gl.constexpr) -> gl.tensor:
+    """A tensor in the layout that gives each warp all the scores."""
+    WARPS: gl.constexpr = gl.num_warps()
+    return gl.zeros([KEYS, ROWS], gl.float16, product_layout(WARPS) if WARPS == 1 else right_layout(WARPS)).T
+
+
+@gluon.jit
+def no_sums(ROWS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    PLANES: gl.constexpr = V.planes
+    WORDS: gl.constexpr = V.dim // V.planes
+    total: gl.tuple = ()
+    for _ in gl.static_range(PLANES):
+        total += (gl.zeros([WORDS, ROWS], gl.float32, product_layout(gl.num_warps())),)
+    return total
+
+
+@gluon.jit
 def score(keys: gl.tuple, queries: gl.tuple) -> gl.tensor:
     """[rows, keys], from the planes of each."""
     product = gl.zeros([keys[0].shape[0], queries[0].shape[1]], gl.float32, product_layout(gl.num_warps()))
     for plane in gl.static_range(len(keys)):
         product = mma_v2(keys[plane], queries[plane], product)
     return product.T
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor,
+    scale: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
+    terms: ScoreTerms,
+    work: WorkTile,
+    tile: gl.tensor,
+    SOFTMAX: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    """As `softmax_step`, after the score terms and the mask."""
+    if terms.scale_first:
+        scores *= gl.convert_layout(scale, gl.SliceLayout(1, scores.type.layout))[:, None]
+        scale = gl.full_like(scale, 1.0)
+    scores = gl.convert_layout(mask_scores(scores, terms, work, tile, SPEC), SOFTMAX)
+    return softmax_step(scores, scale, row_max, row_sum)
 
 
 @gluon.jit
@@ -82,14 +126,10 @@ def attend_swap_ab(
     V: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> Sums:
-    PRODUCT: gl.constexpr = product_layout(gl.num_warps())
     LEFT: gl.constexpr = left_layout(gl.num_warps())
     RIGHT: gl.constexpr = right_layout(gl.num_warps())
-    V_PLANES: gl.constexpr = V.planes
-    V_WORDS: gl.constexpr = V.dim // V.planes
-    V_LAYOUT: gl.constexpr = gl.zeros([V_WORDS, BLOCK_N], gl.int16, LEFT).T.type.layout
-    ALL_SCORES: gl.constexpr = PRODUCT if gl.num_warps() == 1 else RIGHT
-    SOFTMAX: gl.constexpr = gl.zeros([BLOCK_N, BLOCK_M], gl.float16, ALL_SCORES).T.type.layout
+    V_LAYOUT: gl.constexpr = values_layout(BLOCK_N, V).type.layout
+    SOFTMAX: gl.constexpr = softmax_layout(BLOCK_M, BLOCK_N).type.layout
     ROWS: gl.constexpr = gl.SliceLayout(1, SOFTMAX)
     rows, k_buffers, v_buffers, entries = start_streams(q, k, v, lengths, work, BLOCK_M, BLOCK_N, STAGES, K, V, SPEC)
 
@@ -101,18 +141,11 @@ def attend_swap_ab(
     queries = [gl.convert_layout(piece.T, RIGHT) for piece in split_planes(rows, K.planes)]
 
     row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale) + work.sequence.first_sum
-    total: gl.tuple = ()
-    for _ in gl.static_range(V_PLANES):
-        total += (gl.zeros([V_WORDS, BLOCK_M], gl.float32, PRODUCT),)
-    stage = 0
+    total, stage = no_sums(BLOCK_M, V), 0
     for tile in range(work.tiles):
         runs, entries = take_runs(entries, lengths, work, tile + STAGES, BLOCK_N, SPEC)
-        scores, scale_left = score(take_planes(k_buffers, stage, k, work, runs, LEFT, K, SPEC), queries), scale
-        if terms.scale_first:
-            scores *= gl.convert_layout(scale, gl.SliceLayout(1, scores.type.layout))[:, None]
-            scale_left = gl.full_like(scale, 1.0)
-        scores = gl.convert_layout(mask_scores(scores, terms, work, tile, SPEC), SOFTMAX)
-        weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
+        scores = score(take_planes(k_buffers, stage, k, work, runs, LEFT, K, SPEC), queries)
+        weights, shrink, row_max, row_sum = weigh(scores, scale, row_max, row_sum, terms, work, tile, SOFTMAX, SPEC)
         values = take_planes(v_buffers, stage, v, work, runs, V_LAYOUT, V, SPEC)
         total = add_values(total, shrink, weights, values)
         stage = next_stage(k_buffers, stage)

@@ -17,21 +17,16 @@ _FEWEST_KEYS = 256
 """For a 16-bit default. With fewer, a program's start takes much of its time."""
 
 
-class _Decode(Variant):
-    fewest_registers = 168
-    head_dims: set[int]
+class GluonMainloop(Variant):
+    """Its `attend_NAME` loads by `kv_copy`."""
 
-    def can_run(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
-        if problem.dtype == "int8" or problem.bias == "mask" or {problem.head_dim, problem.v_head_dim} - self.head_dims:
-            return False
-        # Dequantizing hides best behind warps that never wait for each other. 16-bit tiles are too large for one.
-        suits_warps = plain_caches(problem) == (0 if config["warps"] == 1 else 2)
-        return suits_warps and bool(16 <= config["block_n"] // config["warps"] <= 64)
+    module: str
+    fewest_registers = 168
 
     def launches(self, problem: AttentionProblem, config: Config, draft: Launch, target: Target) -> list[Launch]:
         from autotune_kernels.attention.decode.launch import launch
 
-        return [launch(self.name, problem, config, draft, self.register_limit(problem, config))]
+        return [launch(self.module, self.name, problem, config, draft, self.register_limit(problem, config))]
 
     def register_limit(self, problem: AttentionProblem, config: Config) -> int:
         """Left to itself, ptxas may take 170, or spill."""
@@ -41,8 +36,19 @@ class _Decode(Variant):
         return Traits(config["warps"], config["block_m"], config["stages"])
 
 
+class _Decode(GluonMainloop):
+    head_dims: set[int]
+
+    def can_run(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
+        if problem.dtype == "int8" or problem.bias == "mask" or {problem.head_dim, problem.v_head_dim} - self.head_dims:
+            return False
+        # Dequantizing hides best behind warps that never wait for each other. 16-bit tiles are too large for one.
+        suits_warps = plain_caches(problem) == (0 if config["warps"] == 1 else 2)
+        return suits_warps and bool(16 <= config["block_n"] // config["warps"] <= 64)
+
+
 class WarpSplit(_Decode):
-    name = "warp_split"
+    name, module = "warp_split", "decode.warp_split"
     head_dims = {64, 128}  # noqa: RUF012 (a warp has no registers for wider sums and queries)
 
     def choices(self, problem: AttentionProblem) -> Choices:
@@ -65,7 +71,7 @@ class WarpSplit(_Decode):
 
 
 class SwapAB(_Decode):
-    name = "swap_ab"
+    name, module = "swap_ab", "decode.swap_ab"
     head_dims = {64, 128, 256}  # noqa: RUF012
 
     def choices(self, problem: AttentionProblem) -> Choices:

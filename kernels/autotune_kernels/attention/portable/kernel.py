@@ -14,6 +14,7 @@ from autotune_kernels.attention.common.addressing import (
     locate_rows,
     locate_tokens,
     row_offsets,
+    split_entries,
 )
 from autotune_kernels.attention.common.arguments import (
     Cache,
@@ -104,7 +105,7 @@ def attend_tile(
     sequence, kv_head = keys.sequence, keys.kv_head
     columns = tl.arange(0, BLOCK_N)
     present = None if end is None else columns < end - first_key
-    token = locate_tokens(keys.block_table, sequence, first_key, columns, SPEC)
+    pages, token = split_entries(pages, locate_tokens(keys.block_table, sequence, first_key, columns, SPEC), SPEC)
 
     pieces = load_kv(k, pages, token, kv_head, present, BLOCK_N, 0, K.width, K)
     if K.tail_width > 0:

@@ -1,10 +1,13 @@
 """The launches of stream-K and of claims, whose scratch depends on neither the batch nor the lengths."""
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import torch
 
 from autotune_kernels.arithmetic import ceil_div
+from autotune_kernels.attention.operands import with_partials
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.claims import MOST_WAVES, claims_attention
 from autotune_kernels.attention.schedule.mainloop import launch_of
@@ -16,7 +19,7 @@ from autotune_kernels.attention.schedule.pieces import (
     combine_pieces,
 )
 from autotune_kernels.attention.schedule.stream_k import stream_k_attention
-from autotune_kernels.attention.schedule.tiling import stream_k_workers
+from autotune_kernels.attention.schedule.tiling import abreast, stream_k_workers
 from autotune_kernels.attention.variant import Part
 from autotune_kernels.op import Launch, Scratch
 from autotune_kernels.runtime.targets import Target
@@ -39,16 +42,16 @@ def plan_pieces(
     workers: int = 0,
 ) -> list[Launch]:
     """Either kernel alone takes every sequence. `workers` are stream-K's, if not all that its config asks for."""
-    arguments = {**arguments, "short_rows": _ALL_ROWS if long is None else short[1]["block_m"] if short else 0}
+    side_by_side = abreast(problem, short[1]) if short else 0
+    short_rows = _ALL_ROWS if long is None else side_by_side * short[1]["block_m"] if short else 0
+    arguments = {**arguments, "short_rows": short_rows}
     launches: list[Launch] = []
 
     def add(part: Part, draft: Launch, headers: int, places_each: int) -> _Scratch:
         variant, config = part
         block_m = config["block_m"]
-        rows = headers * places_each * block_m
-        values, stats = Scratch(rows * problem.v_head_dim, torch.float32), Scratch(rows * 2, torch.float32)
-        partials = Partials(values, stats, Scratch(headers * HEADER_WORDS.value, torch.int32))
-        outputs = arguments["outputs"]._replace(partials=values, partial_stats=stats)
+        outputs = with_partials(arguments["outputs"], headers * places_each * block_m, problem.v_head_dim)
+        partials = Partials(outputs.partials, outputs.partial_stats, Scratch(headers * HEADER_WORDS.value, torch.int32))
         own = {"outputs": outputs, "headers": partials.headers, "BLOCK_M": block_m, "BLOCK_N": config["block_n"]}
         draft = Launch(draft.kernel, draft.grid, {**arguments, **draft.arguments, **own})
         launches.extend(variant.launches(problem, config, draft, target))
@@ -61,8 +64,9 @@ def plan_pieces(
         of_long = add(long, draft, MOST_WAVES.value * programs, places_each=1)
     if short:
         workers = workers or stream_k_workers(problem, short[1], target)
-        draft = Launch(stream_k_attention, (problem.kv_heads, workers), {"follows_long": len(launches)})
-        of_short = add(short, draft, problem.kv_heads * workers, places_each=2)
+        own = {"follows_long": len(launches), "SPEC": dataclasses.replace(arguments["SPEC"], abreast=side_by_side)}
+        draft = Launch(stream_k_attention, (problem.kv_heads * side_by_side, workers), own)
+        of_short = add(short, draft, math.prod(draft.grid), places_each=2)
     return [*launches, _combine(problem, of_short, of_long, arguments)]
 
 

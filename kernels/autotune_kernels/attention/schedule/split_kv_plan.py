@@ -41,12 +41,13 @@ def plan_split_kv(
     partial_rows = rows * tiling.splits if tiling.splits > 1 else 0
     arguments = {
         **arguments,
-        "outputs": operands.outputs(problem, call, partial_rows if may_split else None),
         "row_tiles": tiling.row_tiles,
         "BLOCK_M": config["block_m"],
         "BLOCK_N": config["block_n"],
         "SPEC": dataclasses.replace(spec, page_run=1) if staged else spec,
     }
+    if may_split:
+        arguments["outputs"] = operands.with_partials(arguments["outputs"], partial_rows, problem.v_head_dim)
     staging = {**arguments, **_staging_arguments(problem, call, tiling)} if staged else {}
     if staged:
         arguments |= {name: Cache(staging[f"{name}_scratch"], None, None) for name in "kv"}

@@ -2,6 +2,9 @@
 
 The grid's axes are the KV heads and the workers. Each program reads the lengths and finds its own stretch. Only its
 first and last pieces can be partial, so it has two places for those, whatever the batch.
+
+Tiles of rows that lie end to end each read their keys from memory. MLA has many, so there they go `abreast` on the
+first axis, and find their keys in the L2 cache.
 """
 
 import triton
@@ -33,7 +36,7 @@ def measure(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tiles of keys for each tile of its rows, and all that it takes up, with a gap before each tile of rows."""
     rows, tiles = count_rows(sequence, SPEC), most_tiles(sequence, sizes, BLOCK_M, BLOCK_N, SPEC)
-    return tiles, tl.where(rows <= sizes.short_rows, tl.cdiv(rows, BLOCK_M) * (tiles + START_TILES), 0)
+    return tiles, tl.where(rows <= sizes.short_rows, tl.cdiv(rows, BLOCK_M * SPEC.abreast) * (tiles + START_TILES), 0)
 
 
 @triton.jit
@@ -129,6 +132,7 @@ def stream_k_attention(
     kv_head, worker = tl.program_id(0), tl.program_id(1)
     program = kv_head * tl.num_programs(1) + worker
     header = headers + program * HEADER_WORDS
+    kv_head, lane = kv_head // SPEC.abreast, kv_head % SPEC.abreast
     if follows_long != 0:
         forget_cached_reads(SPEC.dependent_launch)
     else:
@@ -146,7 +150,9 @@ def stream_k_attention(
         taken = tl.where(span > 0, tl.minimum(tiles - first_tile, left), 0)
         count = taken + tl.minimum(first_tile, 0)
         place = tl.where(count == tiles, WHOLE, place_of(worker, (first_tile > 0).to(tl.int32), BLOCK_M))
-        piece = Piece(batch, kv_head, row_tile * BLOCK_M, tl.maximum(first_tile, 0), count, place)
+        piece = Piece(
+            batch, kv_head, (row_tile * SPEC.abreast + lane) * BLOCK_M, tl.maximum(first_tile, 0), count, place
+        )
         if first_tile > 0:
             start = end - left - first_tile
             first_worker = divide(start, stretch)[0]

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiles import is_chunk
+from autotune_kernels.attention.tiles import is_chunk, query_rows
 from autotune_kernels.op import Config
 from autotune_kernels.runtime.targets import Target
 
@@ -58,11 +58,12 @@ class Tiling:
     splits: int
     workers: int
     """Under stream-K, whose tiles of rows share these in place of having `splits` each. Otherwise 0."""
+    abreast: int
 
     @property
     def shares(self) -> float:
         """Into how many programs' work the keys of an average tile of rows are divided."""
-        return self.workers / (self.batch * self.row_tiles) if self.workers else self.splits
+        return self.workers * self.abreast / (self.batch * self.row_tiles) if self.workers else self.splits
 
     @property
     def pieces(self) -> float:
@@ -101,14 +102,33 @@ class Tiling:
         workers = 0
         if not num_splits and schedule_of(problem, config) is Schedule.STREAM_K:
             most_pieces = max(min(tiles, problem.keys_read // fewest_keys), 1)
-            workers = min(stream_k_workers(problem, config, target), problem.batch * row_tiles * most_pieces)
-        return cls(problem.batch, kv_heads, per_launch, packed, row_tiles, work_tiles, splits, workers)
+            workers = min(
+                stream_k_workers(problem, config, target),
+                problem.batch * row_tiles // abreast(problem, config) * most_pieces,
+            )
+        return cls(
+            problem.batch,
+            kv_heads,
+            per_launch,
+            packed,
+            row_tiles,
+            work_tiles,
+            splits,
+            workers,
+            abreast(problem, config),
+        )
+
+
+def abreast(problem: AttentionProblem, config: Config) -> int:
+    """The tiles of rows that a stream-K worker takes side by side."""
+    return ceil_div(query_rows(problem), config["block_m"]) if problem.latent else 1
 
 
 def stream_k_workers(problem: AttentionProblem, config: Config, target: Target) -> int:
-    """Each has a program for every KV head, and each program two tiles of partial results."""
+    """Each has a program for every KV head and tile `abreast`, and each program two tiles of partial results."""
     most_programs = PARTIALS_BYTES // (2 * config["block_m"] * _row_bytes(problem))
-    return int(max(min(config["splits_per_sm"] * target.multiprocessors, most_programs) // problem.kv_heads, 1))
+    programs = min(config["splits_per_sm"] * target.multiprocessors, most_programs)
+    return int(max(programs // (problem.kv_heads * abreast(problem, config)), 1))
 
 
 def partial_bytes(problem: AttentionProblem) -> int:

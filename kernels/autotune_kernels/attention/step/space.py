@@ -72,7 +72,7 @@ def space(problem: AttentionProblem, target: Target) -> Sequence[Config]:
 
 
 def compile_key(problem: AttentionProblem, config: Config) -> Hashable:
-    layout = (problem.heads, problem.kv_heads, problem.page_size)
+    layout = (problem.heads, problem.kv_heads, problem.page_size, problem.latent and query_rows(problem))
     return (*sorted(problem.kind().items()), *layout, *sorted(config.items()))
 
 
@@ -106,7 +106,7 @@ def _distinct(configs: list[Config]) -> list[Config]:
 
 def _needed(problem: AttentionProblem, short: Part, long: Part) -> Config:
     """A kernel that is expected to have no work is left out."""
-    if problem.q_len <= MAX_DECODE_Q_LEN and query_rows(problem) <= 2 * short[1]["block_m"]:
+    if problem.q_len <= MAX_DECODE_Q_LEN and (problem.latent or query_rows(problem) <= 2 * short[1]["block_m"]):
         return joined(short, None)
     return joined(None if problem.batch == 1 else short, long)
 
@@ -123,7 +123,7 @@ def _parts(problem: AttentionProblem, kind: str, target: Target) -> tuple[list[P
 def _shorts(problem: AttentionProblem, target: Target) -> list[Part]:
     """The likely best first. The last variant is among them only where it may win."""
     special, plain = _parts(problem, "short", target)
-    if special and query_rows(problem) <= special[0][1]["block_m"]:
+    if special and (problem.latent or query_rows(problem) <= special[0][1]["block_m"]):
         return special
     # Two tiles of rows read the keys twice, which only the narrowest formats make up for.
     return special[:1] + plain if KV_FORMATS[problem.v_quant].code_bits < 8 else plain + special[:1]

@@ -1,0 +1,1 @@
+"""Attention to listed keys. One launch turns the lists into a block table, which any variant then reads."""

@@ -1,0 +1,43 @@
+"""MLA through the public functions: V is a view of K's first columns."""
+
+import json
+
+import pytest
+import torch
+
+import autotune
+from tests.kernels.oracle import assert_attention, randn
+
+
+def cache_of(values, kv_quant):
+    return values if kv_quant == "none" else autotune.quantize_kv(values, kv_quant)
+
+
+@pytest.mark.parametrize("kv_quant", ["none", "fp8_e4m3", "q8_0"])
+def test_a_view_and_a_lookalike_each_get_their_own_problem(device, kv_quant, tmp_path):
+    q = randn(1, 1, 4, 320, device=device)
+    k, other = (cache_of(each, kv_quant) for each in randn(2, 1, 40, 1, 320, device=device))
+    with autotune.record(tmp_path / "calls.jsonl"):
+        for source in (k, other, k, other, other):
+            assert_attention(
+                autotune.flash_attn_with_kvcache(q, k, source[..., :256])[0], q[0], k[0], source[0][..., :256]
+            )
+    calls = [json.loads(line) for line in (tmp_path / "calls.jsonl").read_text().splitlines()]
+    assert {call["problem"].get("latent", False): call["calls"] for call in calls} == {True: 2, False: 3}
+
+
+@pytest.mark.parametrize("kv_quant", ["fp8_e5m2", "q8_0", "q4_0", "iq4_nl"])
+def test_columns_of_a_quantized_cache_are_views(device, kv_quant):
+    cache, new = autotune.QuantizedKV.zeros((2, 8, 1, 96), kv_quant, device), randn(1, 1, 96, device=device)
+    autotune.append_kv(
+        cache[..., :64], cache[..., 64:], new[..., :64], new[..., 64:], torch.tensor([11], device=device)
+    )
+    assert torch.equal(cache.dequantize()[1, 3], autotune.quantize_kv(new, kv_quant).dequantize()[0])
+    assert torch.equal(cache[..., 32:].dequantize(), cache.dequantize()[..., 32:])
+
+
+def test_rows_are_cut_only_where_they_can_be():
+    with pytest.raises(IndexError, match="at multiples of 32"):
+        autotune.QuantizedKV.zeros((4, 64), "q8_0")[..., :48]
+    with pytest.raises(autotune.InvalidInputError, match="q4_1 cannot be cut"):
+        autotune.QuantizedKV.zeros((4, 64), "q4_1")[..., :32]
