@@ -35,6 +35,8 @@ CASES = {
     "packed, full": ({"head_dim": 40, "causal": False, **RAGGED}, {"block_m": 192, **CLAIMS}),
     "packed, in turns": ({"head_dim": 64, **RAGGED}, {"persistent": True}),
     "ragged cache": ({"head_dim": 96, "min_seqlen": 1}, {"persistent": False}),
+    "narrow tail": ({"head_dim": 72, "causal": False}, {"block_m": 192, "block_n": 64, "splits_per_sm": 1}),
+    "tails, queries not held": ({"head_dim": 160, "v_head_dim": 80, **RAGGED}, {"hold_queries": False}),
     "window": ({"head_dim": 64, "window": [15, 0], **RAGGED}, {"persistent": True}),
     "two-sided window": ({"head_dim": 192, "v_head_dim": 128, "window": [140, 9], "causal": False}, {}),
     "staged pages": ({"head_dim": 128, "page_size": 16, "min_seqlen": 1}, CLAIMS),

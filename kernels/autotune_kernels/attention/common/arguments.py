@@ -127,7 +127,7 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """How to read K or V. A head is read as a tile of `width` channels and, for K, perhaps a second of `tail_width`."""
+    """How to read K or V. A head is read as a tile of `width` channels and perhaps a second of `tail_width`."""
 
     format: str
     dim: int

@@ -90,7 +90,7 @@ def ticket_layout(warps: int) -> gl.BlockedLayout:
 def make_tickets(READERS: gl.constexpr) -> Ring:
     """Holds a single work tile's index, so that a program claims no further ahead than its next work tile."""
     buffers = gl.allocate_shared_memory(gl.int32, [1, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Ring(buffers, barriers(1, min(READERS, 1)), barriers(1, READERS))
+    return Ring(buffers, barriers(1, min(READERS, 1)), barriers(1, READERS), ())
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ import torch
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.mainloop import launch_of
-from autotune_kernels.attention.sm90.sizes import query_stages
+from autotune_kernels.attention.sm90.sizes import query_stages, run_widths
 from autotune_kernels.attention.specs import cache_specs, gluon_function
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.op import Config, Launch, Scratch
@@ -26,8 +26,11 @@ def launches(
         "Q_HELD": held_channels,
         "SPEC": spec,
         "DEPENDENT_LAUNCH": spec.dependent_launch,
-        **cache_specs(problem, False, staged=True),
     }
+    for (name, cache), (width, tail_width) in zip(
+        cache_specs(problem, False, staged=True).items(), run_widths(problem), strict=True
+    ):
+        arguments[name] = dataclasses.replace(cache, width=width, tail_width=tail_width)
     for name in "qkv":
         if not operands.suits_tma(arguments[name]):
             raise UnsupportedError(f"the sm90 variant needs {name} in contiguous rows that are aligned to 16 bytes")

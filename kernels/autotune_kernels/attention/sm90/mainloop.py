@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from autotune_kernels.attention.common.arguments import ScoreTerms
 from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, visible_keys
-from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_tile, product_layout, release_tile
+from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_runs, product_layout, release_tile, runs_of
 from autotune_kernels.runtime.numerics import LOWEST
 
 GROUP_CHANNELS = gl.constexpr(256)
@@ -38,7 +38,8 @@ class Rows(NamedTuple):
 
 
 class State(NamedTuple):
-    total: Any
+    totals: Any
+    """For each run of V's channels."""
     weights: Any
     """Those of the tile whose V has yet to be multiplied."""
     row_max: Any
@@ -110,46 +111,70 @@ def pack_pairs(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_operand(pairs: gl.tensor, total: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def as_operands(pairs: gl.tensor, totals: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
+    """The same registers, for the matmul of each run."""
     twice = gl.join(pairs, pairs).reshape(pairs.shape[0], 2 * pairs.shape[1])
-    twice = gl.convert_layout(twice, gl.DotOperandLayout(0, total.type.layout, 2), True)
+    twice = gl.convert_layout(twice, gl.DotOperandLayout(0, totals[0].type.layout, 2), True)
     halves = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.int16, is_pure=True, pack=2)
-    return halves.to(dtype, bitcast=True)
+    weights = halves.to(dtype, bitcast=True)
+    return [gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 2), True) for total in totals]
 
 
 @gluon.jit
-def hold_queries(tile: gl.shared_memory_descriptor, BLOCK_N: gl.constexpr, HELD: gl.constexpr) -> gl.tuple:
+def hold_queries(tiles: gl.tuple, BLOCK_N: gl.constexpr, HELD: gl.constexpr) -> gl.tuple:
     """Q in runs of channels. The first HELD go to registers, which spares the bandwidth of shared memory."""
+    tile = tiles[0]
     WIDTH: gl.constexpr = tile.shape[1]
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, product_layout(BLOCK_N), 2)
     if HELD == 0:
         runs: gl.tuple = (tile,)
-    elif HELD == WIDTH:
+    elif HELD >= WIDTH:
         runs = (tile.load(LAYOUT),)
     else:
         runs = (tile.slice(0, HELD, dim=1).load(LAYOUT),)
         for start in gl.static_range(HELD, WIDTH, HELD):
             runs += (tile.slice(start, HELD, dim=1),)
+    if len(tiles) > 1:
+        runs += (tiles[1].load(LAYOUT) if HELD > WIDTH else tiles[1],)
     return runs
 
 
 @gluon.jit
-def start_scores(queries: gl.tuple, keys: gl.shared_memory_descriptor) -> gl.tensor:
-    BLOCK_N: gl.constexpr = keys.shape[0]
-    RUN: gl.constexpr = keys.shape[1] // len(queries)
+def holds_all(q_ring: Ring, HELD: gl.constexpr) -> gl.constexpr:
+    return HELD == q_ring.buffers.shape[4] + (0 if len(q_ring.tails) == 0 else q_ring.tails[0].shape[4])
+
+
+@gluon.jit
+def start_scores(queries: gl.tuple, keys: gl.tuple) -> gl.tensor:
+    BLOCK_N: gl.constexpr = keys[0].shape[0]
+    RUNS: gl.constexpr = len(queries) - len(keys) + 1
+    RUN: gl.constexpr = keys[0].shape[1] // RUNS
     scores = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, product_layout(BLOCK_N))
     for run in gl.static_range(len(queries)):
-        channels = keys if len(queries) == 1 else keys.slice(run * RUN, RUN, dim=1)
+        channels = keys[1] if run == RUNS else keys[0] if RUNS == 1 else keys[0].slice(run * RUN, RUN, dim=1)
         scores = warpgroup_mma(queries[run], channels.permute((1, 0)), scores, use_acc=run > 0, is_async=True)
     return scores
 
 
 @gluon.jit
-def await_values(ring: Ring, turn: gl.tensor, FIRST_CHANNEL: gl.constexpr) -> gl.shared_memory_descriptor:
-    values = await_tile(ring, turn)
-    if values.shape[1] > GROUP_CHANNELS:
-        values = values.slice(FIRST_CHANNEL, GROUP_CHANNELS, dim=1)
-    return values
+def start_values(
+    weights: gl.tuple, totals: gl.tuple, ring: Ring, turn: gl.tensor, FIRST_CHANNEL: gl.constexpr
+) -> gl.tuple:
+    """`weights` are as each run's matmul takes them."""
+    values = await_runs(ring, turn)
+    if values[0].shape[1] > GROUP_CHANNELS:
+        values = (values[0].slice(FIRST_CHANNEL, GROUP_CHANNELS, dim=1),)
+    pending: gl.tuple = ()
+    for run in gl.static_range(len(values)):
+        pending += (warpgroup_mma(weights[run], values[run], totals[run], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def finish_values(pending: gl.tuple, weights: gl.tuple) -> gl.tuple:
+    """The weights' registers are in use until then."""
+    finished = warpgroup_mma_wait(0, deps=pending + weights)
+    return (finished[0],) if len(pending) == 1 else (finished[0], finished[1])
 
 
 @gluon.jit
@@ -164,15 +189,13 @@ def attend_tile(
     FIRST_CHANNEL: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
-    total, weights, row_max, row_sum, turn = state
+    totals, weights, row_max, row_sum, turn = state
     k_ring, v_ring = rings[1], rings[2]
     DTYPE: gl.constexpr = v_ring.buffers.dtype
-    weights = as_operand(weights, total, DTYPE)
-    keys = await_tile(k_ring, turn + 1)
-    pending_scores = start_scores(queries, keys)
-    values = await_values(v_ring, turn, FIRST_CHANNEL)  # only now, since V's buffer was freed last
-    pending_total = warpgroup_mma(weights, values, total, is_async=True)
-    scores = warpgroup_mma_wait(1, deps=[pending_scores])
+    weights = as_operands(weights, totals, DTYPE)
+    pending_scores = start_scores(queries, await_runs(k_ring, turn + 1))
+    pending = start_values(weights, totals, v_ring, turn, FIRST_CHANNEL)  # only now, since V's buffer was freed last
+    scores = warpgroup_mma_wait(len(pending), deps=[pending_scores])
     release_tile(k_ring, turn + 1)
     scores, scale = finish_scores(scores, first_key, rows, terms, ON_EDGE, SPEC)
 
@@ -183,15 +206,20 @@ def attend_tile(
         new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
         new_weights = weigh(scores, scale, new_max)
         pairs, sums = pack_pairs(new_weights, DTYPE), sum_in_each_thread(new_weights)
-    total, weights = warpgroup_mma_wait(0, deps=[pending_total, weights])
+    totals = finish_values(pending, weights)
     release_tile(v_ring, turn)
     # Without this copy, ptxas 12.8 writes the new weights over those that P·V reads, and so runs each matmul alone.
     pairs = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], gl.uint32, is_pure=False, pack=1)
     if is_too_large:
         factor = gl.exp2(row_max - new_max)
-        total, row_sum = shrunk(total, factor), shrunk(row_sum, factor)
+        totals, row_sum = [shrunk(total, factor) for total in totals], shrunk(row_sum, factor)
     row_sum += sums
-    return State(total, pairs, new_max, row_sum, turn + 1)
+    return State(totals, pairs, new_max, row_sum, turn + 1)
+
+
+@gluon.jit
+def no_sums(WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.zeros([GROUP_ROWS, WIDTH], gl.float32, product_layout(WIDTH))
 
 
 @gluon.jit
@@ -207,30 +235,27 @@ def attend_first_tile(
 ) -> tuple[State, gl.tuple]:
     """`rings` start with Q's, K's and V's. Returns the queries too."""
     q_ring, k_ring, v_ring = rings[0], rings[1], rings[2]
-    V_WIDTH: gl.constexpr = min(v_ring.buffers.shape[4], GROUP_CHANNELS)
-    queries = hold_queries(await_tile(q_ring, q_turn), k_ring.buffers.shape[3], Q_HELD)
-    keys = await_tile(k_ring, turn)
-    scores = warpgroup_mma_wait(0, deps=[start_scores(queries, keys)])
+    queries = hold_queries(await_runs(q_ring, q_turn), k_ring.buffers.shape[3], Q_HELD)
+    scores = warpgroup_mma_wait(0, deps=[start_scores(queries, await_runs(k_ring, turn))])
     release_tile(k_ring, turn)
-    if q_ring.buffers.shape[4] == Q_HELD:
+    if holds_all(q_ring, Q_HELD):
         release_tile(q_ring, q_turn)
     scores, scale = finish_scores(scores, first_key, rows, terms, True, SPEC)
     row_max = gl.maximum(gl.max(scores, 1) * scale, LOWEST)
     weights = weigh(scores, scale, row_max)
     row_sum = sum_in_each_thread(weights) + rows.sequence.first_sum
-    total = gl.zeros([GROUP_ROWS, V_WIDTH], gl.float32, product_layout(V_WIDTH))
-    return State(total, pack_pairs(weights, v_ring.buffers.dtype), row_max, row_sum, turn), queries
+    totals = [no_sums(min(buffers.shape[4], GROUP_CHANNELS)) for buffers in runs_of(v_ring)]
+    return State(totals, pack_pairs(weights, v_ring.buffers.dtype), row_max, row_sum, turn), queries
 
 
 @gluon.jit
 def add_last_values(
     state: State, q_turn: gl.tensor, rings: gl.tuple, Q_HELD: gl.constexpr, FIRST_CHANNEL: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
+) -> tuple[gl.tuple, gl.tensor]:
     q_ring, v_ring = rings[0], rings[2]
-    if q_ring.buffers.shape[4] != Q_HELD:
+    if not holds_all(q_ring, Q_HELD):
         release_tile(q_ring, q_turn)
-    weights = as_operand(state.weights, state.total, v_ring.buffers.dtype)
-    values = await_values(v_ring, state.turn, FIRST_CHANNEL)
-    total = warpgroup_mma(weights, values, state.total)
+    weights = as_operands(state.weights, state.totals, v_ring.buffers.dtype)
+    totals = finish_values(start_values(weights, state.totals, v_ring, state.turn, FIRST_CHANNEL), weights)
     release_tile(v_ring, state.turn)
-    return total, gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout, True)
+    return totals, gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout, True)

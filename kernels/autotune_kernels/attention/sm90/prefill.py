@@ -104,10 +104,12 @@ def consume(
             for tile in range(gl.maximum(work.edge_tiles, 1), work.tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
                 state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
-            total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
-            store_results(
-                outputs, total, state.row_max, row_sum, work, sequence, sizes, run, FIRST_CHANNEL, V_DIM, SPEC
-            )
+            totals, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+            for part in gl.static_range(len(totals)):
+                store_results(
+                    outputs, totals[part], state.row_max, row_sum, work, sequence, sizes, run,
+                    FIRST_CHANNEL + part * totals[0].shape[1], V_DIM, SPEC,
+                )  # fmt: skip
             turn = state.turn + 1
             q_turn += ROW_GROUPS
         lap += 1
@@ -154,9 +156,9 @@ def sm90_attention(
     V_DIM: gl.constexpr = V.dim
     dtype: gl.constexpr = q.data.dtype.element_ty
     rings = (
-        make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.width, GROUPS // ROW_GROUPS),
-        make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS),
-        make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS),
+        make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.width, GROUPS // ROW_GROUPS, 1, K.tail_width),
+        make_ring(dtype, STAGES, BLOCK_N, K.width, GROUPS, 1, K.tail_width),
+        make_ring(dtype, STAGES, BLOCK_N, V.width, GROUPS, 1, V.tail_width),
         make_tickets(GROUPS + LOADERS if SPEC.claims_tiles else 0),
     )
     sizes = Sizes(

@@ -17,6 +17,8 @@ class Ring(NamedTuple):
     buffers: Any
     full: Any
     free: Any
+    tails: Any
+    """A tuple: empty, or with narrower buffers for the last channels of a head whose size is no power of two."""
 
 
 @gluon.constexpr_function
@@ -45,10 +47,25 @@ def make_ring(
     WIDTH: gl.constexpr,
     READERS: gl.constexpr,
     WRITERS: gl.constexpr = 1,
+    TAIL_WIDTH: gl.constexpr = 0,
 ) -> Ring:
+    buffers = allocate_buffers(dtype, COUNT, ROWS, WIDTH)
+    tails = (allocate_buffers(dtype, COUNT, ROWS, TAIL_WIDTH),) if TAIL_WIDTH > 0 else ()
+    return Ring(buffers, barriers(COUNT, WRITERS), barriers(COUNT, READERS), tails)
+
+
+@gluon.jit
+def allocate_buffers(
+    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(2 * WIDTH, 128), 16, rank=4)
-    buffers = gl.allocate_shared_memory(dtype, [COUNT, 1, 1, ROWS, WIDTH], LAYOUT)
-    return Ring(buffers, barriers(COUNT, WRITERS), barriers(COUNT, READERS))
+    return gl.allocate_shared_memory(dtype, [COUNT, 1, 1, ROWS, WIDTH], LAYOUT)
+
+
+@gluon.jit
+def runs_of(ring: Ring) -> gl.tuple:
+    """Its buffers for each run of channels."""
+    return (ring.buffers,) + ring.tails  # noqa: RUF005 (Triton has no unpacking)
 
 
 @gluon.jit
@@ -66,9 +83,15 @@ def buffer_at(ring: Ring, index: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def await_tile(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    return await_runs(ring, turn)[0]
+
+
+@gluon.jit
+def await_runs(ring: Ring, turn: gl.tensor) -> gl.tuple:
+    """The tile, and its tail if it has one."""
     index, phase = place_in(ring, turn)
     mbarrier.wait(ring.full.index(index), phase)
-    return buffer_at(ring, index)
+    return [buffers.index(index).reshape([buffers.shape[3], buffers.shape[4]]) for buffers in runs_of(ring)]
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """What a Hopper program's warpgroups have room for."""
 
 from autotune_kernels.attention.problem import AttentionProblem
-from autotune_kernels.attention.tiles import padded_width
+from autotune_kernels.attention.tiles import padded_width, split_widths
 
 WARPGROUP_ROWS = 64
 
@@ -11,6 +11,12 @@ def usual_tile(width: int) -> dict[str, int]:
     return {"block_m": rows, "block_n": keys}
 
 
+def run_widths(problem: AttentionProblem) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Of K's and of V's tile and tail. Where two warpgroups divide V's channels, it has no tail."""
+    v_dim = problem.v_head_dim
+    return split_widths(problem.head_dim, 16), split_widths(v_dim, 16) if v_dim <= 256 else (padded_width(v_dim, 16), 0)
+
+
 def suits_channels(problem: AttentionProblem, block_m: int) -> bool:
     """Where a row's sums are too many for one warpgroup, two share 64 rows."""
     return (block_m == WARPGROUP_ROWS) == (problem.v_head_dim > 256)
@@ -18,12 +24,12 @@ def suits_channels(problem: AttentionProblem, block_m: int) -> bool:
 
 def tile_registers(problem: AttentionProblem, block_n: int) -> int:
     """Of a consumer's thread: its sums, a tile's scores, and the weights of this tile and the last."""
-    return min(padded_width(problem.v_head_dim, 16), 256) // 2 + block_n
+    return min(sum(run_widths(problem)[1]), 256) // 2 + block_n
 
 
 def held_channels(problem: AttentionProblem, block_n: int, registers: int) -> int:
     """Of Q, that fit in so many registers beside the tiles: up to 128, or none."""
-    channels = min(padded_width(problem.head_dim, 16), 128)
+    channels = min(sum(run_widths(problem)[0]), 128)
     return channels if tile_registers(problem, block_n) + channels // 4 <= registers else 0
 
 

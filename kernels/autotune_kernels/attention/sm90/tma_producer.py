@@ -14,7 +14,7 @@ from autotune_kernels.attention.schedule.persistent import (
     next_work,
     work_count,
 )
-from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_vacancy
+from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_vacancy, runs_of
 from autotune_kernels.runtime.async_copies import tma_load
 
 TMA_STEP = gl.constexpr(8)
@@ -23,7 +23,7 @@ FAR = gl.constexpr(2**30)
 
 
 @gluon.jit
-def describe_rows(tensor: Strided, ring: Ring, DIM: gl.constexpr) -> tma.tensor_descriptor:
+def describe_rows(tensor: Strided, buffers: gl.shared_memory_descriptor, DIM: gl.constexpr) -> tma.tensor_descriptor:
     """One descriptor through which `fetch_rows` reads any run of rows, with zeros after its last.
 
     TMA checks only a tensor's own bounds, and a sequence may end anywhere. So the descriptor has FAR rows, a run is
@@ -35,14 +35,14 @@ def describe_rows(tensor: Strided, ring: Ring, DIM: gl.constexpr) -> tma.tensor_
         tensor.data,
         [FAR + 1, 2**31 - 1, FAR, DIM],
         [-stride + 2**64 // FAR, TMA_STEP, stride, 1],
-        [1, 1, ring.buffers.shape[3], ring.buffers.shape[4]],
-        ring.buffers.layout,
+        [1, 1, buffers.shape[3], buffers.shape[4]],
+        buffers.layout,
     )
 
 
 @gluon.jit
 def fetch_rows(
-    descriptor: tma.tensor_descriptor,
+    descriptors: gl.tuple,
     tensor: Strided,
     ring: Ring,
     turn: gl.tensor,
@@ -57,8 +57,11 @@ def fetch_rows(
     slide = gl.where(count > 0, token_zero + (first + count) * steps_a_token, 0)
     index = await_vacancy(ring, turn)
     full = ring.full.index(index)
-    mbarrier.expect(full, descriptor.block_type.nbytes)
-    tma_load(descriptor, [FAR, slide, FAR - count, 0], full, ring.buffers.index(index))
+    TAIL_BYTES: gl.constexpr = 0 if len(ring.tails) == 0 else descriptors[1].block_type.nbytes
+    mbarrier.expect(full, descriptors[0].block_type.nbytes + TAIL_BYTES)
+    tma_load(descriptors[0], [FAR, slide, FAR - count, 0], full, ring.buffers.index(index))
+    if len(ring.tails) > 0:
+        tma_load(descriptors[1], [FAR, slide, FAR - count, ring.buffers.shape[4]], full, ring.tails[0].index(index))
 
 
 @gluon.jit
@@ -80,7 +83,7 @@ def produce(
     SPEC: gl.constexpr,
 ) -> None:
     """The warp that loads Q, K or V. It runs ahead of the math, into later work too, as far as its ring allows."""
-    descriptor = describe_rows(tensor, ring, DIM)
+    descriptors = [describe_rows(tensor, buffers, DIM) for buffers in runs_of(ring)]
     turn, lap = 0, 0
     index = next_work(tickets, lap, SPEC)
     while index < work_count(sizes):
@@ -89,12 +92,12 @@ def produce(
             if IS_QUERIES:
                 for run in range(work.first_run, work.first_run + BLOCK_M // GROUP_ROWS):
                     token_zero = steps_to(tensor, sequence.q_batch, sequence.q_start, head_of(work, run, SPEC))
-                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first_token_of(run, SPEC), sequence.q_len)
+                    fetch_rows(descriptors, tensor, ring, turn, token_zero, first_token_of(run, SPEC), sequence.q_len)
                     turn += 1
             else:
                 token_zero = steps_to(tensor, sequence.k_batch, sequence.k_start, work.head // SPEC.group_size)
                 for tile in range(work.tiles):
-                    fetch_rows(descriptor, tensor, ring, turn, token_zero, first_key_of(work, tile, BLOCK_N), work.end)
+                    fetch_rows(descriptors, tensor, ring, turn, token_zero, first_key_of(work, tile, BLOCK_N), work.end)
                     turn += 1
         lap += 1
         index = next_work(tickets, lap, SPEC)

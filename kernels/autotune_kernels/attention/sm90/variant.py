@@ -9,12 +9,13 @@ from autotune_kernels.attention.sm90.sizes import (
     WARPGROUP_ROWS,
     held_channels,
     query_stages,
+    run_widths,
     starting_registers,
     suits_channels,
     tile_registers,
     usual_tile,
 )
-from autotune_kernels.attention.tiles import needs_gathering, padded_width, tile_widths
+from autotune_kernels.attention.tiles import needs_gathering
 from autotune_kernels.attention.variant import Choices, Variant, combinations
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.runtime.targets import Target
@@ -54,7 +55,7 @@ class Sm90(Variant):
         return launches(problem, config, draft, held, self.register_limit(problem, config), target)
 
     def space(self, problem: AttentionProblem, target: Target) -> Iterator[Config]:
-        k_width, v_width = (padded_width(dim, 16) for dim in (problem.head_dim, problem.v_head_dim))
+        k_width, v_width = map(sum, run_widths(problem))
         for config in combinations(**self.choices(problem)):
             is_moot = (
                 (config["pack_gqa"] and not _can_pack(problem, config))
@@ -71,9 +72,10 @@ class Sm90(Variant):
 
     def defaults(self, problem: AttentionProblem, target: Target) -> Iterator[Config]:
         """It starts slowly, so it needs long work tiles, and enough of them."""
-        width = max(tile_widths(problem))
+        k_width, v_width = map(sum, run_widths(problem))
+        width = max(k_width, v_width)
         if width >= 64 and problem.keys_read >= (1024 if width <= 256 else 256) and problem.q_len >= 128:
-            sides = usual_tile(width)
+            sides = usual_tile(v_width if k_width <= 192 else width)  # such keys leave room for the longer tile
             yield {
                 **sides,
                 "stages": 2,

@@ -141,7 +141,8 @@ def consume(
         for tile in range(clear_end, work.tiles):
             first_key = work.begin + tile * BLOCK_N
             state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
-        total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+        totals, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+        total = totals[0]
         if V.planes > 1:
             total = in_channel_order(total, V.planes) * tensor_scale(v, V)
         sums = sums_of(total, state.row_max, row_sum)

@@ -60,7 +60,7 @@ PIECE_WORDS = gl.constexpr(len(Piece._fields))
 def make_tickets(READERS: gl.constexpr) -> Ring:
     """Holds a single piece, so that a program claims no further ahead than its next."""
     buffers = gl.allocate_shared_memory(gl.int32, [1, LANES], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Ring(buffers, barriers(1, 1), barriers(1, READERS))
+    return Ring(buffers, barriers(1, 1), barriers(1, READERS), ())
 
 
 @gluon.jit

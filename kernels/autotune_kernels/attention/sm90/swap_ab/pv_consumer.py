@@ -166,7 +166,7 @@ def consume_values(
     row_sum = one_for_each_thread(gl.zeros([OWN_ROWS, 8], gl.float32, product_layout(8))) + work.sequence.first_sum
     ones = make_ones()
     ring = Ring(
-        handover.weights.buffers, handover.weights.full if GROUP else handover.head_start, handover.weights.free
+        handover.weights.buffers, handover.weights.full if GROUP else handover.head_start, handover.weights.free, ()
     )
     mbarrier.wait(handover.can_sum.index(0), 0)
 
