@@ -10,7 +10,8 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedCon
 
 from autotune.api import checks
 from autotune.dispatch import warn_once
-from autotune.transformers.layer import DeviceLength, HybridLayer, LatentLayer, QuantizedLayer, Shared
+from autotune.transformers.layer import DeviceLength, QuantizedLayer, Shared
+from autotune.transformers.special_layers import HybridLayer, LatentLayer
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.quant.formats import kv_format_named
 from autotune_sweeps.caches import DEFAULT_KV_QUANT
@@ -34,7 +35,11 @@ class QuantizedCache(Cache):
         return super().__new__(_EncoderDecoderCache if is_pair else cls)
 
     def __init__(
-        self, config: PreTrainedConfig, kv_quant: str = DEFAULT_KV_QUANT, max_cache_len: int | None = None, rotate: bool = True
+        self,
+        config: PreTrainedConfig,
+        kv_quant: str = DEFAULT_KV_QUANT,
+        max_cache_len: int | None = None,
+        rotate: bool = True,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise InvalidInputError(f"QuantizedCache takes a model's config, not {type(config).__name__}")
@@ -53,7 +58,9 @@ class QuantizedCache(Cache):
         self._position: DeviceLength | None = None
         self._is_in_graph = False
         if max_cache_len is not None and (config.is_encoder_decoder or not all(each.is_compileable for each in layers)):
-            warn_once(f"autotune cannot replay {config.model_type} as a CUDA graph: max_cache_len only bounds its cache")
+            warn_once(
+                f"autotune cannot replay {config.model_type} as a CUDA graph: max_cache_len only bounds its cache"
+            )
 
     def _quantized(self, layer: Any, config: PreTrainedConfig) -> Any:
         """What stands for a layer of transformers' own cache."""
@@ -117,7 +124,7 @@ class _DecoderCache(QuantizedCache):
 
 
 class _EncoderDecoderCache(EncoderDecoderCache, QuantizedCache):
-    """The decoder's own keys are quantized. Models read those of cross-attention themselves, so they stay as they are."""
+    """The decoder's own keys are quantized. Those of cross-attention are not: models read them themselves."""
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
         own = _DecoderCache(config, *args, **kwargs)
@@ -126,7 +133,7 @@ class _EncoderDecoderCache(EncoderDecoderCache, QuantizedCache):
 
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]
-        self.cross_attention_cache = DynamicCache()  # before 5.18, its reset() keeps the length
+        self.cross_attention_cache = DynamicCache()  # in earlier releases, its reset() keeps the length
 
     def check_dynamic_cache(self, method: str) -> None:
         """Both halves can do all that a dynamic cache does."""

@@ -21,7 +21,7 @@ def capture(step: Callable[[], Outputs], device: torch.device) -> tuple[Callable
 
 
 def warm_up(step: Callable[[], Outputs], device: torch.device) -> Outputs:
-    """Runs the step on the capture's stream: libraries set themselves up for each stream, and may not while capturing."""
+    """Runs the step on the capture's stream, since libraries must set themselves up for it before the capture."""
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
     with torch.cuda.stream(side):
@@ -36,9 +36,12 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def noting_waits() -> Iterator[list[str]]:
-    """Gives the places where the host waited for the GPU. During a capture, that would break the process's CUDA state."""
+def noting_waits(device: torch.device) -> Iterator[list[str]]:
+    """Gives the places where the host waited for the GPU. A capture that fails on one can leave CUDA unusable."""
     waits: list[str] = []
+    if device.type != "cuda":
+        yield waits
+        return
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")

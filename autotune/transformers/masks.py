@@ -39,7 +39,9 @@ def make_mask(
     }
     build: Callable[[], Tensor | None] = functools.partial(eager_mask, dtype=dtype, **options)
     device = torch.device(device)
-    cannot_wait = device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    cannot_wait = (
+        device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    )
     if torch.compiler.is_compiling() or (cannot_wait and attention_mask is not None):
         return build()
     like = ((batch_size, 1, q_length, kv_length), dtype, device)
@@ -53,7 +55,8 @@ def make_mask(
         return build()
 
     # A chunk, or a model's own overlay, often changes nothing.
-    visible = sdpa_mask(**options | {"allow_is_bidirectional_skip": False})
+    options["allow_is_bidirectional_skip"] = False
+    visible = sdpa_mask(**options)
     assert visible is not None
     size = getattr(options.get("config"), "sliding_window", None)
     whole = [CAUSAL, EVERY_KEY] if kv_offset == 0 else []

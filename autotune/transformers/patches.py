@@ -1,4 +1,4 @@
-"""Where transformers has no interface for an attention implementation. Each patch leaves other implementations alone."""
+"""Patches where transformers has no interface to register with. Each leaves other implementations alone."""
 
 import functools
 import sys
@@ -41,7 +41,9 @@ def patch_generate() -> None:
     def may_replay(original: Any, model: Any, model_kwargs: dict[str, Any], generation_config: Any) -> Any:
         if _static_cache_among(model_kwargs) is None:
             return original(model, model_kwargs, generation_config)
-        is_asked_for = model.device.type == "cuda" or getattr(generation_config.compile_config, "_compile_all_devices", 0)
+        is_asked_for = model.device.type == "cuda" or getattr(
+            generation_config.compile_config, "_compile_all_devices", 0
+        )
         return bool(is_asked_for) and _is_ours(model.config) and not generation_config.disable_compile
 
     @_around(PreTrainedModel, "get_compiled_call")
@@ -61,6 +63,7 @@ def patch_generate() -> None:
 
 def patch_generate_batch() -> None:
     """transformers knows only its own implementations there. Ours needs what flash-attn does: no mask, and pages."""
+    paged_cache = sys.modules[PagedAttentionCache.__module__]
     if not MODELS_UPDATE_THE_CACHE:
         AttentionInterface.register(PAGED_NAME, attention_forward)
 
@@ -69,7 +72,9 @@ def patch_generate_batch() -> None:
         if not _is_ours(model.config):
             original(manager, model, *args, **named)
         elif model.dtype not in (torch.float16, torch.bfloat16):
-            raise UnsupportedError(f"generate_batch on autotune needs a model in bfloat16 or float16, not {model.dtype}")
+            raise UnsupportedError(
+                f"generate_batch on autotune needs a model in bfloat16 or float16, not {model.dtype}"
+            )
         elif not MODELS_UPDATE_THE_CACHE and model.config._attn_implementation == NAME:
             model.set_attn_implementation(PAGED_NAME)  # a name with no mask function
             manager._original_attn_impl = NAME
@@ -77,15 +82,15 @@ def patch_generate_batch() -> None:
     def needs_no_mask(original: Any, config: Any = None, *args: Any, **named: Any) -> Any:
         return _is_ours(config) or original(config, *args, **named)
 
-    for module in (initialization, sys.modules[PagedAttentionCache.__module__]):
+    for module in (initialization, paged_cache):
         _around(module, "is_flash_attention_requested")(needs_no_mask)
 
     def keep_block_table(original: Any, config: Any, batching: Any, *args: Any, **named: Any) -> None:
         if not _is_ours(config):
             original(config, batching, *args, **named)
         elif MODELS_UPDATE_THE_CACHE:
-            kinds = initialization.group_layers_by_attn_type(config)
-            if not all(initialization.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table for kind in kinds):
+            kinds = paged_cache.group_layers_by_attn_type(config)
+            if not all(paged_cache.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table for kind in kinds):
                 batching.max_blocks_per_request = 0
 
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):

@@ -31,7 +31,8 @@ def compiled_layers(model: Any, cache: QuantizedCache, config: CompileConfig | N
     with _SWAPPING, ExitStack() as stack:
         # A layer that cannot be compiled runs as it is, with torch's warning. Each batch size takes an entry or two.
         stack.enter_context(torch._dynamo.config.patch(suppress_errors=True, recompile_limit=64))
-        stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx"))  # so that layers share code
+        # Or each layer's index would be a constant of its code.
+        stack.enter_context(torch.compiler.config.patch(dynamic_sources=r".*\.layer_idx"))  # type: ignore[attr-defined]
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer) and _only_attends(layer, cache):
                 stack.enter_context(_with_forward(layer, torch.compile(layer.forward, **settings)))

@@ -6,7 +6,6 @@ compiles again for the chunks of a prompt, and checks every weight and buffer be
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -77,7 +76,7 @@ class Replayer:
         device = layers[0].keys.device
         with cache.in_graph():
             if not graph.is_probed:
-                with cuda_graphs.noting_waits() if device.type == "cuda" else nullcontext([]) as waits:
+                with cuda_graphs.noting_waits(device) as waits:
                     outputs = step()
                 graph.is_probed = True
                 if waits:

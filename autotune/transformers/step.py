@@ -67,8 +67,9 @@ class Step:
 
     def _refuse(self) -> NoReturn:
         raise UnsupportedError(
-            f"model type {self.layer.shared.model_type} reads its cached keys itself, and a QuantizedCache hands them "
-            'only to autotune\'s kernels: load it with attn_implementation="autotune", or if it is, use the default cache'
+            f"model type {self.layer.shared.model_type} reads its cached keys itself, and a QuantizedCache hands "
+            'them only to autotune\'s kernels: load it with attn_implementation="autotune", or if it is, use the '
+            "default cache"
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -15,8 +15,8 @@ from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterfa
 
 from autotune.transformers.attention import needs_no_mask, picks_keys
 from autotune.transformers.masks import make_mask
-from autotune.transformers.window_mask import WindowMask
 from autotune.transformers.weightless import Weightless
+from autotune.transformers.window_mask import WindowMask
 from autotune_kernels.attention.problem import UNBOUNDED
 from autotune_kernels.errors import UnsupportedError
 from autotune_sweeps import limits

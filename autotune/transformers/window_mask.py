@@ -87,7 +87,9 @@ class WindowMask(Tensor):
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: Any, shape: Any, strides: Any) -> "WindowMask":
         like, (window, top_left) = tensors["_like"], rest
-        mask = WindowMask(shape, like.dtype, like.device, window, tensors.get("unpadded"), tensors.get("ends"), top_left)
+        mask = WindowMask(
+            shape, like.dtype, like.device, window, tensors.get("unpadded"), tensors.get("ends"), top_left
+        )
         mask._like = like
         return mask
 

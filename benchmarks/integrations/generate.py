@@ -186,7 +186,9 @@ def main() -> None:
 
     name, rate = torch.cuda.get_device_name() if device == "cuda" else "CPU", bandwidth(device)
     print(f"{name} at {rate / 1e12:.2f} TB/s, torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| prompt | chunks | contender | prompt tokens/s | generated tokens/s | of the bandwidth |\n" + "|---" * 6 + "|")
+    print(
+        "| prompt | chunks | contender | prompt tokens/s | generated tokens/s | of the bandwidth |\n" + "|---" * 6 + "|"
+    )
     model = random_model(config_of(options.model), device, options.four_bit)
     for tokens in options.prompts:
         for chunk in options.chunks:

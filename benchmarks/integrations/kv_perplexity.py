@@ -21,7 +21,7 @@ CACHE_ARGUMENT = "cache" if "cache" in transformers.LlamaModel.forward.__annotat
 
 
 class CenteredCache(QuantizedCache):
-    """Takes the mean of a passage's first keys off all of them. That shifts a query's scores alike, so softmax holds."""
+    """Takes the mean of a passage's first keys off all of them. A query's scores all shift alike."""
 
     first_keys = 0
 

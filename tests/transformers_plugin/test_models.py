@@ -130,7 +130,10 @@ def test_an_encoder_that_does_not_say_whether_it_is_causal(device, pads, dtype, 
     ids=["gemma3", "modernbert"],
 )
 def test_an_encoder_with_a_window(device, config, padding, request):
-    if not hasattr(transformers.models.gemma3.modeling_gemma3, "_bidirectional_window_overlay") or config.model_type == "modernbert":
+    if (
+        not hasattr(transformers.models.gemma3.modeling_gemma3, "_bidirectional_window_overlay")
+        or config.model_type == "modernbert"
+    ):
         request.getfixturevalue("no_masks")  # earlier releases give Gemma 3 an overlay of its own
     ours, eager = models_for(config, device, transformers.AutoModel)
     inputs = prompt(device, (0, 0) if padding == "none" else (0, 4))

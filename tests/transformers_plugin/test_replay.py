@@ -1,4 +1,4 @@
-"""A cache with `max_cache_len`. Without a GPU, each step takes the graph's inputs and compiled layers, and just runs."""
+"""A cache with `max_cache_len`. Without a GPU, a step takes the graph's inputs and compiled layers, and runs."""
 
 import copy
 import gc

@@ -148,5 +148,7 @@ def test_the_documented_example_calls_what_its_sweep_tunes_and_warns_of_nothing(
     with autotune.record(tmp_path / "calls.jsonl"):
         code = example.replace("cache=cache", f"{CACHE}=cache")
         exec(code, {"autotune": autotune, "model": model, "inputs": {"input_ids": IDS}})
-    called, swept = ({str(each.kind()) for each in load_workload([path]).problems} for path in (tmp_path / "calls.jsonl", tmp_path))
+    called, swept = (
+        {str(each.kind()) for each in load_workload([path]).problems} for path in (tmp_path / "calls.jsonl", tmp_path)
+    )
     assert called < swept
