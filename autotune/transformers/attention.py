@@ -9,7 +9,7 @@ from autotune.api import checks
 from autotune.transformers.call import layer_attention
 from autotune.transformers.paged import paged_attention
 from autotune.transformers.step import Step
-from autotune.transformers.window_mask import WindowMask, leftpad_of
+from autotune.transformers.window_mask import WindowMask, additive, leftpad_of
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.kv_cache.append_call import token_bucket
@@ -91,7 +91,8 @@ _untraced_over_step = torch.compiler.disable(_over_step)
 
 def _built(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if isinstance(mask, WindowMask):
-        mask = mask.build()
+        is_traced = torch.compiler.is_compiling() and mask.built is None
+        mask = additive(mask.visible(), mask.dtype) if is_traced else mask.build()
     if mask is None or bias is None:
         return bias if mask is None else mask
     return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask

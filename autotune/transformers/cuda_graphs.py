@@ -15,7 +15,8 @@ def capture(step: Callable[[], Outputs], device: torch.device) -> tuple[Callable
     """Returns what replays the step, and the outputs that each replay writes. No kernel runs yet."""
     graph = torch.cuda.CUDAGraph()
     capturing = torch.cuda.graph(graph, stream=_side_stream(device), capture_error_mode="thread_local")
-    with torch.cuda.device(device), capturing:
+    # A capture that fails does not put the stream back.
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device)), capturing:
         outputs = step()
     return graph.replay, outputs
 

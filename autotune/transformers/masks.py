@@ -37,15 +37,15 @@ def make_mask(
         "device": device,
         "allow_is_causal_skip": False,
     }
-    build: Callable[[], Tensor | None] = functools.partial(eager_mask, dtype=dtype, **options)
     device = torch.device(device)
-    cannot_wait = (
-        device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-    )
-    if torch.compiler.is_compiling() or (cannot_wait and attention_mask is not None):
-        return build()
     like = ((batch_size, 1, q_length, kv_length), dtype, device)
+    build: Callable[[], Tensor | None] = functools.partial(eager_mask, dtype=dtype, **options)
     describe = functools.partial(_described, like, q_offset - kv_offset, kv_offset, attention_mask)
+    if torch.compiler.is_compiling():  # which can see neither padding nor into a closure
+        return describe(CAUSAL) if attention_mask is None and mask_function is causal_mask_function else build()
+    cannot_wait = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if cannot_wait and attention_mask is not None:
+        return build()
     if window := window_of(mask_function):
         if (mask := describe(window)) is None:
             return build()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import PagedAttentionCache
+from transformers.generation.continuous_batching import cache as paged_cache
 
 from autotune.api.append import append_kv
 from autotune.api.varlen import flash_attn_varlen_func
@@ -35,6 +36,13 @@ def _pool(cache: Any, layer_idx: int) -> _Pool:
         return _Pool(group, "sliding_attention", window, None)
     keys, values = (each[place].unflatten(0, (-1, cache.block_size)) for each in (cache.key_cache, cache.value_cache))
     return _Pool(group, "full_attention", None, (keys, values))
+
+
+def takes_a_block_table(config: Any) -> bool:
+    groups: Any = paged_cache.group_layers_by_attn_type(config)
+    if MODELS_UPDATE_THE_CACHE:
+        return all(paged_cache.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table for kind in groups)
+    return "sliding_attention" not in groups[1]
 
 
 def is_read_in_place(cache: Any, layer_idx: int) -> bool:

@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 import torch
 from transformers import AttentionInterface, CompileConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
+from transformers.generation.continuous_batching import cache as paged_cache
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingAsyncIOs
 
 from autotune.transformers.attention import attention_forward
 from autotune.transformers.cache import QuantizedCache
-from autotune.transformers.paged import MODELS_UPDATE_THE_CACHE, is_read_in_place
+from autotune.transformers.paged import MODELS_UPDATE_THE_CACHE, is_read_in_place, takes_a_block_table
 from autotune.transformers.replay import Replayer
 from autotune_kernels.errors import UnsupportedError
 
@@ -63,7 +65,6 @@ def patch_generate() -> None:
 
 def patch_generate_batch() -> None:
     """transformers knows only its own implementations there. Ours needs what flash-attn does: no mask, and pages."""
-    paged_cache = sys.modules[PagedAttentionCache.__module__]
     if not MODELS_UPDATE_THE_CACHE:
         AttentionInterface.register(PAGED_NAME, attention_forward)
 
@@ -88,13 +89,20 @@ def patch_generate_batch() -> None:
     def keep_block_table(original: Any, config: Any, batching: Any, *args: Any, **named: Any) -> None:
         if not _is_ours(config):
             original(config, batching, *args, **named)
-        elif MODELS_UPDATE_THE_CACHE:
-            kinds = paged_cache.group_layers_by_attn_type(config)
-            if not all(paged_cache.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table for kind in kinds):
-                batching.max_blocks_per_request = 0
+        elif not takes_a_block_table(config):
+            batching.max_blocks_per_request = 0
 
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
         _around(initialization, name)(keep_block_table)
+
+    def then_wait(original: Any, batches: Any, *args: Any, **named: Any) -> None:
+        """Earlier releases zero a batch's inputs on one stream, and fill them on another without waiting."""
+        original(batches, *args, **named)
+        if _is_ours((inputs := batches.io_pairs[0].device_io).config):
+            torch.accelerator.synchronize(inputs.device)
+
+    for name in ("__init__", "reset"):
+        _around(ContinuousBatchingAsyncIOs, name)(then_wait)
 
     def leave_in_place(original: Any, cache: Any, keys: Any, values: Any, layer_idx: int, kwargs: Any) -> Any:
         if _is_ours(cache.config):

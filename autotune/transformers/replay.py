@@ -20,6 +20,7 @@ from autotune.transformers.cache import QuantizedCache
 from autotune.transformers.layer import QuantizedLayer
 from autotune.transformers.regions import compiled_layers
 from autotune.transformers.window_mask import WindowMask
+from autotune_kernels.runtime.causes import cause_of
 
 _NO_PADDING = 2**30
 _SETTINGS = (bool, int, float, str)
@@ -88,9 +89,14 @@ class Replayer:
                 if device.type != "cuda":
                     return step()
                 outputs = cuda_graphs.warm_up(step, device)
-                for layer in layers:  # to the host, the capture is the same step once more
-                    layer.advance(-1)
-                graph.keep(*cuda_graphs.capture(step, device))
+                seen = layers[0].seen
+                _count_from(seen - 1, layers)  # to the host, the capture is the same step once more
+                try:
+                    graph.keep(*cuda_graphs.capture(step, device))
+                except RuntimeError as error:
+                    graph.obstacle = f"the capture failed: {cause_of(error)}"
+                finally:
+                    _count_from(seen, layers)
                 return outputs
 
 
@@ -135,6 +141,12 @@ class _Graph:
         """Copies, since the next replay writes over the graph's own."""
         fields = tree_map_only(Tensor, Tensor.clone, self._outputs)
         return self._output_class(**{name: cache if value is Cache else value for name, value in fields.items()})
+
+
+def _count_from(seen: int, layers: list[QuantizedLayer]) -> None:
+    for layer in layers:
+        layer.advance(seen - layer.seen)
+        layer.finish_step()
 
 
 def _layout(leaf: Any) -> Any:

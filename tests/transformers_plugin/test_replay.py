@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 import autotune
 from autotune.transformers import QuantizedCache, cuda_graphs, replay
 from tests.transformers_plugin.tiny import (
+    CACHE,
     CONFIGS,
     SIZES,
     assert_close,
@@ -122,6 +124,21 @@ def test_a_model_that_counts_positions_itself(device, compiling):
     assert_generates_as_eager(ours, eager, prompt(device, [0], 3), "none", cache, new_tokens=6, **compiling)
 
 
+@pytest.mark.skipif(not hasattr(transformers.generation.utils, "DeferredStopCheck"), reason="a later release's")
+def test_a_step_past_the_end_is_taken_back(device, compiling, monkeypatch):
+    """On a GPU, transformers looks for the end of the text a step late, so that the host need not wait."""
+    monkeypatch.setattr(transformers.generation.utils.DeferredStopCheck, "is_supported", lambda *args, **named: True)
+    if device == "cpu":
+        monkeypatch.setattr(torch, "Event", mock.Mock())
+    ours, eager = models_for(CONFIGS["gemma3"](), device)
+    cache = QuantizedCache(ours.config, "none", 32)
+    at_15 = transformers.StoppingCriteriaList([lambda ids, *args, **named: ids.new_tensor([ids.shape[1] >= 15]).bool()])
+    ids = generate(ours, prompt(device, [0]), cache, 20, stopping_criteria=at_15, **compiling).sequences
+    assert (ids.shape[1], cache.get_seq_length()) == (15, 14)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    assert_generates_as_eager(ours, eager, inputs, "none", cache, new_tokens=2, **compiling)
+
+
 @pytest.mark.parametrize("tokens", [9, 12])
 def test_overflow_is_an_error_and_loses_nothing(tokens, device, compiling):
     model, _ = models_for(CONFIGS["gemma3"](), device)
@@ -156,3 +173,11 @@ def test_transformers_compiles_its_own_static_cache_whole_and_with_no_mask(name,
     compiling["compile_config"].fullgraph = True
     options = {"cache_implementation": "static", "prefill_chunk_size": 5, "new_tokens": 3, **compiling}
     assert_generates_as_eager(*models_for(CONFIGS[name](), device), prompt(device, tokens=10), None, **options)
+
+
+def test_a_compiled_forward_needs_no_mask_either(device, no_masks):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    ids, cache = prompt(device, [0])["input_ids"], {CACHE: transformers.StaticCache(ours.config, 32)}
+    ours(ids[:, :8], **cache)
+    logits = torch.compile(ours, backend="aot_eager", fullgraph=True)(ids[:, 8:], **cache).logits
+    assert_close(logits, eager(ids).logits[:, 8:])
