@@ -12,8 +12,8 @@ from autotune.api.append import append_kv
 from autotune.api.varlen import flash_attn_varlen_func
 from autotune.transformers.windows import CAUSAL
 
-MODELS_UPDATE_THE_CACHE = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
-"""Earlier releases of transformers leave that to the attention function."""
+_HAS_ALLOCATORS = hasattr(paged_cache, "ATTN_TYPE_TO_ALLOCATOR")  # from transformers 5.18
+UPDATE_TAKES_THE_BATCH = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters  # from 5.19
 
 
 class _Pool(NamedTuple):
@@ -27,10 +27,11 @@ class _Pool(NamedTuple):
 
 
 def _pool(cache: Any, layer_idx: int) -> _Pool:
-    if MODELS_UPDATE_THE_CACHE:
+    if _HAS_ALLOCATORS:
         own = cache.layer_to_allocator[layer_idx]
         pages = own.get_cache_for_block_table(layer_idx) if own.supports_block_table else None
-        return _Pool(own.index, own.layer_type, getattr(own, "sliding_window", None), pages)
+        kind = next(kind for kind, each in cache.cache_allocators.items() if each is own)
+        return _Pool(own.index, kind, getattr(own, "sliding_window", None), pages)
     group, place = cache.layer_index_to_group_indices[layer_idx]
     if (window := cache.sliding_windows[layer_idx]) > 1:
         return _Pool(group, "sliding_attention", window, None)
@@ -40,7 +41,7 @@ def _pool(cache: Any, layer_idx: int) -> _Pool:
 
 def takes_a_block_table(config: Any) -> bool:
     groups: Any = paged_cache.group_layers_by_attn_type(config)
-    if MODELS_UPDATE_THE_CACHE:
+    if _HAS_ALLOCATORS:
         return all(paged_cache.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table for kind in groups)
     return "sliding_attention" not in groups[1]
 
@@ -57,12 +58,15 @@ def paged_attention(
     cache, layer_idx = batch.get("cache") or batch["paged_cache"], module.layer_idx
     pool, cu_seqlens_q = _pool(cache, layer_idx), batch["cu_seq_lens_q"]
     q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    name = "max_length" if MODELS_UPDATE_THE_CACHE else "max_seqlen"
+    name = "max_length" if UPDATE_TAKES_THE_BATCH else "max_seqlen"
     cu_seqlens_k, max_seqlen_k = (
         each[pool.kind] if isinstance(each, dict) else each for each in (batch["cu_seq_lens_k"], batch[f"{name}_k"])
     )
-    if pool.pages is None and not MODELS_UPDATE_THE_CACHE:
-        k, v = cache.update(key, value, layer_idx, batch["read_index"], batch["write_index"])
+    if pool.pages is None and "paged_cache" not in batch:  # in later releases, the model has gathered them
+        if UPDATE_TAKES_THE_BATCH:
+            k, v = (each[0].transpose(0, 1) for each in cache.update(key, value, layer_idx, dict(batch)))
+        else:
+            k, v = cache.update(key, value, layer_idx, batch["read_index"], batch["write_index"])
 
     # The layers of a group share their table. An index that does not rise starts another step.
     tables = vars(cache).setdefault("_autotune_tables", {})

@@ -13,11 +13,11 @@ from transformers.generation.continuous_batching.input_outputs import Continuous
 
 from autotune.transformers.attention import attention_forward
 from autotune.transformers.cache import QuantizedCache
-from autotune.transformers.paged import MODELS_UPDATE_THE_CACHE, is_read_in_place, takes_a_block_table
+from autotune.transformers.paged import UPDATE_TAKES_THE_BATCH, is_read_in_place, takes_a_block_table
 from autotune.transformers.replay import Replayer
 from autotune_kernels.errors import UnsupportedError
 
-NAME, PAGED_NAME = "autotune", "paged|autotune"
+NAME, PAGED_NAME = "autotune", "autotune_paged"
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -65,8 +65,7 @@ def patch_generate() -> None:
 
 def patch_generate_batch() -> None:
     """transformers knows only its own implementations there. Ours needs what flash-attn does: no mask, and pages."""
-    if not MODELS_UPDATE_THE_CACHE:
-        AttentionInterface.register(PAGED_NAME, attention_forward)
+    AttentionInterface.register(PAGED_NAME, attention_forward)  # with no mask function, so that none is made
 
     @_around(ContinuousBatchingManager, "switch_to_cb_friendly_attn")
     def keep_attention(original: Any, manager: Any, model: Any, *args: Any, **named: Any) -> None:
@@ -76,8 +75,8 @@ def patch_generate_batch() -> None:
             raise UnsupportedError(
                 f"generate_batch on autotune needs a model in bfloat16 or float16, not {model.dtype}"
             )
-        elif not MODELS_UPDATE_THE_CACHE and model.config._attn_implementation == NAME:
-            model.set_attn_implementation(PAGED_NAME)  # a name with no mask function
+        elif model.config._attn_implementation == NAME:
+            model.set_attn_implementation(PAGED_NAME)
             manager._original_attn_impl = NAME
 
     def needs_no_mask(original: Any, config: Any = None, *args: Any, **named: Any) -> Any:
@@ -104,14 +103,16 @@ def patch_generate_batch() -> None:
     for name in ("__init__", "reset"):
         _around(ContinuousBatchingAsyncIOs, name)(then_wait)
 
-    def leave_in_place(original: Any, cache: Any, keys: Any, values: Any, layer_idx: int, kwargs: Any) -> Any:
+    def leave_in_place(
+        original: Any, cache: Any, keys: Any, values: Any, layer_idx: int, kwargs: Any
+    ) -> Any:
         if _is_ours(cache.config):
             kwargs["paged_cache"] = cache
             if is_read_in_place(cache, layer_idx):
                 return keys, values
         return original(cache, keys, values, layer_idx, kwargs)
 
-    if MODELS_UPDATE_THE_CACHE:
+    if UPDATE_TAKES_THE_BATCH:
         _around(PagedAttentionCache, "update")(torch.compiler.disable(leave_in_place))
 
 
