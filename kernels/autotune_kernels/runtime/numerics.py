@@ -43,9 +43,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_to_fp16(tiles: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
-    """Brings bf16 rows, in one or two tiles, into fp16's range. Returns them over a power of two each, and those."""
+    """Brings bf16 rows, in one tile or several, into fp16's range. Returns them over a power of two each, and those."""
     largest = tl.max(tl.abs(tiles[0].to(tl.float32)), 1)
-    if len(tiles) > 1:
-        largest = tl.maximum(largest, tl.max(tl.abs(tiles[1].to(tl.float32)), 1))
+    for index in tl.static_range(1, len(tiles)):
+        largest = tl.maximum(largest, tl.max(tl.abs(tiles[index].to(tl.float32)), 1))
     powers = (tl.maximum(largest, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return [(tile.to(tl.float32) * (1 / powers)[:, None]).to(tl.float16) for tile in tiles], powers

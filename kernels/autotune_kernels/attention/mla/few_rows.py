@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from autotune_kernels.attention.common.arguments import Cache, Lengths, ScoreTerms, Strided, Sums, WorkTile
-from autotune_kernels.attention.common.gluon_tiles import sums_of
+from autotune_kernels.attention.common.gluon_tiles import load_queries, sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.decode.kv_copy import buffer_layout, next_stage, planes_of, read_tile, tile_at
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
@@ -22,7 +22,7 @@ from autotune_kernels.attention.decode.swap_ab import (
     values_layout,
     weigh,
 )
-from autotune_kernels.attention.mla.latent import COPIES, fetch_latent, load_query_runs, make_latent_buffers
+from autotune_kernels.attention.mla.latent import COPIES, fetch_latent, like_the_keys, make_latent_buffers
 from autotune_kernels.quant.dequantize import merge_planes, split_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
@@ -59,10 +59,11 @@ def attend_mla(
     SOFTMAX: gl.constexpr = softmax_layout(BLOCK_M, BLOCK_N).type.layout
     buffers, entries = make_latent_buffers(STAGES, BLOCK_N, K, V), read_entries(lengths, work, 0, BLOCK_N, SPEC)
     scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, gl.SliceLayout(1, SOFTMAX))
-    rows, scale = load_query_runs(q, work, scale, K, V, SPEC)
+    rows = load_queries(q, work, 0, BLOCK_M, V.dim, SPEC), load_queries(q, work, 0, BLOCK_M, K.dim - V.dim, SPEC, V.dim)
     for first_tile in gl.static_range(STAGES):
         runs, entries = take_runs(entries, lengths, work, first_tile, BLOCK_N, SPEC)
         fetch_latent(buffers, first_tile, k, work, runs, first_tile == 0, V, SPEC)
+    rows, scale = like_the_keys(rows, scale, K)
     queries = [stash(plane) for plane in split_planes(rows[0], K.planes) + split_planes(rows[1], K.planes)]
 
     row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale) + work.sequence.first_sum

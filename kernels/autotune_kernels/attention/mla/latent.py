@@ -3,8 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from autotune_kernels.attention.common.arguments import Cache, CacheSpec, Strided, WorkTile
-from autotune_kernels.attention.common.gluon_tiles import load_queries
+from autotune_kernels.attention.common.arguments import Cache, CacheSpec, WorkTile
 from autotune_kernels.attention.decode.kv_copy import Runs, fetch_tile, make_buffers, tile_at
 from autotune_kernels.runtime.numerics import rows_to_fp16
 
@@ -18,12 +17,8 @@ def tail_of(keys: CacheSpec, values: CacheSpec) -> CacheSpec:
 
 
 @gluon.jit
-def load_query_runs(
-    q: Strided, work: WorkTile, scale: gl.tensor, K: gl.constexpr, V: gl.constexpr, SPEC: gl.constexpr
-) -> tuple[gl.tuple, gl.tensor]:
-    """In the type that the keys will have. Returns each row's new scale too."""
-    ROWS: gl.constexpr = scale.shape[0]
-    runs = load_queries(q, work, 0, ROWS, V.dim, SPEC), load_queries(q, work, 0, ROWS, K.dim - V.dim, SPEC, V.dim)
+def like_the_keys(runs: gl.tuple, scale: gl.tensor, K: gl.constexpr) -> tuple[gl.tuple, gl.tensor]:
+    """The queries' runs in the type that the keys will have, and each row's new scale."""
     if K.planes > 1 and runs[0].dtype == gl.bfloat16:
         runs, powers = rows_to_fp16(runs)
         scale *= gl.convert_layout(powers, scale.type.layout)

@@ -1,59 +1,182 @@
-"""MLA for 64 rows at a time on Hopper. Two warpgroups divide a tile's keys for Q·K, and its channels for P·V.
+"""MLA for 64 rows at a time on Hopper. One warpgroup runs Q·K and the softmax, a tile ahead of two that run P·V.
 
-Shared memory holds the queries and two 16-bit tiles, one of which is loading. A quantized cache has one such tile, and
-its codes load beside it.
+Those two have half of V's channels each, and refill a stage when they are done with it. Shared memory has room for two
+16-bit stages and a tile of codes only because half of Q stays in registers, and a tile's weights replace its tail.
 """
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from autotune_kernels.attention.common.arguments import Cache, Lengths, ScoreTerms, Strided, Sums, WorkTile
-from autotune_kernels.attention.common.gluon_tiles import mask_scores, sums_of
+from autotune_kernels.attention.common.gluon_tiles import load_queries, mask_scores, sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.softmax import softmax_step
 from autotune_kernels.attention.decode.kv_copy import dequantize, read_tile, tile_at
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
-from autotune_kernels.attention.mla.latent import fetch_latent, load_query_runs, make_latent_buffers
+from autotune_kernels.attention.mla.latent import fetch_latent, like_the_keys, make_latent_buffers
+from autotune_kernels.attention.sm90.rings import GROUP_ROWS, barriers, product_layout
 from autotune_kernels.quant.dequantize import merge_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
+PV_THREADS = gl.constexpr(256)
+QK_REGISTERS = gl.constexpr(152)
+OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+
+
+class Stages(NamedTuple):
+    latent: Any
+    tails: Any
+    of_rows: Any
+    """Numbers for each row: its scale at first, then by how much each stage shrinks it, and last its softmax state."""
+    full: Any
+    weighed: Any
+    queries_held: Any
+
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+def totals_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 2], instr_shape=[16, columns // 2, 16])
 
 
 @gluon.constexpr_function
-def operand_layout(columns: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(2 * columns, 128), 16)
-
-
-@gluon.constexpr_function
-def codes_layout(planes: int) -> gl.BlockedLayout:
-    """A thread has whole blocks. Neighbouring lanes have neighbouring keys, which the swizzles put in other banks."""
-    return gl.BlockedLayout([1, 32 // planes], [8, 4], [8, 1], [0, 1])
-
-
-@gluon.jit
-def make_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
-    """As the one part of a 16-bit cache's buffers."""
-    return (gl.allocate_shared_memory(dtype, [COUNT, ROWS, WIDTH], operand_layout(WIDTH)),)
-
-
-@gluon.jit
-def show_to_tensor_cores() -> None:
-    """What every thread has written to shared memory."""
-    fence_async_shared()
-    tl.debug_barrier()
+def codes_layout(dim: int, planes: int) -> gl.BlockedLayout:
+    """A thread has whole blocks, or in the tail half of one. Neighbouring lanes have keys in other banks."""
+    return gl.BlockedLayout([1, min(dim // 4, 32) // planes], [8, 4], [8, 1], [0, 1])
 
 
 @gluon.jit
 def unforeseen_zero() -> gl.tensor:
-    """Given a constant, the compiler would keep the descriptors of all 36 matmuls with Q in registers, and spill."""
+    """Given a constant, the compiler would keep the descriptors of all matmuls with Q in registers, and spill."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def hand_over(barrier: gl.shared_memory_descriptor, COUNT: gl.constexpr) -> None:
+    """What all of this partition's threads have stored, to the other's tensor cores."""
+    fence_async_shared()
+    tl.debug_barrier()
+    mbarrier.arrive(barrier, count=COUNT)
+
+
+@gluon.jit
+def weigh_keys(stages: Stages, queries: gl.tuple, terms: ScoreTerms, work: WorkTile, SPEC: gl.constexpr) -> None:
+    BLOCK_N: gl.constexpr = stages.latent.shape[1]
+    HALF: gl.constexpr = stages.latent.shape[2] // 2
+    SCORES: gl.constexpr = product_layout(BLOCK_N)
+    held = stages.latent.index(1).slice(0, HALF, dim=1).load(gl.DotOperandLayout(0, SCORES, 2))
+    scale = stages.of_rows.index(0).load(gl.SliceLayout(1, SCORES))
+    hand_over(stages.queries_held.index(0), 1)
+    row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale) + work.sequence.first_sum
+    for tile in range(gl.maximum(work.tiles, 1)):
+        stage = tile & 1
+        latent, tail = stages.latent.index(stage), stages.tails.index(stage)
+        second_half, q_tail = tile_at(queries, unforeseen_zero())
+        mbarrier.wait(stages.full.index(stage), tile >> 1 & 1)
+        fence_async_shared()
+        scores = gl.zeros([GROUP_ROWS, BLOCK_N], gl.float32, SCORES)
+        scores = warpgroup_mma(held, latent.slice(0, HALF, dim=1).permute((1, 0)), scores, use_acc=False, is_async=True)
+        scores = warpgroup_mma(second_half, latent.slice(HALF, HALF, dim=1).permute((1, 0)), scores, is_async=True)
+        scores = warpgroup_mma(q_tail, tail.permute((1, 0)), scores, is_async=True)
+        scores, scale_left = warpgroup_mma_wait(0, deps=[scores]), scale
+        if terms.scale_first:
+            scores, scale_left = scores * scale[:, None], gl.full_like(scale, 1.0)
+        if terms.scale_first or (tile < work.clear_begin) | (tile >= work.clear_end):
+            scores = mask_scores(scores, terms, work, tile, SPEC)
+        weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
+        tl.debug_barrier()  # every warp has read the tail
+        tail.store(weights.to(tail.dtype))
+        stages.of_rows.index(stage).store(shrink)
+        hand_over(stages.weighed.index(stage), 1)
+    stages.of_rows.index(2).store(row_max)
+    stages.of_rows.index(3).store(row_sum)
+
+
+@gluon.jit
+def start_loading(
+    stages: Stages,
+    codes: gl.tuple,
+    tile: gl.tensor,
+    entries: gl.tensor,
+    k: Cache,
+    lengths: Lengths,
+    work: WorkTile,
+    MAY_LEAD: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tensor:
+    """Into the tile's stage, or as codes. Returns the block table's entries for the next."""
+    runs, entries = take_runs(entries, lengths, work, tile, stages.latent.shape[1], SPEC)
+    if V.planes == 1:
+        fetch_latent(((stages.latent,), (stages.tails,)), tile & 1, k, work, runs, MAY_LEAD, V, SPEC)
+        async_copy.mbarrier_arrive(stages.full.index(tile & 1), increment_count=False)
+    else:
+        fetch_latent(codes, 0, k, work, runs, MAY_LEAD, V, SPEC)
+    return entries
+
+
+@gluon.jit
+def fill_stage(
+    stages: Stages,
+    codes: gl.tuple,
+    tile: gl.tensor,
+    entries: gl.tensor,
+    k: Cache,
+    lengths: Lengths,
+    work: WorkTile,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tensor:
+    if V.planes == 1:
+        entries = start_loading(stages, codes, tile, entries, k, lengths, work, False, V, SPEC)
+    else:
+        async_copy.wait_group(0)
+        for run in gl.static_range(2):
+            held = read_tile(tile_at(codes[run], 0), codes_layout(stages[run].shape[2], V.planes))
+            stages[run].index(tile & 1).store(merge_planes(dequantize(held, V)))
+        hand_over(stages.full.index(tile & 1), PV_THREADS)
+        entries = start_loading(stages, codes, tile + 1, entries, k, lengths, work, False, V, SPEC)
+    return entries
+
+
+@gluon.jit
+def add_values(
+    stages: Stages,
+    codes: gl.tuple,
+    entries: gl.tensor,
+    k: Cache,
+    lengths: Lengths,
+    work: WorkTile,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> gl.tuple:
+    V_DIM: gl.constexpr = V.dim
+    TOTALS: gl.constexpr = totals_layout(V_DIM)
+    mbarrier.wait(stages.queries_held.index(0), 0)
+    # Rows that see nothing still take one tile, all masked.
+    tiles = gl.maximum(work.tiles, 1)
+    for first_tile in range(1 if V.planes == 1 else 0, gl.minimum(tiles, 2)):
+        entries = fill_stage(stages, codes, first_tile, entries, k, lengths, work, V, SPEC)
+    total = gl.zeros([GROUP_ROWS, V_DIM], gl.float32, TOTALS)
+    for tile in range(tiles):
+        stage = tile & 1
+        mbarrier.wait(stages.weighed.index(stage), tile >> 1 & 1)
+        total *= stages.of_rows.index(stage).load(gl.SliceLayout(1, TOTALS))[:, None]
+        total = warpgroup_mma(stages.tails.index(stage), stages.latent.index(stage), total)
+        if tile + 2 < tiles:
+            tl.debug_barrier()  # both warpgroups are done with the stage
+            entries = fill_stage(stages, codes, tile + 2, entries, k, lengths, work, V, SPEC)
+    async_copy.wait_group(0)
+    return (total,)
 
 
 @gluon.jit
@@ -73,49 +196,54 @@ def attend_sm90_mla(
     SPEC: gl.constexpr,
 ) -> Sums:
     V_DIM: gl.constexpr = V.dim
-    SCORES: gl.constexpr = product_layout(BLOCK_N)
-    TOTAL: gl.constexpr = product_layout(V_DIM)
+    HALF: gl.constexpr = V.dim // 2
+    TAIL: gl.constexpr = K.dim - V.dim
+    DTYPE: gl.constexpr = q.data.dtype.element_ty if K.planes == 1 else gl.float16
+    ROWS: gl.constexpr = gl.SliceLayout(1, totals_layout(V_DIM))
+    stages = Stages(
+        gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, V_DIM], OPERAND),
+        gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, TAIL], OPERAND),
+        gl.allocate_shared_memory(gl.float32, [4, BLOCK_M], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        barriers(STAGES, PV_THREADS),
+        barriers(STAGES, 1),
+        barriers(1, 1),
+    )
+    codes = make_latent_buffers(1, BLOCK_N, K, V) if K.planes > 1 else ()
+    tl.debug_barrier()
     entries = read_entries(lengths, work, 0, BLOCK_N, SPEC)
-    scale = gl.full([BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, gl.SliceLayout(1, SCORES))
-    rows, scale = load_query_runs(q, work, scale, K, V, SPEC)
-    DTYPE: gl.constexpr = rows[0].dtype
-    tiles = make_tiles(DTYPE, STAGES, BLOCK_N, V_DIM), make_tiles(DTYPE, STAGES, BLOCK_N, K.dim - V_DIM)
-    landing = tiles if K.planes == 1 else make_latent_buffers(1, BLOCK_N, K, V)
-    runs, entries = take_runs(entries, lengths, work, 0, BLOCK_N, SPEC)
-    fetch_latent(landing, 0, k, work, runs, True, V, SPEC)
-    queries = make_tiles(DTYPE, 1, BLOCK_M, V_DIM) + make_tiles(DTYPE, 1, BLOCK_M, K.dim - V_DIM)
-    for run in gl.static_range(2):
-        queries[run].index(0).store(rows[run])
+    entries = start_loading(stages, codes, 0, entries, k, lengths, work, True, V, SPEC)
 
-    row_max, row_sum = gl.full_like(scale, LOWEST), gl.zeros_like(scale) + work.sequence.first_sum
-    total = gl.zeros([BLOCK_M, V_DIM], gl.float32, TOTAL)
-    for tile in range(work.tiles):
-        runs, entries = take_runs(entries, lengths, work, tile + 1, BLOCK_N, SPEC)
-        latent, tail = [parts[0].index(tile & STAGES - 1) for parts in tiles]
-        async_copy.wait_group(0)
-        if K.planes > 1:
-            held = [read_tile(tile_at(codes, 0), codes_layout(K.planes)) for codes in landing]
-            fetch_latent(landing, 0, k, work, runs, False, V, SPEC)
-            latent.store(merge_planes(dequantize(held[0], K)))
-            tail.store(merge_planes(dequantize(held[1], K)))
-        show_to_tensor_cores()
-        q_latent, q_tail = tile_at(queries, unforeseen_zero())
-        scores = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, SCORES)
-        scores = warpgroup_mma(q_latent, latent.permute((1, 0)), scores, use_acc=False, is_async=True)
-        scores = warpgroup_mma(q_tail, tail.permute((1, 0)), scores, is_async=True)
-        if K.planes == 1:
-            fetch_latent(landing, ~tile & 1, k, work, runs, False, V, SPEC)
-        scores, scale_left = warpgroup_mma_wait(0, deps=[scores]), scale
-        if terms.scale_first:
-            scores, scale_left = scores * scale[:, None], gl.full_like(scale, 1.0)
-        if terms.scale_first or (tile < work.clear_begin) | (tile >= work.clear_end):
-            scores = mask_scores(scores, terms, work, tile, SPEC)
-        weights, shrink, row_max, row_sum = softmax_step(scores, scale_left, row_max, row_sum)
-        shared = gl.allocate_shared_memory(DTYPE, weights.shape, operand_layout(BLOCK_N), weights.to(DTYPE))
-        total *= gl.convert_layout(shrink, gl.SliceLayout(1, TOTAL))[:, None]
-        show_to_tensor_cores()
-        total = warpgroup_mma(shared, latent, total)
+    rows = (
+        load_queries(q, work, 0, BLOCK_M, HALF, SPEC),
+        load_queries(q, work, 0, BLOCK_M, HALF, SPEC, HALF),
+        load_queries(q, work, 0, BLOCK_M, TAIL, SPEC, V_DIM),
+    )
+    scale = gl.full(
+        [BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, gl.SliceLayout(1, rows[0].type.layout)
+    )
+    rows, scale = like_the_keys(rows, scale, K)
+    queries = (
+        gl.allocate_shared_memory(DTYPE, [1, BLOCK_M, HALF], OPERAND),
+        gl.allocate_shared_memory(DTYPE, [1, BLOCK_M, TAIL], OPERAND),
+    )
+    stages.latent.index(1).slice(0, HALF, dim=1).store(rows[0])
+    queries[0].index(0).store(rows[1])
+    queries[1].index(0).store(rows[2])
+    stages.of_rows.index(0).store(scale)
+    fence_async_shared()
 
-    async_copy.wait_group(0)
+    (total,) = gl.warp_specialize(
+        [
+            (add_values, (stages, codes, entries, k, lengths, work, V, SPEC)),
+            (weigh_keys, (stages, queries, terms, work, SPEC)),
+        ],
+        [4],
+        [QK_REGISTERS],
+    )
+    for stage in gl.static_range(STAGES):  # the next work tile makes its own
+        mbarrier.invalidate(stages.full.index(stage))
+        mbarrier.invalidate(stages.weighed.index(stage))
+    mbarrier.invalidate(stages.queries_held.index(0))
+    row_max, row_sum = stages.of_rows.index(2).load(ROWS), stages.of_rows.index(3).load(ROWS)
     sums: Sums = sums_of(total * tensor_scale(v, V), row_max, row_sum)
     return sums

@@ -6,7 +6,7 @@ from autotune_kernels.attention.decode.variants import GluonMainloop
 from autotune_kernels.attention.estimate import Traits
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import Schedule
-from autotune_kernels.attention.sm90.sizes import WARPGROUP_ROWS
+from autotune_kernels.attention.sm90.sizes import WARPGROUP_ROWS, starting_registers
 from autotune_kernels.attention.tiles import query_rows
 from autotune_kernels.attention.variant import Choices, combinations, tile
 from autotune_kernels.op import Config
@@ -55,11 +55,16 @@ class Sm90Mla(GluonMainloop):
     schedules = tuple(Schedule)
 
     def choices(self, problem: AttentionProblem) -> Choices:
-        config = tile(WARPGROUP_ROWS, 64, 8, 1 if problem.is_quantized else 2, 1)
+        config = tile(WARPGROUP_ROWS, 64, 8, 2, 1)
         return {key: (value,) for key, value in config.items()}
 
     def can_run(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
-        return target.capability == 90 and _has_two_runs(problem)
+        """A tile's weights take the place of its tail."""
+        has_room = problem.head_dim - problem.v_head_dim == config["block_n"]
+        return target.capability == 90 and _has_two_runs(problem) and has_room
+
+    def register_limit(self, problem: AttentionProblem, config: Config) -> int:
+        return starting_registers(2)
 
     def defaults(self, problem: AttentionProblem, target: Target) -> Iterator[Config]:
         if query_rows(problem) > _FEW_ROWS:
@@ -70,7 +75,7 @@ class Sm90Mla(GluonMainloop):
             yield from combinations(**self.choices(problem))
 
     def traits(self, problem: AttentionProblem, config: Config) -> Traits:
-        return Traits(config["warps"], config["block_m"], 1)
+        return Traits(config["warps"], config["block_m"], 1, is_warp_specialized=True, hides_softmax=True)
 
 
 def _has_two_runs(problem: AttentionProblem) -> bool:
