@@ -1,6 +1,7 @@
 """Rebuilds the shipped tables: `python -m autotune.tables [ARCH]... [--preset NAME]... [-- SWEEP FLAGS]`."""
 
 import argparse
+import asyncio
 import json
 import os
 import subprocess
@@ -14,6 +15,8 @@ from autotune.devices import arch_named, select_gpu
 from autotune.lookup.answers import list_winners
 from autotune.ops import load_op
 from autotune.tables import MEASURED_PRESETS, PACKAGE_FOLDER, PRESETS, tables_folder
+from autotune.tuning.restamping import restamped
+from autotune.tuning.verify import stale_winners
 from autotune_db import Device, Measurement, Store, StoreError, Winner, canonical, jsonl
 from autotune_db.files import read_export, write_export
 from autotune_db.replacing import OR_FORCE, require_own, start_of
@@ -59,6 +62,19 @@ def rebuild(arch: str, path: Path, database: Path, presets: list[str], sweep_fla
     return 0
 
 
+def restamp(path: Path) -> int:
+    """Renews the winners whose machine code and launches are what they were. Fails if any others are stale."""
+    op, records = load_op("attention"), list(read_export(path))
+    stale = stale_winners(op, [record for record in records if isinstance(record, Winner)])
+    fresh = {_key_of(winner): winner for _, winner in asyncio.run(restamped(op.name, stale))}
+    write_export(path, [fresh.get(_key_of(record), record) for record in records])
+    print(f"Renewed {len(fresh):,} of {counted(len(stale), 'stale winner')} in {path}")
+    for problem, winner in stale:
+        if _key_of(winner) not in fresh:
+            print(f"Needs a sweep: {op.describe(problem)}", file=sys.stderr)
+    return int(len(fresh) < len(stale))
+
+
 def _records(path: Path) -> list[Measurement]:
     return list(read_export(path)) if jsonl.is_export(start_of(path)) else []
 
@@ -99,6 +115,7 @@ def main(arguments: list[str]) -> int:
         help="sweep this preset, and keep the table's other winners. Repeat it for several",
     )
     parser.add_argument("--force", action="store_true", help="replace a file that is no table, or that holds more")
+    parser.add_argument("--restamp", action="store_true", help="sweep nothing, and renew the winners that still hold")
     options, flags = parser.parse_args(arguments[:split]), arguments[split + 1 :]
     statuses = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -107,7 +124,10 @@ def main(arguments: list[str]) -> int:
             try:
                 options.output.mkdir(parents=True, exist_ok=True)
                 path = options.output / f"{arch}.jsonl"
-                statuses.append(rebuild(arch, path, database, options.preset, flags, options.force))
+                if options.restamp:
+                    statuses.append(restamp(path))
+                else:
+                    statuses.append(rebuild(arch, path, database, options.preset, flags, options.force))
             except (StoreError, OSError) as error:
                 print(f"error: {error}", file=sys.stderr)
                 statuses.append(2)

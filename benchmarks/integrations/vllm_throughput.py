@@ -5,14 +5,17 @@
 
 The model is 8 of Llama 3.1 8B's 32 layers with random weights, and the cache is 14 GiB, about a quarter of what an
 80 GB card has left. All else is vLLM's default. Our configs are the shipped ones, unless AUTOTUNE_DB is set.
+
+The engines take turns, and the best round counts: chat waits for the host too, whose speed wanders. Each engine holds
+20 GiB meanwhile, so on an 80 GB card name three at a time.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import random
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -52,16 +55,21 @@ class Workloads:
 
         backend, cache_dtype = engine.split(":")
         options = {"attention_backend": backend, "kv_cache_dtype": cache_dtype, "kv_cache_memory_bytes": CACHE_BYTES}
-        self._llm = LLM(model, load_format="dummy", skip_tokenizer_init=True, **options)
+        # With the cache's size given, the utilization only says how much must be free at the start.
+        self._llm = LLM(model, load_format="dummy", skip_tokenizer_init=True, gpu_memory_utilization=0.01, **options)
         self._draw = random.Random(0)
 
-    def measure(self, workload: str, seed: int) -> float:
-        self._draw.seed(f"{workload} {seed}")
+    def measure(self, workload: str) -> float:
+        self._draw.seed(workload)
         self._llm.reset_prefix_cache()
         return float(getattr(self, workload)())
 
-    def chat(self) -> float:
-        answers = [self._varied(160, 500) for _ in range(500)]
+    def warm_up(self) -> float:
+        """vLLM's own kernels may still compile."""
+        return self.chat(requests=40)
+
+    def chat(self, requests: int = 500) -> float:
+        answers = [self._varied(160, 500) for _ in range(requests)]
         return sum(answers) / self._seconds([self._prompt(self._varied(800, 8000)) for _ in answers], answers)
 
     def prompts(self) -> float:
@@ -95,10 +103,27 @@ class Workloads:
         return time.perf_counter() - start
 
 
-def rates_of(model: str, engine: str, workloads: list[str], repeats: int) -> dict[str, float]:
-    served = Workloads(model, engine)
-    served.measure("chat", seed=-1)  # vLLM's own kernels may still compile
-    return {name: statistics.median(served.measure(name, seed) for seed in range(repeats)) for name in workloads}
+_served: list[Workloads] = []
+"""The engine, in its own process."""
+
+
+def _start(model: str, engine: str) -> None:
+    _served.append(Workloads(model, engine))
+
+
+def _measure(workload: str) -> float:
+    return _served[0].measure(workload)
+
+
+def race(processes: dict[str, ProcessPoolExecutor], workloads: list[str], rounds: int) -> None:
+    rates: dict[str, dict[str, float]] = {engine: {} for engine in processes}
+    for name in workloads:
+        for _ in range(rounds if name == "chat" else 1):  # the others wait for the GPU alone, and repeat closely
+            for engine, process in processes.items():
+                rate = process.submit(_measure, name).result()
+                rates[engine][name] = max(rates[engine].get(name, 0), rate)
+                print(f"{name}, {engine}: {rate:,.0f}", flush=True)
+    print(table(rates))
 
 
 def table(rates: dict[str, dict[str, float]]) -> str:
@@ -114,22 +139,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", default=",".join(ENGINES), help="BACKEND:CACHE each; ratios are to the first")
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="the median counts")
+    parser.add_argument("--rounds", type=int, default=3, help="of chat")
     options = parser.parse_args()
     engines, workloads = options.engines.split(","), options.workloads.split(",")
     if unknown := set(workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {', '.join(sorted(unknown))}: use {', '.join(WORKLOADS)}")
-    if options.repeats < 1 or any(engine.count(":") != 1 for engine in engines):
-        parser.error("--repeats must be positive, and each engine BACKEND:CACHE, such as AUTOTUNE:q8_0")
+    if options.rounds < 1 or any(engine.count(":") != 1 for engine in engines):
+        parser.error("--rounds must be positive, and each engine BACKEND:CACHE, such as AUTOTUNE:q8_0")
 
-    rates = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         os.environ.setdefault("AUTOTUNE_DB", str(Path(folder, "empty.db")))
-        for engine in engines:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                rates[engine] = process.submit(rates_of, folder, engine, workloads, options.repeats).result()
-            print(table(rates), flush=True)
+        spawn = multiprocessing.get_context("spawn")
+        processes = {
+            each: stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (folder, each))) for each in engines
+        }
+        for warming in [process.submit(_measure, "warm_up") for process in processes.values()]:
+            warming.result()
+        race(processes, workloads, options.rounds)
 
 
 if __name__ == "__main__":

@@ -34,41 +34,7 @@ def bind_plan(
     dtypes, shapes, strides and 16-byte alignment of these. A second argument gives other values to the plan's `Size`s,
     which Triton must specialize alike. Raises DoesNotFitError.
     """
-    variables, direct, through_triton = _Variables(tensors, views), [], []
-    for launch, binary in zip(launches, load_plan(launches, target), strict=True):
-        grid = (*launch.grid, 1, 1)[:3]
-        arguments = variables.standing_for(tuple(triton_internals.in_parameter_order(launch.kernel, launch.arguments)))
-        direct.append(_for_the_driver(binary, grid, arguments, variables))
-        # This also holds the binary, which Triton unloads once nothing does.
-        through_triton.append(functools.partial(_through_triton, binary, grid, arguments))
-    terms, own_sizes, scratch_bytes = variables.terms, variables.sizes, variables.scratch_bytes
-    current_device, raw_stream = torch_internals.current_device_getter(), torch_internals.raw_stream_getter()
-    allocate = functools.partial(torch_internals.allocator(tensors[0].device), (scratch_bytes,), (1,), torch.uint8)
-    device, idle_frames = current_device(), list[Frame]()
-
-    def run(addresses: Sequence[int], sizes: Sequence[int] | None = None) -> None:
-        if current_device() != device:
-            with torch.cuda.device(device):
-                return run(addresses, sizes)
-        # Scratch is freed on return, which is safe: torch gives it out again only to later work on the same stream.
-        scratch = allocate() if scratch_bytes else None
-        sources = (*addresses, 0 if scratch is None else scratch.data_ptr(), *(sizes or own_sizes))
-        values, stream = [sources[source] + offset for source, offset in terms], raw_stream(device)
-        try:
-            frame = idle_frames.pop()
-        except IndexError:
-            frame = Frame(direct, len(terms))
-        frame.fill(*values)
-        for number, call in enumerate(frame.calls):
-            if call is not None:
-                call[0].stream = stream
-                if not call[1]():
-                    continue
-            # After a refusal too: Triton gives a new thread its context, and raises the driver's other errors.
-            through_triton[number](values, stream)
-        idle_frames.append(frame)
-
-    return run
+    return _Bound(launches, _Variables(tensors, views), target, tensors[0].device).run
 
 
 def bind_alike(plans: Sequence[Sequence[Launch]], target: Target) -> list[Callable[[], None]]:
@@ -78,23 +44,70 @@ def bind_alike(plans: Sequence[Sequence[Launch]], target: Target) -> list[Callab
     return [functools.partial(bound, [tensor.data_ptr() for tensor in own]) for own in tensors]
 
 
+class _Bound:
+    def __init__(
+        self, launches: Sequence[Launch], variables: "_Variables", target: Target, device: torch.device
+    ) -> None:
+        self._direct, self._through_triton, self._idle_frames = [], [], list[Frame]()
+        for launch, binary in zip(launches, load_plan(launches, target), strict=True):
+            grid = (*launch.grid, 1, 1)[:3]
+            arguments = variables.standing_for(
+                tuple(triton_internals.in_parameter_order(launch.kernel, launch.arguments))
+            )
+            self._direct.append(_for_the_driver(binary, grid, arguments, variables))
+            # This also holds the binary, which Triton unloads once nothing does.
+            self._through_triton.append(functools.partial(_through_triton, binary, grid, arguments))
+        self._terms, self._sizes = variables.terms, variables.sizes
+        self._backwards = slice(len(self._sizes) - 1, None, -1) if self._sizes else slice(0)
+        self._current_device = torch_internals.current_device_getter()
+        self._device, self._raw_stream = self._current_device(), torch_internals.raw_stream_getter()
+        self._scratch_shape, self._allocate = (variables.scratch_bytes,), torch_internals.allocator(device)
+
+    def run(self, addresses: Sequence[int], sizes: Sequence[int] | None = None) -> None:
+        if self._current_device() != self._device:
+            with torch.cuda.device(self._device):
+                return self.run(addresses, sizes)
+        # Scratch is freed on return, which is safe: torch gives it out again only to later work on the same stream.
+        scratch = self._allocate(self._scratch_shape, (1,), torch.uint8) if self._scratch_shape[0] else None
+        sources = (*addresses, 0 if scratch is None else scratch.data_ptr())
+        derived = [sources[source] + offset for source, offset in self._terms]
+        values = (*addresses, *derived, *(sizes or self._sizes)[self._backwards])
+        stream = self._raw_stream(self._device)
+        try:
+            frame = self._idle_frames.pop()
+        except IndexError:
+            frame = Frame(self._direct, len(values))
+        frame.fill(*values)
+        for number, call in enumerate(frame.calls):
+            if call is not None:
+                call[0].stream = stream
+                if not call[1]():
+                    continue
+            # After a refusal too: Triton gives a new thread its context, and raises the driver's other errors.
+            self._through_triton[number](values, stream)
+        self._idle_frames.append(frame)
+
+
 class _Variables:
-    """What changes between runs. Each is an offset from a source: a tensor's address, the scratch's, or a size."""
+    """What changes between runs: the tensors' addresses, offsets from those and from the scratch's, and the sizes.
+
+    They have their places in that order. The sizes count from the end, since only then is it known how many there are.
+    """
 
     def __init__(self, tensors: Sequence[torch.Tensor], views: Views) -> None:
         self.terms: list[tuple[int, int]] = []
         self.sizes: list[int] = []
         self.scratch_bytes = 0
-        self._scratch_source = len(tensors)
-        self._known = {id(tensor): self._add(number) for number, tensor in enumerate(tensors)}
+        self._tensors = len(tensors)
+        self._known = {id(tensor): Variable(number) for number, tensor in enumerate(tensors)}
         if len(self._known) != len(tensors):
             raise ValueError("one tensor stands in two places, which later calls may fill with different ones")
         for view, base in views:
-            source, offset = self.terms[self._known[id(base)].place]
-            self._known[id(view)] = self._add(source, offset + view.data_ptr() - base.data_ptr())
+            source, offset = self._known[id(base)].place, view.data_ptr() - base.data_ptr()
+            self._known[id(view)] = self._derived(source, offset) if offset else Variable(source)
 
     def scratch(self, size: int) -> Variable:
-        variable = self._add(self._scratch_source, self.scratch_bytes)
+        variable = self._derived(self._tensors, self.scratch_bytes)
         self.scratch_bytes += ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return variable
 
@@ -109,14 +122,14 @@ class _Variables:
         elif type(value) is Size:
             self.sizes += [0] * (value.index + 1 - len(self.sizes))
             self.sizes[value.index] = value.value
-            self._known[id(value)] = self._add(self._scratch_source + 1 + value.index)
+            self._known[id(value)] = Variable(-1 - value.index)
         elif isinstance(value, torch.Tensor):
             raise ValueError("a plan must pass the call's own tensors, not views or copies of them")
         return self._known.get(id(value), value)
 
-    def _add(self, source: int, offset: int = 0) -> Variable:
+    def _derived(self, source: int, offset: int) -> Variable:
         self.terms.append((source, offset))
-        return Variable(len(self.terms) - 1)
+        return Variable(self._tensors + len(self.terms) - 1)
 
 
 def _for_the_driver(

@@ -60,14 +60,16 @@ class Frame:
         words = (ctypes.c_int64 * variables)()
         self.fill = functools.partial(struct.Struct(f"{variables}q").pack_into, words, 0)
         """Takes the variables' values."""
-        self.calls = [None if launch is None else _call(launch, ctypes.addressof(words)) for launch in launches]
+        self.calls = [None if launch is None else _call(launch, words) for launch in launches]
         """A config, whose `stream` is to be set, and a function that launches and returns the driver's status."""
 
 
-def _call(launch: DriverLaunch, variables: int) -> tuple[_Config, Callable[[], int]]:
+def _call(launch: DriverLaunch, words: Any) -> tuple[_Config, Callable[[], int]]:
     config = _Config(launch.grid, (launch.threads, 1, 1), launch.shared_memory, None, _DEPENDENT, launch.is_dependent)
+    start, count = ctypes.addressof(words), len(words)
     places = [
-        variables + 8 * each.place if type(each) is Variable else ctypes.addressof(each) for each in launch.parameters
+        start + 8 * (each.place % count) if type(each) is Variable else ctypes.addressof(each)
+        for each in launch.parameters
     ]
     handles = ctypes.byref(config), ctypes.c_void_p(launch.function), (ctypes.c_void_p * len(places))(*places), None
     return config, functools.partial(_library().cuLaunchKernelEx, *handles)
