@@ -1,6 +1,5 @@
 """Checks contenders, and times those that are right in one shuffled run."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ import torch
 from autotune.bench.runner import Binder
 from autotune.devices import Gpu
 from autotune.ops import AnyOp
-from autotune.tuning.measuring import bytes_in, reset_outputs
-from autotune.tuning.timing import Call, Clock, CudaClock, are_precise, rotation_size, time_together
+from autotune.tuning.measuring import bytes_in, reset_outputs, rotation_of
+from autotune.tuning.timing import Call, Clock, CudaClock, are_precise, time_together
 from autotune_kernels.errors import AutotuneError
 from autotune_kernels.op import Check
 
@@ -77,9 +76,7 @@ def race(
     for problem, contenders in lineup.items():
         first = (make_inputs or op.make_inputs)(problem, str(track.device), 0)
         check = op.checker(problem, first)
-        spare_bytes = track.free_bytes // (3 * len(lineup))
-        size = rotation_size(op.bytes_moved(problem), held_bytes(op, problem), track.l2_bytes, spare_bytes)
-        inputs = [first, *(copy.deepcopy(first) for _ in range(size - 1))]
+        inputs = rotation_of(op, problem, first, track.l2_bytes, track.free_bytes // (3 * len(lineup)))
         for name, forms in contenders.items():
             for bind in forms:
                 try:

@@ -31,7 +31,7 @@ class _Inputs:
     rotation: list[Any]
     """Sets of tensors to time on. Checks use the first."""
     check: Callable[[], Check]
-    bytes_each: int
+    held_bytes: int
     is_rotating: bool = False
 
 
@@ -89,7 +89,7 @@ class Bench:
         return [Outcome(timing=timing) for timing in timings]
 
     def _held_bytes(self) -> int:
-        return sum(inputs.bytes_each * len(inputs.rotation) for inputs in self._kept.values())
+        return sum(inputs.held_bytes for inputs in self._kept.values())
 
     def _try_to_make(self, problem: Hashable) -> bool:
         try:
@@ -124,8 +124,8 @@ class Bench:
         if not inputs.is_rotating:
             inputs.is_rotating = True
             spare = min(ROTATION_BYTES, self.free_bytes() // 2)
-            size = rotation_size(self._op.bytes_moved(problem), inputs.bytes_each, self._l2_bytes, spare)
-            inputs.rotation += [copy.deepcopy(inputs.rotation[0]) for _ in range(size - 1)]
+            inputs.rotation = rotation_of(self._op, problem, inputs.rotation[0], self._l2_bytes, spare)
+            inputs.held_bytes = bytes_in([tensor for each in inputs.rotation for tensor in tensors_in(each)])
         return self.calls_for([self._op.plan(problem, config, tensors, self._target) for tensors in inputs.rotation])
 
 
@@ -152,6 +152,14 @@ class CudaBench(Bench):
     def calls_for(self, plans: Sequence[Sequence[Launch]]) -> list[Call]:
         """Through `kernel[grid]`, capturing a small problem's many sets of inputs takes longer than timing them."""
         return [*bind_alike(plans, self._target)]
+
+
+def rotation_of(op: AnyOp, problem: Hashable, first: Any, l2_bytes: int, spare_bytes: int) -> list[Any]:
+    """Sets of inputs to time on, beginning with `first`: copies of it, unless the op has sets of its own."""
+    if own := getattr(op, "rotation", None):
+        return list(own(first))
+    size = rotation_size(op.bytes_moved(problem), bytes_in(first), l2_bytes, spare_bytes)
+    return [first, *(copy.deepcopy(first) for _ in range(size - 1))]
 
 
 def reset_outputs(op: AnyOp, tensors: Any, run: int = 0) -> None:
