@@ -13,6 +13,7 @@ from autotune.bench.runner import Binder, Runner
 from autotune.devices import Gpu
 from autotune.dispatch.preparing import first_that_launches
 from autotune.ops import AnyOp
+from autotune.ops.configs import default_configs
 from autotune.ops.front import front_of
 from autotune_kernels.errors import AutotuneError, InvalidInputError, UnsupportedError
 from autotune_kernels.op import Config
@@ -65,7 +66,7 @@ class Contenders:
         raise UnsupportedError(f"no config for {self.op.describe(problem)} fits {self.gpu.device.name}")
 
     def default_config(self, problem: Any) -> Config:
-        return self.first_that_fits(problem, self.op.default_configs(problem, self.gpu.target))
+        return self.first_that_fits(problem, default_configs(self.op, problem, self.gpu))
 
     def compile_ahead(self, problems: Sequence[Any]) -> None:
         def load(problem: Any) -> None:

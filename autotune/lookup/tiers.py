@@ -11,6 +11,7 @@ from autotune.devices import Gpu
 from autotune.lookup.choice import Choice, Source
 from autotune.lookup.toolchain import staleness
 from autotune.ops import AnyOp
+from autotune.ops.configs import default_configs
 from autotune_db import Device, Snapshot, Winner, best_first, canonical
 from autotune_db.records import precedence
 from autotune_kernels.errors import InvalidInputError
@@ -167,7 +168,7 @@ def _outruns(rival: Winner, own: Winner) -> bool:
 
 def default_choices(op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
     reason = f"the heuristic's choice: nothing usable is stored for {gpu.target.arch} near this problem"
-    for config in op.default_configs(problem, gpu.target):
+    for config in default_configs(op, problem, gpu):
         yield Choice(dict(config), "default", False, None, reason)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from autotune.ops.configs import default_configs
 from autotune.tuning.backend import Candidate, Measurer, Outcome, Status
 from autotune.tuning.budget import Quota
 from autotune.tuning.ledger import candidate_of, cost_of
@@ -34,7 +35,7 @@ class Runner:
         if quota.is_exhaustive:
             ledger.trials = {name: trial for name, trial in ledger.trials.items() if trial.status != Status.SPILLS}
         self._neighbours = ledger.neighbours()
-        self._defaults = list(task.op.default_configs(task.problem, task.gpu.target))
+        self._defaults = default_configs(task.op, task.problem, task.gpu)
         self._space = [] if quota.recheck else list(task.op.space(task.problem, task.gpu.target))
         has_neighbour = any(choice.source == "nearest" and not choice.stale for choice in self._neighbours)
         self._quota = quota.fitted(len(self._space), has_neighbour)
