@@ -42,7 +42,8 @@ def toolchain_of(op: Op[Any, Any], config: Config, fingerprint: str = "") -> Too
 
 
 def has_other_source(op: Op[Any, Any], record: Measurement) -> bool:
-    return Stamp.of(record).source != op.source_hash(record.config)
+    """An empty hash means that the kernel is not installed here, so that nothing can be told."""
+    return op.source_hash(record.config) not in ("", Stamp.of(record).source)
 
 
 def staleness(op: Op[Any, Any], record: Measurement) -> str:
