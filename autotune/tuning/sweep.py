@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
@@ -14,7 +14,7 @@ from autotune.lookup import Choice
 from autotune.lookup.catalog import choices_among, shelves_in
 from autotune.ops import AnyOp
 from autotune.tuning.backend import EXPECTED, BackendLostError, ProblemSkippedError
-from autotune.tuning.budget import Budget, Quota
+from autotune.tuning.budget import MEASURED, Budget, Quota
 from autotune.tuning.finals import hold_finals
 from autotune.tuning.gains import gain_over
 from autotune.tuning.lane import Lane
@@ -82,6 +82,8 @@ class Sweep:
         self.lost: list[str] = []
         """Why lanes were lost, where others went on."""
         quota = self.quota or self.budget.first_quota(self.gpu.device.is_card)
+        if quota == MEASURED:
+            quota = replace(quota, own_binaries=getattr(self.op, "own_binaries", quota.own_binaries))
         heaviest_first = sorted(self.weights, key=self._likely_time, reverse=True)
         self._waiting = [_Job(problem, canonical(self.op.kind(problem)), quota) for problem in heaviest_first]
         self._open: dict[asyncio.Task[Result], tuple[_Job, Lane]] = {}
