@@ -2,9 +2,10 @@
 
 import os
 import re
+import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -16,11 +17,14 @@ from autotune.cli.output import JsonFlag, counted, print_json, print_line, print
 from autotune.cli.stores import existing_store
 from autotune.devices import arch_named
 from autotune.lookup.answers import is_legal
+from autotune.lookup.listing import stored_answers
 from autotune.lookup.pruning import outdated
 from autotune.lookup.tiers import usable
 from autotune.ops import BUILT_IN, DEFAULT_OP, load_op
+from autotune.ops.front import front_of
 from autotune_db import Contents, Measurement, Merged, Store, Toolchain, Winner, jsonl
 from autotune_db.files import read_export, require_nothing_lost, write_export
+from autotune_db.folders import write_folder
 from autotune_kernels.errors import InvalidInputError
 
 app = typer.Typer(help="Inspect, export, import or prune the database.", add_completion=False, rich_markup_mode="rich")
@@ -29,6 +33,7 @@ _WinnersOnlyFlag = Annotated[bool, typer.Option("--winners-only", help="Leave ou
 _Tally = Counter[type[Measurement]]
 _STANDARD_STREAM = "-"
 _MISLEADING_SUFFIXES = (".csv", ".gz", ".xz", ".zip", ".zst")
+_FORMATS = {name: front for front in map(front_of, map(load_op, BUILT_IN)) for name in front.formats}
 
 
 @app.command()
@@ -54,14 +59,29 @@ def info(db: DbOption = None, as_json: JsonFlag = False) -> None:
 @app.command()
 def export(
     destination: Annotated[
-        str, typer.Argument(metavar="FILE", help="A .jsonl file, a .db file to freeze, a service's URL, or -.")
+        str,
+        typer.Argument(
+            metavar="FILE", help="A .jsonl file, a .db file to freeze, a service's URL, or -. With --format, a folder."
+        ),
     ],
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="|".join(_FORMATS), help="Write the config files that this engine reads."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="FIELD=LIST", help="With --format, only the problems that have these values."),
+    ] = None,
     gpu: ArchOption = None,
     winners_only: _WinnersOnlyFlag = False,
     force: ForceFlag = False,
     db: DbOption = None,
 ) -> None:
-    """Write the results as JSON Lines or as a read-only SQLite file, or push them to a service."""
+    """Write the results as JSON Lines, a read-only SQLite file or an engine's config files, or push them."""
+    if format is not None:
+        return _export_configs(destination, format.strip().lower(), settings or (), arch_named(gpu), force, db)
+    if settings:
+        raise InvalidInputError(f"--set narrows an engine's config files: add --format {' or '.join(_FORMATS)}")
     store = existing_store(db)
     contents = store.contents(arch=arch_named(gpu), winners_only=winners_only)
     tally = _Tally()
@@ -143,6 +163,30 @@ def prune(
         print_line(f"  {loaded.name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
     if tally[Winner] and not drop_winners:
         print_note(f"lookups may still serve {counted(tally[Winner], 'stale winner')}, kept unless --drop-winners")
+
+
+def _export_configs(
+    destination: str, format: str, settings: Sequence[str], arch: str | None, force: bool, db: str | None
+) -> None:
+    if (front := _FORMATS.get(format)) is None:
+        raise InvalidInputError(f"unknown format {format!r}: use {' or '.join(_FORMATS)}, or leave --format out")
+    if destination in ("", _STANDARD_STREAM) or _is_service(destination):
+        raise InvalidInputError(f"--format {format} writes files with names of their own: name a folder")
+    folder, store, op = _file_named(destination), existing_store(db), front.op
+    answers = stored_answers(store, op, front.axes({}, settings), arch=arch)
+    files, usage, notes = front.export(format, [(each.problem, each.winner) for each in answers if each.winner])
+    for note in notes:
+        print_note(note)
+    if not files:
+        raise InvalidInputError(
+            f"nothing in {store.name} {'that matches ' * bool(arch or settings)}can be exported for {format}: "
+            f"run `autotune sweep MODEL --op {op.name}` on the card"
+        )
+    write_folder(folder, files, force=force)
+    print_line(f"Wrote {counted(len(files), 'file')} to {destination}")
+    for name in sorted(files):
+        print_line(f"  {name}")
+    print_line(f"To use: {usage.format(folder=shlex.quote(str(folder.absolute())))}")
 
 
 def _wanted(records: Iterable[Measurement], arch: str | None, winners_only: bool) -> Iterator[Measurement]:

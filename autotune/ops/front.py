@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from autotune.ops.loading import AnyOp, built_in_front
 from autotune.ops.registry import BUILT_IN
+from autotune_db import Winner
+from autotune_db.folders import Files
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Config, Json
 from autotune_kernels.runtime.targets import Target
@@ -35,6 +37,15 @@ class Footprint(NamedTuple):
     sizes: Mapping[str, int]
 
 
+class Export(NamedTuple):
+    """Files that another program reads its configs from."""
+
+    files: Files
+    usage: str
+    """How to make that program read them. `{folder}` stands for the folder."""
+    notes: Sequence[str] = ()
+
+
 @dataclass(frozen=True)
 class Serving:
     """How a model is run: `--tp`, `--context` and `--engine`."""
@@ -56,6 +67,8 @@ class Front:
     """The class that `bench` times it through. It is only named here, since it imports torch."""
     legend = ""
     """What tells the lines of a latency chart apart."""
+    formats: Sequence[str] = ()
+    """What `db export --format` can write its winners as."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema, self.op = schema, schema.op
@@ -132,6 +145,10 @@ class Front:
         """Problems and configs that reach every variant, for `doctor` to compile."""
         return ()
 
+    def export(self, format: str, winners: Sequence[tuple[Any, Winner]]) -> Export:
+        """In one of its `formats`. `winners` has the preferred one of each problem and device, with that problem."""
+        raise NotImplementedError
+
 
 def front_of(op: AnyOp) -> Front:
     front: Front = built_in_front(op.name) if op.name in BUILT_IN else Front(Schema(op))
@@ -139,9 +156,11 @@ def front_of(op: AnyOp) -> Front:
 
 
 def built_in_flags() -> dict[str, tuple[str, Flag]]:
-    """By field, the first op that has a flag for it, and that flag."""
+    """By field, the first op that has a flag for it, and that flag, with what it means to later ops."""
     flags: dict[str, tuple[str, Flag]] = {}
     for op in BUILT_IN:
         for name, flag in built_in_front(op).flags.items():
-            flags.setdefault(name, (op, flag))
+            first, own = flags.setdefault(name, (op, flag))
+            if own.help != flag.help:
+                flags[name] = first, own._replace(help=f"{own.help} For {op}: {flag.help}")
     return flags

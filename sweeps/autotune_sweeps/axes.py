@@ -64,9 +64,7 @@ def parse_value(name: str, value: Any) -> Json:
     if name == "mix":
         return {name: _parse_mix(text)}
     if name in FLAGS:
-        if text not in _BOOLEANS:
-            raise InvalidInputError(f"{name} must be true or false, not {value!r}")
-        return {name: _BOOLEANS[text]}
+        return {name: parse_flag(name, value)}
     if name in CHOICES:
         choice = _DTYPES.get(text.removeprefix("torch."), text)
         if choice not in CHOICES[name]:
@@ -97,6 +95,12 @@ def parse_size(name: str, value: Any, least: int = 1) -> int:
     return size
 
 
+def parse_flag(name: str, value: Any) -> bool:
+    if (text := str(value).strip().lower()) not in _BOOLEANS:
+        raise InvalidInputError(f"{name} must be true or false, not {value!r}")
+    return _BOOLEANS[text]
+
+
 def parse_calls(value: Any) -> float:
     with suppress(ValueError):
         if 0 < (calls := float(str(value))) < math.inf:
@@ -109,7 +113,7 @@ def _parse_axis(name: str, values: Any) -> tuple[Json, ...]:
         values = [values]  # a bare pair is one window, not two
     elif isinstance(values, str):
         if name in LENGTHS:
-            _refuse_thousands(name, values)
+            refuse_thousands(name, values)
         values = [value for value in _LIST_ITEM.findall(values) if value.strip()]
     elif not isinstance(values, list | tuple):
         values = [values]
@@ -119,7 +123,7 @@ def _parse_axis(name: str, values: Any) -> tuple[Json, ...]:
     return tuple({tuple(fields.items()): fields for fields in parsed}.values())
 
 
-def _refuse_thousands(name: str, text: str) -> None:
+def refuse_thousands(name: str, text: str) -> None:
     """32,768 and 100,000 are hardly lists, though 256,512 is one."""
     for thousands, rest in _THOUSANDS.findall(text):
         if rest.startswith("0") or int(thousands + rest).bit_count() == 1:

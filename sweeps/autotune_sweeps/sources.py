@@ -34,17 +34,20 @@ def preset_names() -> list[str]:
 
 def read_source(source: str, context: int | None, tracer: Tracer | None = None) -> Reading:
     """`context` is the longest sequence to tune a model for."""
-    path = _PRESETS / f"{source}.toml" if source in preset_names() else Path(os.path.expanduser(source))
     with located(source):
-        if source and os.path.isdir(path):
-            return _read_file(_model_file_in(path), context, tracer)
-        if source and os.path.exists(path):
+        if path := _PRESETS / f"{source}.toml" if source in preset_names() else file_of(source):
             return _read_file(path, context, tracer)
-        if _MODEL_ID.fullmatch(source) and not _FILE_NAME.fullmatch(source):
-            return _read_file(hugging_face.download_config(source), context, tracer)
         close = get_close_matches(source.lower(), preset_names(), n=1)
         hint = f"did you mean {close[0]}?" if close else f"the presets are {', '.join(preset_names())}"
         raise InvalidInputError(f"no such file, folder or preset, and a model's id is OWNER/NAME: {hint}")
+
+
+def file_of(source: str) -> Path | None:
+    """The file of that name, or the config of the model with that folder or id."""
+    if source and os.path.exists(path := Path(os.path.expanduser(source))):
+        return _model_file_in(path) if os.path.isdir(path) else path
+    is_model_id = _MODEL_ID.fullmatch(source) and not _FILE_NAME.fullmatch(source)
+    return hugging_face.download_config(source) if is_model_id else None
 
 
 def _model_file_in(folder: Path) -> Path:
