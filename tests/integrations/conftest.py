@@ -6,7 +6,8 @@ import pytest
 
 from tests.dispatch.conftest import fake_driver as fake_driver
 
-collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_vllm_engine*.py"]  # `make vllm` runs them
+# `make vllm` runs these.
+collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_vllm_engine*.py", "test_vllm_moe*.py"]
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _ON_CPU = {
