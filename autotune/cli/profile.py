@@ -1,46 +1,78 @@
-"""`autotune profile`: where the GPU time goes, and what tuning attention could gain."""
+"""`autotune profile`: where the GPU time goes, and the command that tunes each part of it."""
 
 import shlex
 import statistics
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from autotune.cli import output
+from autotune.ops import BUILT_IN, load_op
+from autotune.ops.front import Advice, front_of
 from autotune_kernels.op import Json
-from autotune_sweeps.profiles.categories import ATTENTION
+from autotune_sweeps.profiles.categories import ATTENTION, is_triton
 from autotune_sweeps.profiles.reading import read_profile
 from autotune_sweeps.profiles.summary import Kernel, Profile
 
 _TOP_KERNELS = 15
 _STEPS_SHOWN = 10
 _NAME_WIDTH = 90
+_TRITON_REMARK = "These are told by their names. It tunes those of them that use triton.autotune."
 
 
 def profile(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A torch.profiler trace, gzipped or not, or its table.")],
     as_json: output.JsonFlag = False,
 ) -> None:
-    """Show GPU time by category, step and kernel, and the most that tuning attention could gain."""
+    """Show GPU time by category, step and kernel, what can be tuned, and with which command."""
     found = read_profile(file)
     for note in found.notes:
         output.print_note(note)
-    command = shlex.join(["autotune", "sweep", file]) if found.has_shapes else None
+    advice, rest = _advice(found, file)
     if as_json:
-        output.print_json(_as_json(found, command))
+        output.print_json(_as_json(found, file, advice, rest))
         return
     _print_categories(found)
     if found.steps:
         _print_steps(found)
     _print_kernels(found)
     output.print_line(_gain(found), style="bold")
-    output.print_line(
-        f"To tune its attention calls: {command}" if command else f"The file cannot be swept: {found.why_no_shapes}."
-    )
+    _print_advice(found, advice, rest)
 
 
-def _as_json(found: Profile, command: str | None) -> Json:
+def _advice(found: Profile, file: str) -> tuple[list[Advice], dict[str, float]]:
+    """The longest first. Also the time, by category, that no command reaches."""
+    advice = [each for op in BUILT_IN if (each := front_of(load_op(op)).advice(found, file))]
+    taken = {kernel for each in advice for kernel in each.kernels}
+    triton, rest = [], defaultdict[str, float](float)
+    for kernel in (kernel for kernel in found.kernels if kernel not in taken):
+        if is_triton(kernel.name):
+            triton.append(kernel)
+        else:
+            rest[kernel.category] += kernel.time_us
+    if triton:
+        advice.append(Advice("other Triton kernels", triton, "autotune run -- COMMAND", _TRITON_REMARK))
+    advice.sort(key=lambda each: -_total_us(each.kernels))
+    return advice, dict(sorted(rest.items(), key=lambda item: -item[1]))
+
+
+def _print_advice(found: Profile, advice: list[Advice], rest: dict[str, float]) -> None:
+    def amount(time_us: float) -> str:
+        return f"{_time(time_us)}, {time_us / found.total_us:.1%}"
+
+    for each in advice:
+        output.print_line(f"To tune {each.title} ({amount(_total_us(each.kernels))}): {each.command}", style="bold")
+        if each.remark:
+            output.print_line(f"  {each.remark}")
+    if rest:
+        parts = ", ".join(f"{category} {_time(time_us)}" for category, time_us in rest.items())
+        output.print_line(f"autotune cannot touch the rest ({amount(sum(rest.values()))}): {parts}.")
+
+
+def _as_json(found: Profile, file: str, advice: list[Advice], rest: dict[str, float]) -> Json:
     return {
         "total_us": found.total_us,
         "unlisted_us": found.unlisted_us,
@@ -49,7 +81,12 @@ def _as_json(found: Profile, command: str | None) -> Json:
         "steps": [asdict(step) for step in found.steps],
         "kernels": [asdict(kernel) | {"category": kernel.category} for kernel in _longest_first(found)],
         "attention_share": _attention_us(found) / found.total_us,
-        "sweep_command": command,
+        "sweep_command": shlex.join(["autotune", "sweep", file]) if found.has_shapes else None,
+        "tunable": [
+            {"name": each.title, "time_us": _total_us(each.kernels), "command": each.command, "remark": each.remark}
+            for each in advice
+        ],
+        "untunable_us": rest,
     }
 
 
@@ -99,12 +136,16 @@ def _gain(found: Profile) -> str:
         return "No kernel here is attention, so tuning attention would gain nothing."
     if found.unlisted_us:
         share += f" The table leaves out {_time(found.unlisted_us)}, which may hold more."
-    gain = f"{share} Tuning could save at most {at_most / total:.1%} of the GPU time"
+    gain = f"{share} Tuning it could save at most {at_most / total:.1%} of the GPU time"
     return f"{gain}, a speed-up of {total / (total - at_most):.2f}x." if at_most < 0.999 * total else f"{gain}."
 
 
 def _attention_us(found: Profile) -> float:
-    return sum(kernel.time_us for kernel in found.kernels if kernel.category == ATTENTION)
+    return _total_us(kernel for kernel in found.kernels if kernel.category == ATTENTION)
+
+
+def _total_us(kernels: Iterable[Kernel]) -> float:
+    return sum(kernel.time_us for kernel in kernels)
 
 
 def _longest_first(found: Profile) -> list[Kernel]:

@@ -17,6 +17,7 @@ from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import Axes, Workload
 from autotune_sweeps.expanding import count_calls
 from autotune_sweeps.grid import Grid, Reading
+from autotune_sweeps.profiles.summary import Kernel, Profile
 from autotune_sweeps.readers.any_op import read_problems
 from autotune_sweeps.schema import Schema
 
@@ -35,6 +36,15 @@ class Footprint(NamedTuple):
     title: str
     choice: str
     sizes: Mapping[str, int]
+
+
+class Advice(NamedTuple):
+    """How to tune some of a profile's kernels."""
+
+    title: str
+    kernels: Sequence[Kernel]
+    command: str
+    remark: str = ""
 
 
 class Export(NamedTuple):
@@ -144,6 +154,10 @@ class Front:
     def samples(self, target: Target) -> Sequence[tuple[Any, Config]]:
         """Problems and configs that reach every variant, for `doctor` to compile."""
         return ()
+
+    def advice(self, profile: Profile, file: str) -> Advice | None:
+        """For `autotune profile`, which read that file: the kernels that do this op's work."""
+        return None
 
     def export(self, format: str, winners: Sequence[tuple[Any, Winner]]) -> Export:
         """In one of its `formats`. `winners` has the preferred one of each problem and device, with that problem."""

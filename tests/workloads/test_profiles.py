@@ -260,7 +260,7 @@ def test_categories(name, category):
 def test_the_command_ends_with_the_gain_and_the_sweep(save, capsys):
     path = save(TRACE, "my trace.json")
     assert main(["profile", path]) == 0
-    *tables, gain, command = capsys.readouterr().out.splitlines()
+    *tables, gain, command, _ = capsys.readouterr().out.splitlines()
     assert gain.endswith("at most 25.0% of the GPU time, a speed-up of 1.33x.")
     assert command.endswith(f"autotune sweep '{path}'")
     assert any("<[bold]>" in line for line in tables)

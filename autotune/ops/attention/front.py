@@ -1,10 +1,11 @@
 """Attention on the command line, in the report and in the service."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from autotune.ops.front import Flag, Footprint, Front, Serving
+from autotune.ops.front import Advice, Flag, Footprint, Front, Serving
 from autotune.tables import PRESETS
 from autotune.workloads import load_workload
 from autotune_kernels.attention.problem import AttentionProblem
@@ -17,6 +18,8 @@ from autotune_kernels.runtime.targets import Target
 from autotune_sweeps import Axes, Workload
 from autotune_sweeps.attention import ATTENTION_SCHEMA
 from autotune_sweeps.axes import spell_kv_quant
+from autotune_sweeps.profiles.categories import ATTENTION
+from autotune_sweeps.profiles.summary import Profile
 
 _BUCKETS = {"batch": batch_bucket, "q_len": q_len_bucket, "seqlen": seqlen_bucket}
 _FLAGS = {
@@ -101,6 +104,13 @@ class _AttentionFront(Front):
 
     def samples(self, target: Target) -> Sequence[tuple[AttentionProblem, Config]]:
         return sample_defaults(target)
+
+    def advice(self, profile: Profile, file: str) -> Advice | None:
+        kernels = [kernel for kernel in profile.kernels if kernel.category == ATTENTION]
+        if profile.has_shapes:
+            return Advice(ATTENTION, kernels, shlex.join(["autotune", "sweep", file]))
+        remark = f"The file cannot be swept: {profile.why_no_shapes}."
+        return Advice(ATTENTION, kernels, "autotune sweep MODEL", remark) if kernels or profile.unlisted_us else None
 
 
 FRONT = _AttentionFront(ATTENTION_SCHEMA)

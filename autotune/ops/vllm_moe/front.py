@@ -1,10 +1,11 @@
 """Expert layers on the command line, in the report and in the service."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autotune.ops.front import Export, Flag, Front, Serving
+from autotune.ops.front import Advice, Export, Flag, Front, Serving
 from autotune.ops.vllm_moe import models
 from autotune.ops.vllm_moe.op import VLLM_MOE
 from autotune.ops.vllm_moe.problem import REQUIRED, TOKEN_COUNTS, MoeProblem, parse_field
@@ -15,6 +16,8 @@ from autotune_sweeps import Axes, Workload
 from autotune_sweeps.axes import refuse_thousands
 from autotune_sweeps.expanding import count_calls
 from autotune_sweeps.grid import Grid, Reading
+from autotune_sweeps.profiles.categories import MOE
+from autotune_sweeps.profiles.summary import Profile
 from autotune_sweeps.readers.any_op import read_problems
 from autotune_sweeps.schema import Schema
 
@@ -27,6 +30,9 @@ _FLAGS = {
     "ep": Flag("LIST", "Ranks that the experts are dealt out to."),
     "dtype": Flag("LIST", "bf16, fp16, fp8 or fp8_block."),
 }
+_KERNEL = "fused_moe_kernel"
+_PROJECTION = re.compile(rf"{_KERNEL}|gem[mv]|matmul|marlin|wna16|group(ed)?_?(mm|problem)", re.IGNORECASE)
+_ROUTING = re.compile(r"router|gating|finalize|expandinputrows|doactivation|strides|starts", re.IGNORECASE)
 _ALL_COUNTS = Grid({"tokens": tuple({"tokens": tokens} for tokens in TOKEN_COUNTS)})
 
 
@@ -64,6 +70,21 @@ class _MoeFront(Front):
 
     def curve(self, problem: MoeProblem, x_axis: str) -> tuple[str, str]:
         return problem.describe_layer(), ""
+
+    def advice(self, profile: Profile, file: str) -> Advice | None:
+        """Only the projections: no config changes the time that routing takes."""
+        kernels = [
+            kernel
+            for kernel in profile.kernels
+            if kernel.category == MOE and _PROJECTION.search(kernel.name) and not _ROUTING.search(kernel.name)
+        ]
+        remark = f"Then `autotune db export FOLDER --format {'|'.join(self.formats)}`."
+        if any(kernel.name != _KERNEL for kernel in kernels):
+            remark += (
+                f" The files serve only {_KERNEL}, for 16-bit and fp8 weights, and this run used another kernel: "
+                "switch the engine to its Triton back end, and compare."
+            )
+        return Advice("experts", kernels, f"autotune sweep MODEL --op {self.op.name}", remark) if kernels else None
 
     def export(self, format: str, winners: Sequence[tuple[MoeProblem, Winner]]) -> Export:
         from autotune.ops.vllm_moe.export import export  # lookup, which it needs, imports the fronts

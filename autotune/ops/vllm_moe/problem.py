@@ -46,7 +46,8 @@ class MoeProblem:
         if missing := [name for name in REQUIRED if name not in values]:
             flags = " ".join(f"--{name.replace('_', '-')}" for name in missing)
             raise InvalidInputError(f"an expert layer needs {', '.join(missing)}: name a model, or give {flags}")
-        problem = cls(**values | {"block": _scale_block(values)})
+        values["block"] = _scale_block(values)
+        problem = cls(**values)
         if problem.experts > MAX_EXPERTS:
             raise InvalidInputError(f"{problem.experts:,} experts are past the limit of {MAX_EXPERTS} in vLLM's kernel")
         if problem.top_k > problem.experts:

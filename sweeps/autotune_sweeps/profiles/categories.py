@@ -1,8 +1,9 @@
-"""What a kernel does, from its name."""
+"""What a kernel does, and whether it is Triton's, from its name."""
 
 import re
 
 ATTENTION = "attention"
+MOE = "MoE"
 OTHER = "other"
 
 # Inductor names a pointwise or reduction kernel after every op around it, matmuls and attention included.
@@ -26,7 +27,7 @@ _RULES = [
             r"|(?<![a-z])(sage|xqa|pa_fwd)(?![a-z])|flash_?decod|^reduce_segments"
             r"|^(combine_(splits|pieces)|stage_(kv|pages)|reset_claims)$)",
         ),
-        ("MoE", r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
+        (MOE, r"moe|expert|group(ed)?_?(gemm|mm|problem)|router|topk_?(softmax|gating)|expandinputrows|doactivation"),
         (
             "matmul",
             _NOT_FUSED + r"(gem[mv]|matmul|mul_mat|nvjet|xmma|cublas|marlin|machete|(?<![a-z])(add|b)?mm(?![a-z])"
@@ -37,7 +38,18 @@ _RULES = [
         ("copies", _NOT_FUSED + r"(copy|catarray)"),
     )
 ]
-CATEGORIES = (ATTENTION, "matmul", "MoE", "communication", "norm", "quantization", "copies", OTHER)
+CATEGORIES = (ATTENTION, "matmul", MOE, "communication", "norm", "quantization", "copies", OTHER)
+# Libraries whose kernels have plain names too, and Inductor, which tunes its own.
+_NOT_USERS_TRITON = re.compile(
+    r"_Z|triton_(poi|red|per|tem|for|spl|unk|mm|bmm)|triton_$|Mem(cpy|set)|[nr]ccl|nvjet|cutlass|kernel_(cutlass|cute)"
+    r"|cudnn|cublas|(sm\d+|volta|turing|ampere|hopper)_|Cijk_|fmha|bmm_[A-Z]|(main_)?kernel$"
+)
+
+
+def is_triton(kernel_name: str) -> bool:
+    """A Triton kernel has its Python function's name, and a C++ kernel a signature."""
+    name = kernel_name.removesuffix("...")
+    return name.isidentifier() and not _NOT_USERS_TRITON.match(name)
 
 
 def category_of(kernel_name: str) -> str:

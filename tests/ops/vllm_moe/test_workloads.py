@@ -1,0 +1,152 @@
+"""Expert layers from models and flags, with no vLLM."""
+
+import json
+import re
+
+import pytest
+
+from autotune.ops.vllm_moe import space
+from autotune.ops.vllm_moe.models import read_config
+from autotune.ops.vllm_moe.problem import TOKEN_COUNTS, MoeProblem
+from autotune_db import Store, Toolchain
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
+from tests.ops.vllm_moe.factories import LAYER, config_at, problem_of, winners_of
+
+QWEN = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in LAYER.items()]
+
+
+def compressed(weights, activations=FP8):
+    groups = {"group_0": {"weights": weights, "input_activations": activations}}
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
+
+
+@pytest.fixture
+def listed(cli, tmp_path):
+    def run(config, *flags, status=0, encoding="utf-8"):
+        (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
+        return cli("sweep", tmp_path, "--op=vllm-moe", "--dry-run", *flags, status=status)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "layer"),
+    [
+        (QWEN, (), "bf16 e128 n768 h2048 top8"),
+        (QWEN | {"torch_dtype": "float16"}, ("--tp=2",), "fp16 e128 n384 h2048 top8"),
+        (QWEN, ("--tp=8", "--ep=8"), "bf16 e128 n768 h2048 top8 ep8"),
+        (QWEN, ("--tp=8", "--ep=4"), "bf16 e128 n384 h2048 top8 ep4"),
+        (QWEN, ("--tp=2", "--ep=16"), "bf16 e128 n768 h2048 top8 ep16"),
+        (QWEN, ("--dtype=FP8", "--experts=129", "--top-k=9"), "fp8 e129 n768 h2048 top9"),
+        (QWEN | BLOCKS, ("--tp=2",), "fp8_block e128 n384 h2048 top8"),
+        (QWEN | BLOCKS, ("--tp=4",), "fp8_block e128 n192 h2048 top8 block64"),
+        (QWEN | BLOCKS, ("--dtype=bf16",), "bf16 e128 n768 h2048 top8"),
+        ({"text_config": QWEN} | BLOCKS, (), "fp8_block e128 n768 h2048 top8"),
+        (QWEN | {"quantization_config": {"quant_method": "fp8"}}, (), "fp8 e128 n768 h2048 top8"),
+        (QWEN | {"quantization_config": {"quant_algo": "FP8"}}, (), "fp8 e128 n768 h2048 top8"),
+        (QWEN | compressed(FP8), (), "fp8 e128 n768 h2048 top8"),
+        (QWEN | compressed(FP8 | {"block_structure": [128, 128]}), (), "fp8_block e128 n768 h2048 top8"),
+        (QWEN | {"quantization_config": {"quant_method": "awq"}}, ("--dtype=bf16",), "bf16 e128 n768 h2048 top8"),
+        (QWEN | {"num_experts_per_tok": [8, 8], "mlp_hidden_act": "relu2"}, (), "bf16 e128 n768 h2048 top8 ungated"),
+    ],
+)
+def test_a_model_gives_its_layer_at_each_count(listed, config, flags, layer):
+    assert listed(config, *flags).splitlines() == [*(f"{layer} t{tokens}" for tokens in TOKEN_COUNTS), "18 problems"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_is_read_however_it_was_saved(listed, encoding):
+    assert listed(QWEN, encoding=encoding) == listed(QWEN)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause"),
+    [
+        ({"model_type": "llama", "hidden_size": 4096}, (), "dense model"),
+        (QWEN | {"enable_moe_block": False}, (), "dense model"),
+        ({"name": "x"}, (), "no model's config"),
+        (QWEN | {"num_experts_per_tok": None}, (), "needs top_k.*--top-k"),
+        (QWEN | {"num_experts": "many"}, (), "num_experts: experts must be a whole number"),
+        (QWEN | {"quantization_config": {"quant_method": "mxfp4"}}, (), "'mxfp4' cannot be tuned"),
+        (QWEN | {"quantization_config": "fp8"}, (), "must be an object"),
+        (QWEN | BLOCKS | {"expert_dtype": "fp4"}, (), "'fp4' cannot be tuned"),
+        (QWEN | compressed(FP8, None), (), "cannot be tuned"),
+        (QWEN | compressed(FP8 | {"strategy": "group"}), (), "cannot be tuned"),
+        (QWEN | BLOCKS, ("--tp=16",), "no block of fp8 scales divides intermediate 48"),
+        (QWEN, ("--tp=5",), "--tp 5 does not divide"),
+        (QWEN, ("--ep=3",), "--ep 3 does not divide 128"),
+        (QWEN, ("--tp=6", "--ep=4"), "neither of"),
+        (QWEN, ("--top-k=200",), "cannot go to 200 of 128"),
+        (QWEN, ("--experts=1k",), "past the limit of 992"),
+        (QWEN, ("--tokens=0",), "tokens must be a whole number"),
+        (QWEN, ("--tokens=4,096",), "ambiguous"),
+        (QWEN, ("--head-dim=64",), "no field 'head_dim'"),
+        (QWEN, ("--context=4k",), "use --tokens"),
+    ],
+)
+def test_refusals_name_the_cause(listed, config, flags, cause):
+    assert re.search(cause, listed(config, *flags, status=2))
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "mixtral",
+        "qwen3_next",
+        "deepseek_v3",
+        "glm4_moe",
+        "ernie4_5_moe",
+        "minimax_m2",
+        "nemotron_h",
+        "qwen3_5_moe_text",
+    ],
+)
+def test_the_sizes_are_those_of_the_models_own_weights(model_type):
+    import torch
+
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        weights = dict(transformers.AutoModel.from_config(config).named_parameters())
+    (fields,) = read_config(json.loads(config.to_json_string(use_diff=False))).grids[0].rows()
+    problem = MoeProblem.from_fields(fields | {"tokens": 1})
+    shapes = {tuple(weight.shape) for name, weight in weights.items() if ".experts." in name}
+    assert shapes == {(problem.experts, *matrix) for matrix in problem.matrices}
+
+
+def test_what_a_dry_run_prints_is_a_workload(listed, cli, tmp_path):
+    printed = listed(QWEN | BLOCKS, "--tp=8", "--ep=2", "--tokens=1,8k", "--json")
+    (file := tmp_path / "problems.json").write_text(printed)
+    assert cli("sweep", file, "--op=vllm-moe", "--dry-run", "--json") == printed
+
+
+def test_a_sweep_says_that_it_needs_vllm(cli):
+    assert "vLLM is not installed" in cli("sweep", "--op=vllm-moe", "--gpu=sm86", *FLAGS, status=2)
+
+
+def test_what_was_tuned_beside_vllm_is_looked_up_and_kept_without_it(cli, isolated_database):
+    triton = winners_of()[0].toolchain.triton
+    Store(isolated_database, writable=True).add(winners_of(toolchain=Toolchain(triton, "its kernel's hash")))
+    (answer,) = json.loads(cli("query", "--op=vllm-moe", "--gpu=H100", *FLAGS, "--tokens=250", "--json"))
+    assert (answer["config"], answer["source"], answer["stale"]) == (config_at(256), "nearest", False)
+    assert "Dropped 0 winners" in cli("db", "prune", "--op=vllm-moe", "--drop-winners")
+    assert len(json.loads(cli("query", "--op=vllm-moe", "--dtype=bf16", "--ep=1", "--json"))) == len(TOKEN_COUNTS)
+
+
+@pytest.mark.parametrize("arch", KNOWN_TARGETS)
+@pytest.mark.parametrize("changes", [{}, {"tokens": 4096, "top_k": 16}, {"dtype": "fp8_block", "intermediate": 96}])
+def test_a_space_is_empty_only_where_the_card_has_no_fp8(arch, changes):
+    problem = problem_of(**changes)
+    configs = space.space(problem, KNOWN_TARGETS[arch])
+    assert bool(configs) == (not problem.is_fp8 or arch not in ("sm80", "sm86"))
+    assert all(config["BLOCK_SIZE_K"] == 32 for config in configs if problem.block)
