@@ -158,7 +158,7 @@ def test_an_op_that_the_server_was_started_with_is_looked_up_and_no_other(tmp_pa
         assert "size 6400 family 0" in httpx.get(url, params={"op": "toy"}).text
         for route in ("/", "/v1/best", "/v1/winners"):
             refusal = httpx.get(url + route, params={"op": f"{planted}:op", "gpu": "sm90"})
-            assert (refusal.status_code, "only attention, toy" in refusal.text) == (400, True)
+            assert (refusal.status_code, "only attention, vllm-moe, toy" in refusal.text) == (400, True)
     assert not (tmp_path / "ran").exists()
 
 

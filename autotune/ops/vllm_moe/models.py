@@ -25,7 +25,7 @@ _NAMES = {
 }
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SWITCHES = ("enable_moe_block", "is_moe")
-_UNGATED = ("relu2",)
+_UNGATED = (("mlp_hidden_act", "relu2"), ("model_type", "ergo"))
 _PER_TENSOR_METHODS = ("fp8", "fbgemm_fp8")
 
 
@@ -41,7 +41,7 @@ def read_config(document: Json) -> Reading:
             f"this is a dense model, with no experts to tune (it sets none of {', '.join(_NAMES['experts'])} above 1): "
             "leave out --op to tune its attention"
         )
-    fields = _precision(parts) | {"gated": text.get("mlp_hidden_act") not in _UNGATED}
+    fields = _precision(parts) | {"gated": not any(text.get(name) == value for name, value in _UNGATED)}
     axes = {name: tuple({name: size} for size in values) for name, values in sizes.items() if values}
     return Reading([Grid(Grid.point(fields).axes | axes)])
 
