@@ -168,7 +168,8 @@ def test_vllm_reads_an_export(vllms_choice, cli, isolated_database, tmp_path, mo
 
 def test_a_sweep_with_no_gpu_compiles_and_exports_nothing(run_compiling, cli, tmp_path):
     flags = ["--experts=16", "--intermediate=256", "--hidden=512", "--top-k=2", "--tokens=4", "--trials=2", "--json"]
-    (result,) = json.loads(run_compiling("-m", "autotune", "sweep", "--op=vllm-moe", "--gpu=sm80", *flags))
+    command = ["-m", "autotune", "sweep", "--op=vllm-moe", "--gpu=sm80", *flags]
+    (result,) = json.loads(run_compiling(*command, CUDA_VISIBLE_DEVICES=""))
     assert result["config"].keys() == set(space.KEYS)
     assert "never timed" in cli("db", "export", tmp_path / "configs", "--format", "vllm", status=2)
     assert not (tmp_path / "configs").exists()
