@@ -28,7 +28,7 @@ def read_problems(source: str, schema: Schema, read_config: Callable[[Json], Rea
             return recorded.read_recording(text, schema)
         if sweep_file.is_sweep_file(text):
             return sweep_file.read_sweep_file(text, schema)
-        if not text.lstrip().startswith(("[", "{")):
+        if not text.lstrip().startswith(("[", "{", "//", "/*")):
             raise InvalidInputError(f"cannot tell what this file is: {kinds}")
         limits.Nesting().check(text.encode())
         entries = list(json_values(text))
