@@ -5,6 +5,7 @@
 Each layer is swept with an empty database and Triton cache, and exported. vLLM's own lookup then reads the file, and
 its whole `fused_experts` is timed with that config and with the one that it would take without the file. The weights
 and routings are new, and not the sweep's. Even routing is what vLLM's tuner uses. Ratios are vLLM's time over ours.
+Where both have the same config, the ratio shows the noise, and counts as 1 in the summary.
 """
 
 import argparse
@@ -160,7 +161,7 @@ def report(name: str, seconds: float, rows: Sequence[Row], is_shipped: bool) -> 
         )
     lines.append(f"tuned in {seconds:.0f} s: {verdict(seconds < SECONDS_ALLOWED)}")
     for routing in SKEWS:
-        each = [row.ratios[routing] for row in rows]
+        each = [1.0 if row.is_same_config else row.ratios[routing] for row in rows]
         mean, worst = statistics.geometric_mean(each), min(each)
         figures = f"{mean:.3f} on average, from {worst:.3f} to {max(each):.3f}"
         lines.append(f"{routing} routing: {figures}: {verdict(mean >= 1 and worst >= WORST_ALLOWED)}")

@@ -1,6 +1,8 @@
 """Timing vLLM's expert kernel, and a real engine that runs an exported file."""
 
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -49,6 +51,25 @@ def test_what_is_timed_is_right_under_each_routing(dtype, tokens, ep):
     bench = CudaBench(VLLM_MOE.name, gpu.target, 0)
     assert bench.prepare(problem) == ""
     assert bench.screen(problem, config, float("inf")).timing.latency_us > 0
+
+
+def test_weights_are_freed_without_a_garbage_collection(request):
+    gpu, problem = local_gpu(0), problem_of(dtype="fp8_block")
+    if not space.can_run(problem, gpu.target):
+        pytest.skip("this card has no fp8")
+    bench = CudaBench(VLLM_MOE.name, gpu.target, 0)
+    bench.prepare(problem)
+    bench.screen(problem, space.SMALLEST, float("inf"))  # compiling leaves garbage of its own
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    inputs = VLLM_MOE.make_inputs(problem, "cuda", 0)
+    weights, calls = (
+        weakref.ref(inputs.up.weights),
+        bench.calls_for([VLLM_MOE.plan(problem, space.SMALLEST, inputs, gpu.target)]),
+    )
+    calls[0]()
+    del inputs
+    assert weights() is None
 
 
 def test_an_engine_launches_the_exported_configs(cli, isolated_database, tmp_path, monkeypatch):

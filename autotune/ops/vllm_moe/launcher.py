@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import weakref
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune.ops.vllm_moe import installed
 from autotune.ops.vllm_moe.problem import MoeProblem
@@ -87,6 +89,9 @@ class _Recorder:
         def record(*values: Any, **named: Any) -> None:
             options = {name: named.pop(name) for name in list(named) if name not in self._kernel.arg_names}
             arguments = dict(zip(self._kernel.arg_names, values, strict=False)) | named
+            for descriptor in (each for each in arguments.values() if isinstance(each, TensorDescriptor)):
+                # A bound plan keeps it until the next garbage collection, and must not keep the weights that long.
+                descriptor.base = weakref.proxy(descriptor.base)
             self.launches.append(Launch(self._kernel, grid(arguments), arguments, options))
 
         return record
