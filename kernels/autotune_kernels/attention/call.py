@@ -46,6 +46,8 @@ class AttentionCall:
     cache_leftpad: Tensor | None = None
     """[batch]: where each sequence's keys start."""
     block_table: Tensor | None = None
+    indices: Tensor | None = None
+    """int32 or int64 [batch, q_len, top_k]: a query sees only these slots of its sequence, once for each mention."""
     top_left: bool = False
     """Query i stands at key position i, as in SDPA. Otherwise the last query stands at the last key."""
 
@@ -57,6 +59,8 @@ class AttentionCall:
     sinks: Tensor | None = None
     """[heads], of any float type: the logit of one more key, whose value is zero."""
 
+    rotates_out: bool = False
+    """Whether the output takes the Hadamard rotation, which undoes that of the values."""
     out_factor: float = 1.0
     """Multiplies the output of an int8 problem. An int8 `out` is then rounded to nearest and cut to ±127."""
     num_splits: int = 0

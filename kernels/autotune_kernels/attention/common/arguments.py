@@ -5,7 +5,7 @@ Lengths travel outside the tuples, because Triton specializes a binary on every 
 A tuple that holds a tuple has a constant or a None after it: Triton 3.6 otherwise forgets the inner tuple's constants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 PAGE_RUN = 16
@@ -61,6 +61,8 @@ class Outputs(NamedTuple):
     """fp32 [places, v_head_dim]: each piece's weighted sum of values, not yet normalized."""
     partial_stats: Any
     """fp32 [places, 2]: each piece's largest score and sum of weights."""
+    rotates: Any
+    """Constant: whether the output takes the Hadamard rotation."""
 
 
 class Sizes(NamedTuple):
@@ -125,7 +127,7 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """How to read K or V. A head is read as a tile of `width` channels and, for K, perhaps a second of `tail_width`."""
+    """How to read K or V. A head is read as a tile of `width` channels and perhaps a second of `tail_width`."""
 
     format: str
     dim: int
@@ -135,6 +137,9 @@ class CacheSpec:
     """Codes in a 16-bit word; 1 where the values are not quantized."""
     headroom: int
     """Values are dequantized to fp16 over 2 to this power, so that bf16's large ones stay finite."""
+
+    def with_dim(self, dim: int) -> "CacheSpec":
+        return replace(self, dim=dim)
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,10 @@ class AttentionSpec:
     left_bounded: bool
     right_bounded: bool
     top_left: bool
+    slot_bits: int = 0
+    """An entry of a sparse call's block table ends in so many bits of the slot in its page."""
+    abreast: int = 1
+    """Under stream-K, so many tiles of rows go through the same keys side by side."""
     staged: bool = False
     """Whether K and V are read from the scratch that `stage_kv` has filled."""
     integer_values: bool = False

@@ -84,7 +84,7 @@ def store_result(
     q_start, q_len = work.sequence.q_start, work.sequence.q_len
     tokens, heads = locate_rows(work.first_row + FIRST_ROW + rows, work.kv_head, SPEC)
     if place == WHOLE:
-        values = normalize(outputs, total, row_max, row_sum, 0, q_start + tokens, heads, tokens < q_len)
+        values = normalize(outputs, total, row_max, row_sum, 0, q_start + tokens, heads, tokens < q_len, channels)
         # Planes leave a thread enough channels side by side to store them as they lie.
         LAYOUT: gl.constexpr = store_layout(total.shape[1]) if V.planes == 1 else total.type.layout
         out_tokens, out_heads = rows_of(work, FIRST_ROW, GROUP_ROWS, LAYOUT, SPEC)
@@ -141,7 +141,8 @@ def consume(
         for tile in range(clear_end, work.tiles):
             first_key = work.begin + tile * BLOCK_N
             state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
-        total, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+        totals, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
+        total = totals[0]
         if V.planes > 1:
             total = in_channel_order(total, V.planes) * tensor_scale(v, V)
         sums = sums_of(total, state.row_max, row_sum)
