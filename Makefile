@@ -34,7 +34,7 @@ tritons: $(VENV)/.installed $(addsuffix /.installed,$(TRITONS))
 # Many processes import vLLM, so they must share its bytecode.
 vllm: .venv-vllm/$(VLLM)/.installed
 	PYTHONPATH=$(CURDIR)/$(<D) PYTHONDONTWRITEBYTECODE= TRITON_INTERPRET=1 \
-		.venv-vllm/bin/python -m pytest tests/integrations/test_vllm_engine.py -k '$(TESTS)'
+		.venv-vllm/bin/python -m pytest tests/integrations/test_vllm_engine.py tests/integrations/test_vllm_moe.py -k '$(TESTS)'
 
 .venv-vllm/%/.installed: .venv-vllm/.installed
 	.venv-vllm/bin/pip install --no-deps --no-compile --upgrade --target $(@D) vllm==$*

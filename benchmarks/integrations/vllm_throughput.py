@@ -6,8 +6,8 @@
 The model is 8 of Llama 3.1 8B's 32 layers with random weights, and the cache is 14 GiB, about a quarter of what an
 80 GB card has left. All else is vLLM's default. Our configs are the shipped ones, unless AUTOTUNE_DB is set.
 
-The engines take turns, and the best round counts: chat waits for the host too, whose speed wanders. Each engine holds
-20 GiB meanwhile, so on an 80 GB card name three at a time.
+The engines take turns, and the best round counts: short steps wait for the host too, whose speed wanders. Each engine
+holds 20 GiB meanwhile, so on an 80 GB card name three at a time.
 """
 
 import argparse
@@ -118,7 +118,7 @@ def _measure(workload: str) -> float:
 def race(processes: dict[str, ProcessPoolExecutor], workloads: list[str], rounds: int) -> None:
     rates: dict[str, dict[str, float]] = {engine: {} for engine in processes}
     for name in workloads:
-        for _ in range(rounds if name == "chat" else 1):  # the others wait for the GPU alone, and repeat closely
+        for _ in range(1 if name == "overflow" else rounds):  # which takes a minute
             for engine, process in processes.items():
                 rate = process.submit(_measure, name).result()
                 rates[engine][name] = max(rates[engine].get(name, 0), rate)
@@ -139,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engines", default=",".join(ENGINES), help="BACKEND:CACHE each; ratios are to the first")
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3, help="of chat")
+    parser.add_argument("--rounds", type=int, default=3, help="of all but the long answers")
     options = parser.parse_args()
     engines, workloads = options.engines.split(","), options.workloads.split(",")
     if unknown := set(workloads) - set(WORKLOADS):

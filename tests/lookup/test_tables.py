@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ import autotune
 from autotune import lookup
 from autotune.devices import Gpu, select_gpu
 from autotune.lookup.answers import list_winners, target_of
+from autotune.lookup.toolchain import Stamp
 from autotune.ops import load_op
 from autotune.tables import MEASURED_PRESETS, PRESETS, shipped_arches, shipped_winners
 from autotune.tables.__main__ import COMPILE_ONLY, MEASURED
@@ -34,6 +36,18 @@ def test_one_command_rebuilds_a_table_that_then_serves(arch, tmp_path, monkeypat
     assert (choice.source, choice.stale, "shipped" in choice.reason) == ("compiled", False, True)
     assert b'"measurement"' not in (tmp_path / f"{arch}.jsonl").read_bytes()
     assert not isolated_database.exists()
+
+
+def test_restamping_renews_only_what_is_unchanged(arch, tmp_path, capsys):
+    assert rebuild([arch, "--output", str(tmp_path), *ONE_TRIAL]) == 0
+    table = tmp_path / f"{arch}.jsonl"
+    fresh, *_ = read_export(table)
+    fingerprint = Stamp.of(fresh).fingerprint
+    for stored, status, source in ((fingerprint, 0, fresh.toolchain.source), ("other", 1, "old:other")):
+        write_export(table, [replace(fresh, toolchain=replace(fresh.toolchain, source=f"old:{stored}"))])
+        assert rebuild([arch, "--output", str(tmp_path), "--restamp"]) == status
+        assert [winner.toolchain.source for winner in read_export(table)] == [source]
+    assert "Needs a sweep" in capsys.readouterr().err
 
 
 def test_a_preset_is_swept_again_and_resumed_and_other_winners_stay(arch, tmp_path):
