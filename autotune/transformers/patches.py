@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AttentionInterface, CompileConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
 from transformers.generation.continuous_batching import cache as paged_cache
@@ -18,6 +20,7 @@ from autotune.transformers.replay import Replayer
 from autotune_kernels.errors import UnsupportedError
 
 NAME, PAGED_NAME = "autotune", "autotune_paged"
+_MISREADS_WINDOWS = Version(transformers.__version__) < Version("5.16")
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -75,6 +78,8 @@ def patch_generate_batch() -> None:
             raise UnsupportedError(
                 f"generate_batch on autotune needs a model in bfloat16 or float16, not {model.dtype}"
             )
+        elif _MISREADS_WINDOWS and not takes_a_block_table(model.config.get_text_config()):
+            raise UnsupportedError("generate_batch reads the wrong keys for a sliding layer before transformers 5.16")
         elif model.config._attn_implementation == NAME:
             model.set_attn_implementation(PAGED_NAME)
             manager._original_attn_impl = NAME
@@ -104,13 +109,13 @@ def patch_generate_batch() -> None:
         _around(ContinuousBatchingAsyncIOs, name)(then_wait)
 
     def leave_in_place(
-        original: Any, cache: Any, keys: Any, values: Any, layer_idx: int, kwargs: Any
+        original: Any, cache: Any, key_states: Any, value_states: Any, layer_idx: int, kwargs: Any
     ) -> Any:
         if _is_ours(cache.config):
             kwargs["paged_cache"] = cache
             if is_read_in_place(cache, layer_idx):
-                return keys, values
-        return original(cache, keys, values, layer_idx, kwargs)
+                return key_states, value_states
+        return original(cache, key_states, value_states, layer_idx, kwargs)
 
     if UPDATE_TAKES_THE_BATCH:
         _around(PagedAttentionCache, "update")(torch.compiler.disable(leave_in_place))
