@@ -76,13 +76,13 @@ def _over_step(query: Tensor, step: Step, mask: Tensor | None, bias: Tensor | No
         terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left, "starts": step.starts}
         terms["leftpad"] = leftpad_of(mask, end, step.starts)
     else:
-        step.layer.shared.reads_host_lengths = True
+        step.shared.reads_host_lengths = True
         terms["mask"] = mask = _built(mask, bias)
         slots = slice(0 if mask is None else max(end - mask.shape[-1], 0), end)
         k, v = k[:, slots], v[:, slots]
-    rotates = step.layer.shared.rotates
+    rotates = step.shared.rotates
     out = layer_attention(q, k, v, new_k=step.new_keys, new_v=step.new_values, rotates=rotates, **terms)
-    step.layer.finish_step()
+    step.finish()
     return out
 
 

@@ -10,7 +10,8 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedCon
 
 from autotune.api import checks
 from autotune.dispatch import warn_once
-from autotune.transformers.layer import DeviceLength, QuantizedLayer, Shared
+from autotune.transformers.layer import QuantizedLayer
+from autotune.transformers.shared import DeviceLength, Shared
 from autotune.transformers.special_layers import HybridLayer, LatentLayer
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.quant.formats import kv_format_named

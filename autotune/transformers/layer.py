@@ -1,7 +1,6 @@
 """The layers of a QuantizedCache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from autotune.api.arguments import Cache
+from autotune.transformers.shared import DeviceLength, Shared
 from autotune.transformers.step import Step
 from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
@@ -19,37 +19,6 @@ _LEAST_SPARE_TOKENS = 32
 _SPARE_FRACTION = 64
 _TOKEN_ALIGNMENT = 16
 _TOKENS_FOR_LATER_CHUNKS = 2048
-
-
-class DeviceLength:
-    """A length that keeps its address, so that a CUDA graph reads today's value."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        with torch.inference_mode(False):  # or only code in that mode could change it
-            self.tensor = torch.zeros(shape, dtype=dtype, device=device)
-        self.value = 0
-
-    def set(self, value: int) -> Tensor:
-        if value != self.value:
-            if self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise UnsupportedError("only generate can put a QuantizedCache in a CUDA graph: give it max_cache_len")
-            self.tensor.fill_(value)
-            self.value = value
-        return self.tensor
-
-
-@dataclass
-class Shared:
-    """What the layers of one cache have in common."""
-
-    model_type: str
-    formats: tuple[str, str]
-    rotates: bool
-    max_cache_len: int | None
-    reads_host_lengths: bool = False
-    """Set when a step goes by a length that the host holds, which a CUDA graph would freeze."""
-    starts: dict[object, DeviceLength] = field(default_factory=dict)
-    """Layers of one window hold equally many tokens, so a step sets one length for each window."""
 
 
 class QuantizedLayer(CacheLayerMixin):
@@ -113,9 +82,12 @@ class QuantizedLayer(CacheLayerMixin):
         if key_states.dtype != value_states.dtype:  # under autocast, rotary embedding leaves keys in fp32
             key_states = key_states.to(value_states.dtype)
         starts = self.make_room(count)
+        columns = self._visible(self.seen) + count
         self.advance(count)
         new = key_states.transpose(1, 2), value_states.transpose(1, 2)
-        step = self._unwritten = Step(self, self.keys, self.values, self.capacity, *new, starts, self.stored)
+        step = self._unwritten = Step(
+            self.shared, self.finish_step, self.keys, self.values, self.capacity, *new, starts, self.stored, columns
+        )
         return step, step
 
     def _is_made_for(self, states: Tensor) -> bool:
@@ -155,14 +127,14 @@ class QuantizedLayer(CacheLayerMixin):
                 "more. Give it room for the prompt and max_new_tokens, and reset() it between prompts"
             )
 
-    def visible(self, seen: int) -> int:
+    def _visible(self, seen: int) -> int:
         """How many of `seen` tokens a later one can see."""
         return seen if self.window is None else min(seen, self.window - 1)
 
     def _kept(self) -> int:
         """The tokens that a later one can see, even after a `crop`."""
         drafts = self.seen - self._committed if self.record_past else 0
-        return min(self.visible(self.seen - drafts) + drafts, self.stored)
+        return min(self._visible(self.seen - drafts) + drafts, self.stored)
 
     def _room_for_later_chunks(self, count: int) -> int:
         """Moving for each chunk of a prompt would cost the host more than the chunk's attention does."""
@@ -205,7 +177,7 @@ class QuantizedLayer(CacheLayerMixin):
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         self._check_limit(query_length)  # before any layer has changed its state
-        visible = self.visible(self.seen)
+        visible = self._visible(self.seen)
         return visible + query_length, self.seen - visible
 
     def get_seq_length(self) -> int:
@@ -223,7 +195,7 @@ class QuantizedLayer(CacheLayerMixin):
         self._flush()
         tokens_to_remove = int(tokens_to_remove)  # assisted generation passes a tensor
         count = min(-tokens_to_remove, self.seen) if tokens_to_remove <= 0 else max(self.seen - tokens_to_remove, 0)
-        if max(self.stored - count, 0) < self.visible(self.seen - count):
+        if max(self.stored - count, 0) < self._visible(self.seen - count):
             raise UnsupportedError(f"cannot go back {count} tokens: a sliding layer has dropped the window before them")
         self.seen, self.stored = self.seen - count, max(self.stored - count, 0)
         self._committed = self.seen

@@ -8,7 +8,8 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from autotune.api.append import is_rotated, rotate
 from autotune.api.arguments import Cache
-from autotune.transformers.layer import QuantizedLayer, Shared
+from autotune.transformers.layer import QuantizedLayer
+from autotune.transformers.shared import Shared
 from autotune_kernels.quant.rotation import hadamard
 
 
@@ -22,7 +23,7 @@ class LatentLayer(QuantizedLayer):  # type: ignore[no-untyped-call]
         if key_states.shape[1] > 1:  # it caches each head's keys
             return step, step
         self._flush()
-        slots = slice(step.end - step.shape[2], step.end)
+        slots = slice(step.end - step.columns, step.end)
         return self._values_of(step.keys[:, slots]), self._values_of(step.values[:, slots])
 
     def _values_of(self, cache: Cache) -> Tensor:

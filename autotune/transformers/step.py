@@ -1,7 +1,8 @@
 """What a QuantizedCache hands to the attention function."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,12 +11,10 @@ from autotune.api.append import append_kv, append_rotated, is_rotated
 from autotune.api.arguments import Cache
 from autotune.api.checks import DTYPE_NAMES
 from autotune.api.derivatives import refuse_derivatives
+from autotune.transformers.shared import Shared
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.kv_cache.quantized import format_of, write_rows
 from autotune_kernels.quant.rotation import hadamard
-
-if TYPE_CHECKING:
-    from autotune.transformers.layer import QuantizedLayer
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +24,9 @@ class Step:
     The new tokens are not in the buffers yet: attention appends them, which saves a call. Doing so twice is harmless.
     """
 
-    layer: "QuantizedLayer"
+    shared: Shared
+    finish: Callable[[], None]
+    """Tells the layer that the new tokens are written."""
     keys: Cache
     values: Cache
     capacity: int
@@ -34,10 +35,12 @@ class Step:
     starts: Tensor
     end: int
     """The slot after the last new token."""
+    columns: int
+    """How many keys the new tokens can see between them."""
 
     def append(self) -> None:
         """For new tokens that attention will not see."""
-        (batch, count), rotates = self.new_keys.shape[:2], self.layer.shared.rotates
+        (batch, count), rotates = self.new_keys.shape[:2], self.shared.rotates
         if self.new_keys.dtype in DTYPE_NAMES:
             firsts = torch.arange(batch, device=self.starts.device) * self.capacity + (self.end - count)
             slots = (firsts[:, None] + torch.arange(count, device=firsts.device)).flatten()
@@ -55,9 +58,9 @@ class Step:
     @property
     def shape(self) -> torch.Size:
         """That of the keys. T5 sizes its position bias by it."""
-        batch, count, heads, dim = self.new_keys.shape
-        self.layer.shared.reads_host_lengths = True
-        return torch.Size((batch, heads, self.layer.visible(self.end - count) + count, dim))
+        batch, _, heads, dim = self.new_keys.shape
+        self.shared.reads_host_lengths = True
+        return torch.Size((batch, heads, self.columns, dim))
 
     def to(self, *args: Any, **kwargs: Any) -> "Step":
         """Layers that share another's keys move them to their own device first."""
@@ -67,7 +70,7 @@ class Step:
 
     def _refuse(self) -> NoReturn:
         raise UnsupportedError(
-            f"model type {self.layer.shared.model_type} reads its cached keys itself, and a QuantizedCache hands "
+            f"model type {self.shared.model_type} reads its cached keys itself, and a QuantizedCache hands "
             'them only to autotune\'s kernels: load it with attn_implementation="autotune", or if it is, use the '
             "default cache"
         )
