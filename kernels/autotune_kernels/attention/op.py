@@ -51,8 +51,7 @@ class _Attention:
 
     def compile_key(self, problem: AttentionProblem, config: Config) -> Hashable:
         if problem.top_k:
-            slot_bits = ((problem.page_size or problem.seqlen) - 1).bit_length()
-            return space.compile_key(problem.gathered, config), slot_bits
+            return space.compile_key(problem.gathered, config), problem.page_size
         return (step_space.compile_key if problem.is_step else space.compile_key)(problem, config)
 
     def variant(self, config: Config) -> str:

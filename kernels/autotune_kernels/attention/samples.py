@@ -20,6 +20,7 @@ SAMPLE_PROBLEMS: tuple[Json, ...] = (
     {**_MLA, "heads": 128, "batch": 32, "top_k": 2048, "kv_quant": "q8_0"},
     {"head_dim": 128, "mix": "60*1:~1500+1988:6000"},
     {"head_dim": 128, "mix": "60*1:~1500+1988:6000", "kv_quant": "q8_0"},
+    {**_MLA, "heads": 16, "mix": "30*1:~1500+100:900", "q_len": None},
     {"head_dim": 128, "mix": "32*4:~2500", "heads": 64},  # a step of drafts
 )
 

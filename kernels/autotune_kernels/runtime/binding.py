@@ -138,7 +138,7 @@ def _for_the_driver(
     """None for what only Triton can launch, such as a kernel that takes a tensor descriptor."""
     metadata, typed = binary.metadata, triton_internals.parameters_of(binary, arguments)
     is_plain = all(type(value) is Variable or name in PARAMETER_TYPES for name, value in typed)
-    if not (is_plain and triton_internals.is_plain(binary)) or 0 in grid:
+    if not (is_plain and triton_internals.is_plain(binary)) or not all(0 < side < 2**31 for side in grid):
         return None
     parameters = [value if type(value) is Variable else PARAMETER_TYPES[name](value) for name, value in typed]
     null, descriptor_bytes = PARAMETER_TYPES["u64"](), math.prod(grid) * metadata.global_scratch_size

@@ -14,13 +14,15 @@ from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.op import Launch, Scratch
 from autotune_kernels.runtime.targets import Target
 
+_USUAL_SLOT_BITS = 20
+
 
 def plan_listing(
     problem: AttentionProblem, call: AttentionCall, arguments: dict[str, Any], target: Target
 ) -> tuple[Launch, dict[str, Any]]:
     """The launch, and the arguments of the `gathered` problem that is left."""
     assert call.indices is not None
-    gathered, slot_bits = problem.gathered, (call.k.shape[1] - 1).bit_length()
+    gathered, slot_bits = problem.gathered, _slot_bits(problem, call)
     entries, counts = Scratch(gathered.batch * gathered.seqlen, torch.int32), Scratch(gathered.batch, torch.int32)
     batch_stride, token_stride, _ = call.indices.stride()
     own = {
@@ -47,6 +49,13 @@ def plan_listing(
         "SPEC": dataclasses.replace(attention_spec(gathered, call, target), slot_bits=slot_bits),
     }
     return launch_of(list_keys, (gathered.batch,), arguments | own, num_warps=8), arguments | left
+
+
+def _slot_bits(problem: AttentionProblem, call: AttentionCall) -> int:
+    """They are compiled in, and a problem does not say how large a cache without pages is."""
+    rows, bits = call.k.shape[0], (call.k.shape[1] - 1).bit_length()
+    is_usual = not problem.page_size and bits <= _USUAL_SLOT_BITS and rows << _USUAL_SLOT_BITS <= 2**31
+    return _USUAL_SLOT_BITS if is_usual else bits
 
 
 def _by_query(rows: Strided, problem: AttentionProblem) -> Strided:
