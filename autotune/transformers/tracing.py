@@ -136,7 +136,7 @@ def _note_call(
     )
     if picks_keys(kwargs):
         trace.calls.append(layer)
-        trace.notes.append("its sparse layers, which autotune's kernels cannot run, are tuned as full attention")
+        trace.notes.append("its sparse layers, which transformers cannot run on autotune, are tuned as full attention")
     else:
         masks = [attention_mask, *(longer for mask, longer in trace.masks if mask is attention_mask)]
         trace.calls += (

@@ -20,7 +20,7 @@ Axes: TypeAlias = dict[str, tuple[Json, ...]]
 AXIS_NAMES = ("kv_quant", *FIELD_NAMES)
 LENGTHS = ("seqlen", "q_len", "min_seqlen")
 
-_OPTIONAL = ("window", "page_size", "min_seqlen", "mix")
+_OPTIONAL = ("window", "page_size", "min_seqlen", "mix", "top_k")
 _ABSENT = ("none", "null", "off", "false")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16"}

@@ -26,6 +26,8 @@ class ModelCache:
         """Bytes for one sequence on one rank. Raises if a format cannot hold a head."""
         total = 0
         for layer, count in self.layers.items():
+            if not layer.v_dim:
+                kv_format_named(k_quant).require_columns()
             for kv_format, dim in ((kv_format_named(k_quant), layer.k_dim), (kv_format_named(v_quant), layer.v_dim)):
                 kv_format.require_head_dim(dim)
                 tokens = min(layer.window or self.context, self.context)

@@ -15,6 +15,8 @@ DEFAULT_CONTEXT = 32_768
 DEFAULT_CHUNK = 512
 _DECODE_LENGTHS = (1024, 4096, 32_768)
 _PROMPT_LENGTHS = (512, 4096)
+DECOMPRESSED = "decompressed"
+"""Beside a row's fields, it marks the keys and values that an MLA layer makes of its latents. No cache holds them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class Layer:
     bias: str = "none"
     latent: tuple[int, int] | None = None
     """In MLA, the sizes of a key and of a value in the cache that all heads share, which decode may read as it is."""
+    top_k: int | None = None
+    """In sparse MLA, how many of the cache's keys are chosen for each query."""
     role: Literal["decoder", "encoder", "cross"] = "decoder"
     """An encoder reads its input whole. Cross-attention has a decoder's queries on an encoder's keys."""
     sizes: tuple[int, int, int] | None = None
@@ -67,7 +71,9 @@ def reading_of_model(layers: Iterable[Layer], usage: Usage, notes: list[str]) ->
     for layer in dict.fromkeys(layers):
         for fields in _problems(layer, usage):
             try:
-                grids.append(Grid.point(AttentionProblem.from_fields(fields).to_json()))
+                problem = AttentionProblem.from_fields(fields)
+                is_decompressed = layer.latent and problem.head_dim != layer.latent[0]
+                grids.append(Grid.point(problem.to_json() | ({DECOMPRESSED: True} if is_decompressed else {})))
             except InvalidInputError as error:
                 refusals.append(str(error))
     if not grids:
@@ -89,7 +95,7 @@ def _cache(layers: Iterable[Layer], context: int) -> ModelCache | None:
 
 def _problems(layer: Layer, usage: Usage) -> Iterator[Json]:
     fields = vars(layer) | {"dtype": usage.dtype, "k_quant": usage.k_quant, "v_quant": usage.v_quant}
-    del fields["latent"], fields["role"], fields["sizes"], fields["caches"]
+    del fields["latent"], fields["top_k"], fields["role"], fields["sizes"], fields["caches"]
     if layer.sizes:
         yield fields | dict(zip(("batch", "q_len", "seqlen"), layer.sizes, strict=True))
         return
@@ -102,11 +108,16 @@ def _problems(layer: Layer, usage: Usage) -> Iterator[Json]:
     forms = [fields]
     if layer.latent:
         head_dim, v_head_dim = layer.latent
-        forms.append(fields | {"kv_heads": 1, "head_dim": head_dim, "v_head_dim": v_head_dim, "bias": "none"})
+        absorbed = fields | {"kv_heads": 1, "head_dim": head_dim, "v_head_dim": v_head_dim, "bias": "none"}
+        forms.append(absorbed | {"v_quant": usage.k_quant, "latent": v_head_dim < head_dim})
     lengths = [length for length in _DECODE_LENGTHS if length < usage.context] + [usage.context]
+    batches = sorted({1, usage.sequences})
     for form in forms:
-        for batch in sorted({1, usage.sequences}):
+        for batch in batches:
             yield from (form | {"phase": "decode", "batch": batch, "seqlen": length} for length in lengths)
+    if layer.latent and layer.top_k:  # its work does not depend on the length
+        sparse = forms[-1] | {"phase": "decode", "seqlen": usage.context, "top_k": layer.top_k}
+        yield from (sparse | {"batch": batch} for batch in batches)
 
     chunk = min(usage.chunk or DEFAULT_CHUNK, usage.context)
     whole_prompts = [(chunk, chunk)] if usage.chunk else [(length, length) for length in prompts]

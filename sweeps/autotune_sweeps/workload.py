@@ -12,6 +12,7 @@ from autotune_sweeps.engines import check_engine, steps_of
 from autotune_sweeps.expanding import Workload, count_calls
 from autotune_sweeps.grid import Grid, Reading
 from autotune_sweeps.limits import require_problems
+from autotune_sweeps.models import DECOMPRESSED
 from autotune_sweeps.preset_models import as_a_model
 from autotune_sweeps.readers.hugging_face import Tracer
 from autotune_sweeps.sources import preset_names, read_source
@@ -40,17 +41,23 @@ def load_workload(
     for name in readings.keys() & preset_names():
         readings[name] = as_a_model(name, readings[name], context, may_lengthen="seqlen" not in axes)
     notes: dict[str, None] = {}
+    decompressed: set[AttentionProblem] = set()
 
     def problem_of(row: Json, override: Json) -> AttentionProblem:
         fields = _overridden(row, override)
+        if is_decompressed := fields.pop(DECOMPRESSED, False):
+            fields |= {"k_quant": None, "v_quant": None}
         if fields.get("mix") and fields.get("phase") not in (None, "step"):
             raise InvalidInputError(f"only a step has a mix, and the phase is {fields['phase']}: leave one out")
         notes.update(dict.fromkeys(_window_notes(fields)))
-        return _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
+        problem = _shortened(_sharded(AttentionProblem.from_fields(fields), tp), context)
+        if is_decompressed:
+            decompressed.add(problem)
+        return problem
 
     calls = count_calls(readings, axes, problem_of, _with_overrides)
     if engine:
-        calls = steps_of(calls, fixed=axes.keys())
+        calls = steps_of(calls, axes.keys(), decompressed)
         require_problems(len(calls))
     return Workload.of(calls, readings, notes)
 

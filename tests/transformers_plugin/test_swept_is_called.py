@@ -116,5 +116,5 @@ def test_what_is_swept_is_what_is_called(document, auto_class, run, tmp_path, mo
         run(model)
 
     # Engines decode MLA on the latent cache, which transformers expands.
-    latent = {("decode", "prefill bf16 b1 h4/1 d24/16 s64")} if "kv_lora_rank" in document else set()
+    latent = {("decode", "prefill bf16 b1 h4/1 d24/16 s64 latent")} if "kv_lora_rank" in document else set()
     assert kinds_in(tmp_path) == kinds_in(tmp_path / "calls.jsonl") | latent

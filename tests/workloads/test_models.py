@@ -39,7 +39,7 @@ def transformers():
         ({"model_type": "gemma2"}, {"h8/4 d256 softcap", "h8/4 d256 window 4095,0 softcap"}),
         ({"model_type": "gemma4_text", "global_head_dim": 512}, {"h8/4 d512", "h8/4 d256 window 511,0"}),
         ({"model_type": "gpt_oss"}, {"h64/8 d64 sinks", "h64/8 d64 window 127,0 sinks"}),
-        ({"model_type": "deepseek_v3"}, {"h128/128 d192/128", "h128/1 d576/512"}),
+        ({"model_type": "deepseek_v3"}, {"h128/128 d192/128", "h128/1 d576/512 latent"}),
         ({"model_type": "qwen3_next"}, {"h16/2 d256"}),
         ({"model_type": "bloom", "n_head": 16, "hidden_size": 1024, "offset_alibi": 100}, {"h16/16 d64 alibi"}),
         ({"model_type": "gpt_neo"}, {"h16/16 d128", "h16/16 d128 window 255,0"}),
@@ -204,7 +204,7 @@ def write_gguf(tmp_path):
 
 GEMMA = {"head_count": 16, "head_count_kv": 8, "key_length": 256, "value_length": 256, "sliding_window": 1024}
 MLA = {"head_count": 128, "kv_lora_rank": 512, "rope_dimension_count": 64}
-MLA_LAYERS = {"h128/128 d192/128", "h128/1 d576/512"}
+MLA_LAYERS = {"h128/128 d192/128", "h128/1 d576/512 latent"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging import ERROR
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -111,6 +111,8 @@ class _Model:
                 raise asking_for_flags(why, document) from error
         if not layers:
             raise asking_for_flags(f"{name} has no attention layers, or computes their attention itself", document)
+        if top_k := getattr(config, "index_topk", None):
+            layers = [replace(layer, top_k=top_k) if layer.latent else layer for layer in layers]
         _refuse_unused(config, document, layers)
         return layers
 
