@@ -36,20 +36,22 @@ class Run:
     """Our kernels that were compiled, or read from Triton's cache, once the engine was ready."""
 
 
-def run(model, waves, new_tokens, options, variables=None):
-    """Each wave is a list of prompts, and starts when the last is answered."""
+def run(model, waves, new_tokens, options, variables=None, edit=None):
+    """Each wave is a list of prompts, and starts when the last is answered. `edit` is given the loaded model."""
     variables = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(variables or {})}
     with ProcessPoolExecutor(1, _PROCESSES) as process:
-        return process.submit(_run, str(model), waves, new_tokens, options, variables).result()
+        return process.submit(_run, str(model), waves, new_tokens, options, variables, edit).result()
 
 
-def _run(model, waves, new_tokens, options, variables):
+def _run(model, waves, new_tokens, options, variables, edit):
     os.environ.update(variables)
     from vllm import LLM, SamplingParams
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import vLLM again
     llm = LLM(model, **{"attention_backend": "AUTOTUNE", "disable_log_stats": False, **SMALL, **options})
+    if edit:
+        llm.apply_model(edit)
     sampling = SamplingParams(temperature=0, max_tokens=new_tokens or 1, logprobs=VOCABULARY, ignore_eos=True)
     answers, values, compiled = [], [], []
     triton.knobs.compilation.listener = lambda *, src, **others: compiled.append(src.fn)

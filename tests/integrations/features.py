@@ -15,6 +15,8 @@ def tokens(count, seed):
 
 # Chunks beside decodes, sequences beyond the window and across pages, and then a prompt whose start is cached.
 WAVES = [[tokens(5, 0), tokens(70, 1), tokens(37, 2)], [tokens(70, 1)[:66] + tokens(9, 3)]]
+# The same with chunks that MLA decompresses: the first of a prompt, a later one, and one on a cached start.
+LONG_WAVES = [[tokens(5, 0), tokens(340, 1), tokens(37, 2)], [tokens(340, 1)[:200] + tokens(140, 3)]]
 
 
 @dataclass
@@ -43,7 +45,8 @@ class Feature:
         own = {"kv_cache_dtype": self.kv_cache_dtype, "max_num_batched_tokens": 48, **self.options}
         if "speculative_config" in own:
             own["speculative_config"] = {"model": str(folder), **own["speculative_config"]}
-        return engines.run(folder, self.waves, self.new_tokens, own | options, variables)
+        edit = models.set_latent_scales if self.has_fp8_scales else None
+        return engines.run(folder, self.waves, self.new_tokens, own | options, variables, edit)
 
     def expected(self, model, run):
         """From transformers in fp32, for the tokens that the run chose."""
@@ -51,7 +54,9 @@ class Feature:
         if not self.new_tokens:
             states = torch.cat([model(torch.tensor([prompt])).last_hidden_state[0] for prompt in prompts])
             return torch.nn.functional.normalize(states, dim=-1)
-        cache = CACHE_DTYPES[self.kv_cache_dtype], models.FP8_SCALES if self.has_fp8_scales else (1, 1)
+        scales = models.FP8_SCALES if self.has_fp8_scales else (1, 1)
+        is_latent = hasattr(model.config, "kv_lora_rank")  # both parts of a latent take K's scale
+        cache = CACHE_DTYPES[self.kv_cache_dtype], 2 * scales[:1] if is_latent else scales
         pairs = zip(prompts, run.answers, strict=True)
         return torch.cat([models.log_probabilities(model, prompt, answer, *cache) for prompt, answer in pairs])
 
@@ -75,8 +80,17 @@ _WHOLE_PROMPTS = {"max_num_batched_tokens": 256}
 _FEW_PAGES = {"block_size": 16, "num_gpu_blocks_override": 10, "max_model_len": 128}
 _DRAFTS = {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 3}}
 _EMBEDDING = {"runner": "pooling", "pooler_config": {"task": "token_embed"}}
+_LONG_CHUNKS = {"max_model_len": 512, "max_num_batched_tokens": 176, "block_size": 32}
+_CACHED = ("prefix_cache_hits",)
 
-FEATURES = {
+MLA_FEATURES = {
+    "mla": Feature("deepseek_v3", "auto", _LONG_CHUNKS | _BF16, _CACHED, LONG_WAVES),
+    "mla_fp8_scales": Feature("deepseek_v3", "fp8", _LONG_CHUNKS, _CACHED, LONG_WAVES, has_fp8_scales=True),
+    "mla_speculation": Feature(  # vLLM takes a V3 drafter for its multi-token head
+        "deepseek_v2", "q8_0", _LONG_CHUNKS | _DRAFTS, (*_CACHED, "spec_decode_num_accepted_tokens"), LONG_WAVES
+    ),
+}
+FEATURES = MLA_FEATURES | {
     "preemption": Feature("llama", "q8_0", _FEW_PAGES, counted=("num_preemptions", "prefix_cache_hits")),
     "fp8_scales": Feature("llama", "fp8", has_fp8_scales=True),
     "pair": Feature("llama", "q8_0/q4_0"),

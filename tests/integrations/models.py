@@ -27,6 +27,7 @@ _SIZES = {
 }
 _DECODER = _SIZES | {"num_key_value_heads": 2, "head_dim": 64}
 _SLIDING = _DECODER | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_LATENT = _SIZES | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 64, "first_k_dense_replace": 2}
 _FP8_SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 CONFIGS = {
@@ -47,6 +48,9 @@ CONFIGS = {
     "gpt_oss": _SLIDING | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "qwen3_5_text": _DECODER
     | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_topk": 64},
     "bloom": {"vocab_size": VOCABULARY, "hidden_size": 128, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
     "bert": _SIZES,
 }
@@ -83,6 +87,13 @@ def add_fp8_scales(folder):
             weights[f"model.layers.{layer}.self_attn.{side}_scale"] = torch.tensor([scale])
     (folder / "config.json").write_text(json.dumps(config))
     save_file(weights, folder / "model.safetensors")
+
+
+def set_latent_scales(engines_model):
+    """vLLM renames a checkpoint's scales so that an MLA layer gets none."""
+    for module in engines_model.modules():
+        if hasattr(module, "kv_lora_rank") and hasattr(module, "_k_scale"):
+            module._k_scale.fill_(FP8_SCALES[0])
 
 
 class _RoundingCache(transformers.DynamicCache):

@@ -30,6 +30,17 @@ def test_our_kernels_give_transformers_log_probabilities(cache_dtype, kv_format,
     assert run.pages == engines.SMALL["kv_cache_memory_bytes"] // (16 * token_bytes)
 
 
+def test_a_quantized_latent_cache_has_pages_of_its_own_size(tmp_path):
+    # A prompt that is absorbed beside one that is decompressed, and then their decodes.
+    waves, options = [[tokens(3, 0), tokens(130, 1)]], {"max_num_batched_tokens": 256, "block_size": 16}
+    feature = Feature("deepseek_v3", "q8_0", options, waves=waves, new_tokens=2)
+    model = feature.save(tmp_path)
+    run = feature.run(tmp_path, engines.ON_CPU)
+    feature.assert_matches_transformers(model, run)
+    token_bytes = model.config.num_hidden_layers * KV_FORMATS["q8_0"].row_bytes(576)
+    assert run.pages == engines.SMALL["kv_cache_memory_bytes"] // (16 * token_bytes)
+
+
 @pytest.mark.parametrize("name", FEATURES)
 def test_feature(name, tmp_path):
     """Attention is the PyTorch reference here."""
@@ -72,8 +83,12 @@ def test_serving_from_two_tensor_parallel_workers(tmp_path):
             ValueError,
             "KV connector not supported with --kv-cache-dtype q8_0",
         ),
+        (Feature("deepseek_v3", "q5_0"), autotune.InvalidInputError, "a row of KV format q5_0 cannot be cut"),
+        (Feature("deepseek_v3", "q8_0/q4_0"), autotune.InvalidInputError, "one KV format, not the pair q8_0/q4_0"),
+        (Feature("deepseek_v3", "q8_0", {"enable_lora": True}), autotune.UnsupportedError, "LoRA on MLA's kv_b_proj"),
+        (Feature("deepseek_v32"), ValueError, "sparse MLA models, such as DeepSeek-V3.2, need another back end"),
     ],
-    ids=["head_dim", "two_formats", "connector"],
+    ids=["head_dim", "two_formats", "connector", "mla_uncut_rows", "mla_pair", "mla_lora", "sparse_mla"],
 )
 def test_refusals_at_start_up(feature, error, message, tmp_path):
     feature.save(tmp_path)

@@ -5,7 +5,7 @@ import torch
 
 from autotune.integrations.vllm.cache_dtypes import CACHE_DTYPES
 from tests.integrations import serving
-from tests.integrations.features import GPU_FEATURES, relative_error
+from tests.integrations.features import GPU_FEATURES, MLA_FEATURES, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("vllm_environment")]
 
@@ -38,7 +38,9 @@ def test_against_transformers(name, served):
 @pytest.mark.parametrize("name", _CLOSE_TO_16_BITS)
 def test_against_flash_attention(name, served):
     feature, (folder, _, ours) = GPU_FEATURES[name], served(name)
-    theirs = feature.run(folder, {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "auto"} | feature.peer_options)
+    backend = None if name in MLA_FEATURES else "FLASH_ATTN"  # vLLM's choice for MLA depends on the card
+    options = {"attention_backend": backend, "kv_cache_dtype": "auto"} | ({} if backend else {"block_size": 64})
+    theirs = feature.run(folder, options | feature.peer_options)
     for index, rows in enumerate(zip(ours.values, theirs.values, strict=True)):
         comparable = len(rows[0])
         if ours.answers:  # after a near tie, they answer different texts

@@ -31,7 +31,7 @@ def _registered_backend() -> Any:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if NAME not in AttentionBackendEnum.__members__:
-        register_backend(NAME, f"{__name__}.backend.AutotuneBackend")
+        register_backend(NAME, f"{__name__}.selection.Selection")
         # A spawned engine unpickles its config before it loads plugins, and would not know this member.
         AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (_registered_backend, ())
         for name in PLUGIN_DTYPES:

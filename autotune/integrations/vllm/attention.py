@@ -13,7 +13,7 @@ from autotune.integrations.vllm.pages import Caches, PageLayout
 from autotune_kernels.arithmetic import next_power_of_two
 from autotune_kernels.attention.problem import AttentionProblem
 
-_SHORTEST_ENCODER_BUCKET = 64
+_SHORTEST_PACKED_BUCKET = 64
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Layer:
     def encode(self, q: Tensor, k: Tensor, v: Tensor, step: Step, out: Tensor) -> None:
         """With no cache. The sizes go up to their buckets, so that warm-up can meet every problem."""
         q, k, v, out = (tensor[: step.num_actual_tokens] for tensor in (q, k, v, out))
-        starts, length = step.query_start_loc, encoder_length_bucket(step.max_query_len)
+        starts, length = step.query_start_loc, packed_length_bucket(step.max_query_len)
         if empty_sequences := next_power_of_two(len(starts) - 1) - (len(starts) - 1):
             starts = torch.cat([starts, starts[-1:].expand(empty_sequences)])
         autotune.flash_attn_varlen_func(q, k, v, starts, starts, length, length, out=out, **self._options(step.causal))
@@ -83,6 +83,7 @@ class Layer:
             "sinks": self.sinks is not None,
             "bias": "none" if self.alibi_slopes is None else "alibi",
             "varlen": True,
+            "latent": self.layout.latent,
         }
         return AttentionProblem.from_fields(fields | sizes)
 
@@ -107,5 +108,5 @@ def with_slots(k: Tensor, v: Tensor, slot_mapping: Tensor) -> tuple[Tensor, Tens
     return k[:tokens], v[:tokens], slot_mapping[:tokens]
 
 
-def encoder_length_bucket(length: int) -> int:
-    return max(next_power_of_two(length), _SHORTEST_ENCODER_BUCKET)
+def packed_length_bucket(length: int) -> int:
+    return max(next_power_of_two(length), _SHORTEST_PACKED_BUCKET)

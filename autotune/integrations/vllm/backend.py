@@ -1,6 +1,7 @@
 """The classes that vLLM asks of an attention back end."""
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -30,7 +31,7 @@ from autotune.integrations.vllm.report import describe_configs
 from autotune.integrations.vllm.warmup import Limits, Warmup
 from autotune_kernels.attention.problem import MAX_HEAD_DIM, MAX_V_HEAD_DIM
 
-_warmup = Warmup()
+WARMUP = Warmup()
 
 
 class AutotuneBackend(AttentionBackend):
@@ -66,8 +67,11 @@ class AutotuneBackend(AttentionBackend):
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
         if spec.kv_quant_mode != KVQuantMode.CUSTOM:
             return spec
-        layout = PageLayout(AutotuneBackend.plugin_dtype, spec.head_size, spec.head_size_v)
-        return dataclasses.replace(spec, state_content_bytes=layout.token_bytes)
+        return dataclasses.replace(spec, state_content_bytes=cls.token_bytes(spec))
+
+    @classmethod
+    def token_bytes(cls, spec: AttentionSpec) -> int:
+        return PageLayout(cls.plugin_dtype, spec.head_size, spec.head_size_v).token_bytes
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -139,21 +143,12 @@ class AutotuneImpl(AttentionImpl):
         }
         self._layer: Layer | None = None
         self._views = WeakTensorKeyDictionary()  # vLLM frees the pool on which it measures graphs
-        self._refuse_unsupported(config, others)
-        if kv_cache_dtype in PLUGIN_DTYPES:
-            AutotuneBackend.plugin_dtype = kv_cache_dtype
-
-    def _refuse_unsupported(self, config: VllmConfig, others: dict[str, Any]) -> None:
         features = [name for name, value in others.items() if value is not None and value != -1]
         if config.model_config is not None and config.model_config.is_diffusion:
             features.append("diffusion models, whose sequences differ in their masks")
-        if self.kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, self.kv_cache_dtype) != self._dtype:
-            features.append(f"a {self.kv_cache_dtype} cache for a model in {self._dtype}")
-        in_use = {self.kv_cache_dtype, *(getattr(module, "kv_cache_dtype", "") for module in self._modules.values())}
-        if len(ours := sorted(in_use & PLUGIN_DTYPES.keys())) > 1:
-            features.append(f"{' and '.join(ours)} caches in one engine")
-        if features:
-            raise UnsupportedError(f"the {NAME} attention back end does not support {', or '.join(features)}")
+        refuse([*features, *cache_refusals(config, kv_cache_dtype)])
+        if kv_cache_dtype in PLUGIN_DTYPES:
+            AutotuneBackend.plugin_dtype = kv_cache_dtype
 
     def layer_of(self, module: Any) -> Layer:
         """`module` is the `Attention` that has this impl. Only it knows V's head size."""
@@ -225,39 +220,20 @@ class AutotuneMetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         """The first moment at which the page size is known, and before any graph is captured: so it warms up."""
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        scheduler = vllm_config.scheduler_config
-        limits = Limits(
-            sequences=scheduler.max_num_seqs,
-            tokens=scheduler.max_num_batched_tokens,
-            context=vllm_config.model_config.max_model_len,
-        )
+        limits = limits_of(vllm_config)
         for name in layer_names:
             module = vllm_config.compilation_config.static_forward_context[name]
             page_size = None if module.impl.is_encoder else kv_cache_spec.block_size
             for causal in _masks(module):
-                _warmup.run(module.impl.layer_of(module), causal, page_size, limits, torch.device(device))
+                WARMUP.run(module.impl.layer_of(module), causal, page_size, limits, torch.device(device))
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Step:
-        config, common, batch = self.vllm_config, common_attn_metadata, common_attn_metadata.num_reqs
-        if _warmup.sources:  # by now every builder has warmed up
-            model, tp = config.model_config, config.parallel_config.tensor_parallel_size
-            if config.parallel_config.rank == 0:
-                logger.info("%s", describe_configs(_warmup.sources, model.model, tp, model.max_model_len))
-            _warmup.sources.clear()
-        if isinstance(common.causal, Tensor):
-            raise UnsupportedError(f"the {NAME} attention back end does not support a mask for each sequence")
-        return Step(
-            num_actual_tokens=common.num_actual_tokens,
-            max_query_len=int(common.max_query_len),
-            max_seq_len=int(common.max_seq_len),
-            query_start_loc=common.query_start_loc[: batch + 1],
-            seq_lens=common.seq_lens[:batch],
-            block_table=common.block_table_tensor[:batch],
-            slot_mapping=common.slot_mapping,
-            causal=common.causal,
-        )
+        report_warmup(self.vllm_config)
+        if isinstance(common_attn_metadata.causal, Tensor):
+            refuse(["a mask for each sequence"])
+        return step_of(common_attn_metadata, common_attn_metadata.num_reqs)
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """A step holds only vLLM's own buffers, which the drafter has updated."""
@@ -268,3 +244,46 @@ def _masks(module: Any) -> tuple[bool, ...]:
     if module.impl.is_encoder or isinstance(module, PrefillPrefixLMAttention):
         return (False,)
     return (True, False) if module.impl.may_be_non_causal else (True,)
+
+
+def step_of(common: CommonAttentionMetadata, batch: int) -> Step:
+    """Of the first `batch` sequences."""
+    return Step(
+        num_actual_tokens=common.num_actual_tokens,
+        max_query_len=int(common.max_query_len),
+        max_seq_len=int(common.max_seq_len),
+        query_start_loc=common.query_start_loc[: batch + 1],
+        seq_lens=common.seq_lens[:batch],
+        block_table=common.block_table_tensor[:batch],
+        slot_mapping=common.slot_mapping,
+        causal=common.causal,
+    )
+
+
+def limits_of(config: VllmConfig) -> Limits:
+    scheduler = config.scheduler_config
+    return Limits(scheduler.max_num_seqs, scheduler.max_num_batched_tokens, config.model_config.max_model_len)
+
+
+def report_warmup(config: VllmConfig) -> None:
+    """At the first step, by when every builder has warmed up."""
+    if WARMUP.sources:
+        model, tp = config.model_config, config.parallel_config.tensor_parallel_size
+        if config.parallel_config.rank == 0:
+            logger.info("%s", describe_configs(WARMUP.sources, model.model, tp, model.max_model_len))
+        WARMUP.sources.clear()
+
+
+def cache_refusals(config: VllmConfig, cache_dtype: str) -> Iterator[str]:
+    """Called while a layer is made, when the default dtype is the model's."""
+    dtype, modules = torch.get_default_dtype(), config.compilation_config.static_forward_context
+    if cache_dtype in ("float16", "bfloat16") and getattr(torch, cache_dtype) != dtype:
+        yield f"a {cache_dtype} cache for a model in {dtype}"
+    in_use = {cache_dtype, *(getattr(module, "kv_cache_dtype", "") for module in modules.values())}
+    if len(ours := sorted(in_use & PLUGIN_DTYPES.keys())) > 1:
+        yield f"{' and '.join(ours)} caches in one engine"
+
+
+def refuse(features: Sequence[str]) -> None:
+    if features:
+        raise UnsupportedError(f"the {NAME} attention back end does not support {', or '.join(features)}")

@@ -2,7 +2,7 @@
 
 In vLLM's own dtypes a token's content is its key, then its value. In ours, each head's part of a page holds the codes
 of all its keys, then those of its values, then the block scales of each. Codes and scales side by side in a row would
-be too badly aligned for pipelined loads.
+be too badly aligned for pipelined loads. An MLA layer's pages hold only keys, whose first columns are its values.
 """
 
 from dataclasses import dataclass
@@ -27,12 +27,17 @@ class PageLayout:
     cache_dtype: str
     head_dim: int
     v_head_dim: int
+    latent: bool = False
 
     def __post_init__(self) -> None:
         if self.cache_dtype not in CACHE_DTYPES:
             raise InvalidInputError(f"autotune has no KV format for --kv-cache-dtype {self.cache_dtype}")
         for name, dim in zip(self.formats, (self.head_dim, self.v_head_dim), strict=True):
             KV_FORMATS[name].require_head_dim(dim)
+        if self.latent:
+            if self.formats[0] != self.formats[1]:
+                raise InvalidInputError(f"MLA's latent cache has one KV format, not the pair {self.cache_dtype}")
+            KV_FORMATS[self.formats[0]].require_columns()
 
     @property
     def formats(self) -> Formats:
@@ -56,15 +61,18 @@ class PageLayout:
             parts = [plane.unflatten(-1, (page_size, width)) for plane, width in zip(planes, widths, strict=True)]
         else:
             parts = list(pool.split(widths, -1))
-        k, v = (
-            _cache(name, parts[side].transpose(1, 2), parts[2 + side].transpose(1, 2), dtype, fp8_scales[side])
-            for side, name in enumerate(self.formats)
-        )
-        return k, v
+
+        def cache(side: int) -> Cache:
+            codes, scales = parts[side].transpose(1, 2), parts[2 + side].transpose(1, 2)
+            return _cache(self.formats[side], codes, scales, dtype, fp8_scales[side])
+
+        k = cache(0)
+        return k, k[..., : self.v_head_dim] if self.latent else cache(1)
 
     def _widths(self) -> list[int]:
         """The bytes in a row of K's codes, V's codes, K's scales and V's scales."""
-        sides = list(zip((KV_FORMATS[name] for name in self.formats), (self.head_dim, self.v_head_dim), strict=True))
+        dims = (self.head_dim, 0 if self.latent else self.v_head_dim)
+        sides = list(zip((KV_FORMATS[name] for name in self.formats), dims, strict=True))
         codes = [kv_format.code_bytes(dim) for kv_format, dim in sides]
         return codes + [kv_format.row_bytes(dim) - kv_format.code_bytes(dim) for kv_format, dim in sides]
 
