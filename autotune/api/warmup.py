@@ -96,6 +96,11 @@ def _ladder(problem: AttentionProblem) -> Iterator[AttentionProblem]:
     if problem.is_step:
         yield from problem.buckets_up_to()
         return
+    if problem.top_k:  # each query is a sequence of top_k keys, whatever the cache holds
+        batches = (problem.batch, *_and_powers_of_two_below(_LARGE_BATCH))
+        for q_len in _and_powers_of_two_below(problem.q_len):
+            yield from (problem.replace(batch=batch, q_len=q_len) for batch in batches)
+        return
     for rung in _with_shorter_lengths(problem):
         yield rung
         if rung.phase == "decode" and (rung is problem or rung.seqlen >= _SHORT):

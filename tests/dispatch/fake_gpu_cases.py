@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import json
 import random
 import threading
 import weakref
@@ -97,6 +98,21 @@ def test_a_warm_call_gives_the_driver_what_tritons_own_launch_does(gpu, fields, 
         run_plan(ATTENTION.plan(problem, config, second, gpu.card.target))
     assert {launch.stream for launch in direct} == {77}
     assert with_scratch_numbered(direct, second) == with_scratch_numbered(plain, second)
+
+
+@pytest.mark.parametrize("top_k", [None, 128])
+def test_no_call_on_a_latent_cache_loads_a_binary_after_warm_up(gpu, top_k, tmp_path):
+    latent = {"head_dim": 320, "v_head_dim": 256, "latent": True, "kv_quant": "q8_0", "page_size": 16, "top_k": top_k}
+    (tmp_path / "calls.jsonl").write_text(json.dumps({"problem": DECODE | latent | {"seqlen": 512}, "calls": 1}))
+    autotune.warmup(tmp_path / "calls.jsonl", "cpu")
+    loads, pool = gpu.loads, autotune.QuantizedKV.zeros((40, 16, 1, 320), "q8_0")
+    for batch in (1, 3, 50):
+        q, new, numbers = half(batch, 1, 2, 320), half(batch, 1, 1, 320), torch.zeros(batch, 1, 128, dtype=torch.int32)
+        given = {"cache_seqlens": 9, "block_table": numbers[:, 0, :32], "indices": numbers if top_k else None}
+        with gpu.watching() as launched:
+            autotune.flash_attn_with_kvcache(q, pool, pool[..., :256], new, new[..., :256], **given)
+        assert ("list_keys" in [each.name for each in launched]) == bool(top_k)
+    assert gpu.loads == loads
 
 
 def test_plans_bound_alike_each_launch_on_their_own_tensors(gpu):
