@@ -34,7 +34,7 @@ class Contenders:
         """The same work as the peers take it. Problems that agree on it share one timing of the peers."""
         return problem
 
-    def load_library(self, path: Path) -> None:
+    def load_library(self, peer: str, path: Path) -> None:
         """Makes a peer's compiled library available."""
         raise InvalidInputError(f"op {self.op.name} has no peer that needs a library: leave {path} out")
 

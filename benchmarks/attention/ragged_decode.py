@@ -16,6 +16,7 @@ from autotune.bench.runner import Binder, Runner
 from autotune.cli.output import print_table
 from autotune.devices import select_gpu
 from autotune.ops.attention import fa3
+from autotune.ops.attention.libraries import LIBRARIES
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
@@ -57,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fa3-library", type=Path, metavar="FILE")
     if library := parser.parse_args().fa3_library:
-        fa3.load_library(library)
+        LIBRARIES["fa3"].load(library)
     track = Track.on_card(select_gpu(None), rounds=9)
     with torch.no_grad():
         found = {name: times(SHAPE, lengths, track) for name, lengths in LENGTHS.items()}

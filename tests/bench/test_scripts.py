@@ -81,6 +81,16 @@ def test_the_targets_script_says_what_is_wrong_with_a_report(script, tmp_path, t
         script["read_reports"]([first, second])
 
 
+def test_the_presets_hold_every_real_shape_that_a_target_names(monkeypatch):
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "benchmarks" / "attention")
+    script = runpy.run_path(str(folder / "real_shapes.py"))
+    rows = dict.fromkeys(load_workload(["mla"]).problems, row_with(flashmla=12.0, fa3=9.0))
+    rows |= dict.fromkeys(load_workload(["dense"]).problems, row_with(fa3=10.2, cudnn=20.0))
+    figures = [(len(each.ratios), each.cells()[2], each.cells()[4]) for each in script["speed_targets"](rows)]
+    assert figures[:-1] == [(2, "1.200", "met"), *2 * [(1, "1.200", "SHORT")], *3 * [(4, "1.200", "met")]]
+    assert figures[-1] == (10, "1.020", "SHORT")
+
+
 def test_the_ragged_decode_script_checks_and_times_each_contender(track, monkeypatch):
     script, seen = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "attention" / "ragged_decode.py")), []
 

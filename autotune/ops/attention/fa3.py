@@ -2,42 +2,28 @@
 
 import functools
 import importlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autotune.bench.runner import Binder, Runner
+from autotune.ops.attention.libraries import LIBRARIES
 from autotune.ops.attention.padding import is_ragged
 from autotune.ops.attention.public import bounds
 from autotune.ops.attention.refusals import plain_tensors, refuse
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.problem import UNBOUNDED, AttentionProblem
-from autotune_kernels.errors import InvalidInputError, UnsupportedError
+from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.kv_cache.quantized import QuantizedKV
 
+_LIBRARY = LIBRARIES["fa3"]
 _AUTOMATIC_SPLITS = 0
-
-
-def load_library(path: Path) -> None:
-    if not path.is_file():
-        raise InvalidInputError(f"there is no file {path}: name vLLM's _vllm_fa3_C library")
-    try:
-        torch.ops.load_library(path)
-    except OSError as error:
-        raise InvalidInputError(f"cannot load {path}: {error.__cause__ or error}") from error
-    if not _has_library():
-        raise InvalidInputError(f"{path} does not define _vllm_fa3_C::fwd: name vLLM's _vllm_fa3_C library")
-
-
-def _has_library() -> bool:
-    return hasattr(torch.ops._vllm_fa3_C, "fwd")
 
 
 def forms() -> list[Binder]:
     """The ways to call it. Which is fastest depends on the problem."""
-    if _has_library():
+    if _LIBRARY.is_loaded:
         prepared = functools.partial(_from_library, prepared=True)
         return [_from_library, prepared, functools.partial(prepared, splits=False)]
     return [_from_package]
@@ -68,9 +54,9 @@ def _from_package(problem: AttentionProblem, call: AttentionCall) -> Runner:
         package = importlib.import_module("flash_attn_interface")
     except ImportError:
         raise UnsupportedError("flash_attn_interface is not installed, and --fa3-library names no library") from None
-    refuse(problem, "sinks", "alibi", "mask")
-    if problem.is_step:
-        raise UnsupportedError("steps are timed on vLLM's build: name it with --fa3-library")
+    refuse(problem, "sinks", "alibi", "mask", "top_k")
+    if problem.is_step or problem.latent:
+        raise UnsupportedError("steps and latent caches are timed on vLLM's build: name it with --fa3-library")
     causal, window = _mask(problem)
     shared = {"softmax_scale": call.softmax_scale, "causal": causal, "window_size": window, "softcap": call.softcap}
     q, k, v = _tensors(problem, call)
@@ -97,7 +83,7 @@ def _from_library(
 
     `prepared` spares it work in each call, as vLLM does: a cache's schedule is made ahead, and a prompt is not split.
     """
-    refuse(problem, "alibi", "mask")
+    refuse(problem, "alibi", "mask", "top_k")
     if not splits and not problem.is_step:
         raise UnsupportedError("only a step is timed without splits")
     q, k, v = _tensors(problem, call)
@@ -107,6 +93,9 @@ def _from_library(
         q, cu_seqlens_q = q.flatten(0, 1), steps * problem.q_len
         if seqused_k is None:
             k, v, cu_seqlens_k = k.flatten(0, 1), v.flatten(0, 1), steps * problem.seqlen
+    q_v = None
+    if problem.latent:  # it multiplies V's columns apart from the others
+        q_v, q, k, v = q[..., : v.shape[-1]], q[..., v.shape[-1] :], k[..., v.shape[-1] :], k[..., : v.shape[-1]]
     causal, (left, right) = _mask(problem)
     max_seqlen_q, max_seqlen_k = bounds(problem, call)
     shared = {
@@ -123,26 +112,27 @@ def _from_library(
     }
     schedule = None
     if prepared and seqused_k is not None:
-        schedule = _with_nones(
-            torch.ops._vllm_fa3_C.get_scheduler_metadata.default,
+        schedule = _LIBRARY.bind(
+            "get_scheduler_metadata",
             **shared,
             batch_size=len(seqused_k),
             page_size=problem.page_size,
             num_heads=problem.heads,
             num_heads_k=problem.kv_heads,
-            headdim=problem.head_dim,
+            headdim=q.shape[-1],
             headdim_v=problem.v_head_dim,
             qkv_dtype=q.dtype,
             max_seqlen_k_new=0,
             has_softcap=problem.softcap,
         )()
     scales = torch.ones(len(cu_seqlens_q) - 1, problem.kv_heads, device=q.device) if q.dtype != call.q.dtype else None
-    run = _with_nones(
-        torch.ops._vllm_fa3_C.fwd.default,
+    run = _LIBRARY.bind(
+        "fwd",
         **shared,
         **dict.fromkeys(("q_descale", "k_descale", "v_descale"), scales),
         page_table=None if call.block_table is None else call.block_table.clamp(min=0),
         q=q,
+        q_v=q_v,
         k=k,
         v=v,
         scheduler_metadata=schedule,
@@ -155,8 +145,3 @@ def _from_library(
     )
     coarseness = torch.finfo(q.dtype).eps / torch.finfo(call.q.dtype).eps
     return Runner(lambda: run()[0], lambda out: out.reshape(call.out.shape), coarseness)
-
-
-def _with_nones(op: Any, **given: Any) -> Any:
-    """The op has dozens of optional arguments without defaults, and gains more with each release."""
-    return functools.partial(op, *(given.get(argument.name) for argument in op._schema.arguments))

@@ -31,9 +31,11 @@ def public_call(problem: AttentionProblem, call: AttentionCall) -> Callable[[], 
         lengths = (call.cu_seqlens_q, call.cu_seqlens_k, *bounds(problem, call))
         shared |= {"block_table": call.block_table, "seqused_k": call.seqused_k}
         return functools.partial(autotune.flash_attn_varlen_func, call.q, call.k, call.v, *lengths, **shared)
-    if call.seqused_k is not None:
+    if call.seqused_k is not None or call.indices is not None:
         shared |= {"block_table": call.block_table, "cache_seqlens": call.seqused_k, "max_seqlen": problem.seqlen}
-        return functools.partial(autotune.flash_attn_with_kvcache, call.q, call.k, call.v, **shared)
+        return functools.partial(
+            autotune.flash_attn_with_kvcache, call.q, call.k, call.v, **shared, indices=call.indices
+        )
     return functools.partial(autotune.flash_attn_func, call.q, call.k, call.v, **shared)
 
 

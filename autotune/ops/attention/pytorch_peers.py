@@ -21,12 +21,12 @@ _CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
 def cudnn(problem: AttentionProblem, call: AttentionCall) -> Runner:
-    refuse(problem, "softcap", "sinks", "alibi")
+    refuse(problem, "softcap", "sinks", "alibi", "top_k", "latent")
     return _sdpa(SDPBackend.CUDNN_ATTENTION, PaddedBatch.of(problem, call), call)
 
 
 def flash(problem: AttentionProblem, call: AttentionCall) -> Runner:
-    refuse(problem, "softcap", "sinks", "alibi", "mask")
+    refuse(problem, "softcap", "sinks", "alibi", "mask", "top_k", "latent")
     if not _needs_mask(problem) and not is_ragged(problem):
         return _sdpa(SDPBackend.FLASH_ATTENTION, PaddedBatch.of(problem, call), call)
     # The op below SDPA takes packed sequences, windows, and queries aligned with the last key.
@@ -50,7 +50,7 @@ def flash(problem: AttentionProblem, call: AttentionCall) -> Runner:
 
 
 def efficient(problem: AttentionProblem, call: AttentionCall) -> Runner:
-    refuse(problem, "softcap", "sinks", "alibi")
+    refuse(problem, "softcap", "sinks", "alibi", "top_k")
     if is_ragged(problem) and call.cu_seqlens_q is not None and not problem.window:
         q, k, v = plain_tensors(call)
         k, v = (part.repeat_interleave(problem.group_size, 1) for part in (k, v))
@@ -109,7 +109,7 @@ def _additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
 def flex(problem: AttentionProblem, call: AttentionCall) -> Runner:
     from torch.nn.attention.flex_attention import create_block_mask
 
-    refuse(problem, "sinks")
+    refuse(problem, "sinks", "top_k")
     batch, mask, slopes, softcap = PaddedBatch.of(problem, call), call.mask, call.alibi_slopes, call.softcap
 
     def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
