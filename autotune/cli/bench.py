@@ -4,7 +4,7 @@ import dataclasses
 import os
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,19 +33,23 @@ def bench(
     fa3_library: Annotated[
         Path | None, typer.Option(metavar="FILE", help="vLLM's _vllm_fa3_C library, to time as FlashAttention-3.")
     ] = None,
+    flashmla_library: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="vLLM's _flashmla_C library, to time as FlashMLA.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="The most bursts of 25 ms for each contender.")] = 15,
     db: DbOption = None,
     json: JsonFlag = False,
 ) -> None:
     """Time what the dispatcher serves beside the default config, and beside other libraries' kernels."""
-    problems, names = selection.workload.problems, _peer_names(selection.front, peers)
+    libraries = {peer: path for peer, path in (("fa3", fa3_library), ("flashmla", flashmla_library)) if path}
+    problems, names = selection.workload.problems, _peer_names(selection.front, peers, libraries)
     card = _local_card(gpu)
     if db is not None:
         os.environ["AUTOTUNE_DB"] = db  # the dispatcher reads it there
         lookup.reload()
     Store().snapshot(arch=card.device.arch)  # the dispatcher would only warn of a damaged database
 
-    report = _measure(selection.op, problems, card, names, fa3_library, rounds)
+    report = _measure(selection.op, problems, card, names, libraries, rounds)
     if json:
         print_json(report)
     else:
@@ -54,9 +58,9 @@ def bench(
         raise typer.Exit(1)
 
 
-def _peer_names(front: Front, text: str | None) -> Sequence[str]:
+def _peer_names(front: Front, text: str | None, libraries: Mapping[str, Path]) -> Sequence[str]:
     if text is None:
-        return front.usual_peers
+        return [name for name in front.peers if name in front.usual_peers or name in libraries]
     names = [name for name in dict.fromkeys(part.strip().lower() for part in text.split(",")) if name != "none"]
     for name in names:
         if name not in front.peers:
@@ -79,7 +83,7 @@ def _local_card(spec: str | None) -> Gpu:
 
 
 def _measure(
-    op: AnyOp, problems: Sequence[Any], card: Gpu, peers: Sequence[str], fa3_library: Path | None, rounds: int
+    op: AnyOp, problems: Sequence[Any], card: Gpu, peers: Sequence[str], libraries: Mapping[str, Path], rounds: int
 ) -> Json:
     import torch
 
@@ -89,8 +93,8 @@ def _measure(
 
     track = Track.on_card(card, rounds)
     contenders = contenders_of(op, card)
-    if fa3_library:
-        contenders.load_library(fa3_library)
+    for peer, path in libraries.items():
+        contenders.load_library(peer, path)
     with error_console.status("Compiling"):
         contenders.compile_ahead(problems)
     with torch.no_grad():

@@ -39,18 +39,20 @@ _FLAGS = {
     "v_quant": Flag("LIST", "V's format alone."),
     "window": Flag("LIST", "LEFT/RIGHT or none. A sliding window of 1024 is 1023/0."),
     "page_size": Flag("LIST", "Tokens in a page of the cache, or none."),
+    "top_k": Flag("LIST", "Keys listed for each query in sparse attention, or none."),
     "bias": Flag("LIST", "none, alibi or mask."),
     "causal": Flag("true|false", "A query sees no later key."),
     "softcap": Flag("true|false", "Scores are capped with tanh."),
     "sinks": Flag("true|false", "Each head has a sink logit."),
     "varlen": Flag("true|false", "Sequences are packed end to end."),
+    "latent": Flag("true|false", "V is K's first columns, as in MLA."),
     "interleaved": Flag("true|false", "The interleaved int8 layout."),
 }
 
 
 class _AttentionFront(Front):
     flags = _FLAGS
-    peers = ("cudnn", "flash", "efficient", "fa3", "flex")
+    peers = ("cudnn", "flash", "efficient", "fa3", "flashmla", "flex")
     usual_peers = ("cudnn", "flash", "efficient", "fa3")
     contenders = "autotune.ops.attention.contenders:AttentionContenders"
     legend = "KV format"
