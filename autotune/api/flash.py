@@ -9,12 +9,9 @@ from torch import Tensor
 from autotune.api import checks
 from autotune.api.arguments import Arguments, Cache, Result, Work, join_cache
 from autotune_kernels.attention.call import AttentionCall
-from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.problem import NARROWEST_LATENT, AttentionProblem
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.quant.formats import KV_FORMATS
-
-_NARROWEST_LATENT = 256
-"""Narrower values have no kernel of their own, and share the winners of those that are no views."""
 
 
 @dataclass
@@ -82,7 +79,7 @@ class FlashArguments(Arguments):
     def deciding_aliases(self) -> list[tuple[str, str]]:
         """Those that make V a view of K's first columns, where the layouts allow that."""
         kv_format, k_dim, v_dim = KV_FORMATS[self.k_format], self.keys.shape[-1], self.values.shape[-1]
-        if self.k_format != self.v_format or not kv_format.has_columns or not _NARROWEST_LATENT <= v_dim < k_dim:
+        if self.k_format != self.v_format or not kv_format.has_columns or not NARROWEST_LATENT <= v_dim < k_dim:
             return []
         pairs = [("k", "v"), ("k_scales", "v_scales")][: 1 + kv_format.has_blocks]
         return pairs if all(getattr(self, k).stride() == getattr(self, v).stride() for k, v in pairs) else []

@@ -25,6 +25,8 @@ from autotune_kernels.quant.formats import UNQUANTIZED, kv_format_named
 MAX_DECODE_Q_LEN = MOST_DRAFTS
 MAX_HEAD_DIM = 576
 MAX_V_HEAD_DIM = 512
+NARROWEST_LATENT = 256
+"""Narrower values have no kernel of their own, and share the winners of those that are no views."""
 UNBOUNDED = -1
 _USUAL_PAGE_SIZE = 16
 _ONE_TILE = 128  # fewer keys than this all want the same config
@@ -106,6 +108,7 @@ class AttentionProblem:
         has_lone_query = values["q_len"] == 1 and not values["varlen"]  # where it is a bound, it may be too low
         values["causal"], values["window"] = _canonical_mask(values["causal"], values["window"], has_lone_query)
         values["varlen"] |= values["dtype"] == "int8"  # int8_attention takes packed sequences only
+        values["latent"] &= values["v_head_dim"] >= NARROWEST_LATENT
         if values["min_seqlen"] == values["seqlen"]:
             values["min_seqlen"] = None
         problem = cls(**values)
