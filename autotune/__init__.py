@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from autotune.api.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from autotune.api.varlen import flash_attn_varlen_func as flash_attn_varlen_func
     from autotune.api.warmup import warmup as warmup
+    from autotune.capture.installing import install as install
+    from autotune.capture.tunable import tunable as tunable
     from autotune.dispatch import reload as reload
     from autotune.dispatch import stats as stats
     from autotune.lookup import best_config as best_config
-    from autotune.ops.tunable import tunable as tunable
     from autotune.recording import record as record
     from autotune_kernels.errors import AutotuneError as AutotuneError
     from autotune_kernels.errors import InvalidInputError as InvalidInputError
@@ -35,13 +36,14 @@ _EXPORTS = {
     "flash_attn_func": "autotune.api.dense",
     "flash_attn_varlen_func": "autotune.api.varlen",
     "flash_attn_with_kvcache": "autotune.api.kvcache",
+    "install": "autotune.capture.installing",
     "int8_attention": "autotune.api.int8",
     "quantize_kv": "autotune_kernels.kv_cache.quantizing",
     "record": "autotune.recording",
     "reload": "autotune.dispatch",
     "scaled_dot_product_attention": "autotune.api.sdpa",
     "stats": "autotune.dispatch",
-    "tunable": "autotune.ops.tunable",
+    "tunable": "autotune.capture.tunable",
     "warmup": "autotune.api.warmup",
 }
 

@@ -22,10 +22,11 @@ active: list["_Recording"] = []
 _lock = threading.Lock()
 
 
-def note(op: AnyOp, problem: Hashable) -> None:
+def note(op: AnyOp, problem: Hashable, launch: str = "") -> None:
+    """`launch` is a JSON object, for an op that cannot make inputs from a problem alone."""
     with _lock:
         for recording in active:
-            recording.unsaved[op, problem] += 1
+            recording.unsaved[op, problem, launch] += 1
             if recording.at_exit is None:
                 recording.start_saving()
 

@@ -16,7 +16,8 @@ from autotune_kernels.errors import InvalidInputError
 if sys.platform != "win32":
     import fcntl
 
-Call: TypeAlias = tuple[AnyOp, Hashable]
+Call: TypeAlias = tuple[AnyOp, Hashable, str]
+"""An op, a problem, and a launch as JSON or nothing."""
 
 _LINE_START = b'{"problem":'
 
@@ -81,6 +82,7 @@ class RecordingFile:
 
 
 def _line(call: Call, count: int) -> bytes:
-    op, problem = call
+    op, problem, launch = call
     fields, name = (json.dumps(part).encode() for part in (op.problem_to_json(problem), op.name))
-    return b'%s %s, "op": %s, "calls": %15d}' % (_LINE_START, fields, name, count)
+    extra = b', "launch": %s' % launch.encode() if launch else b""
+    return b'%s %s, "op": %s%s, "calls": %15d}' % (_LINE_START, fields, name, extra, count)

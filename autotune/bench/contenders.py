@@ -14,9 +14,10 @@ from autotune.devices import Gpu
 from autotune.dispatch.preparing import first_that_launches
 from autotune.ops import AnyOp
 from autotune.ops.front import front_of
+from autotune.ops.plans import run
 from autotune_kernels.errors import AutotuneError, InvalidInputError, UnsupportedError
 from autotune_kernels.op import Config
-from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan
 
 
 class Contenders:
@@ -42,7 +43,7 @@ class Contenders:
 
     def with_config(self, config: Config) -> Binder:
         def bind(problem: Any, inputs: Any) -> Runner:
-            return Runner(functools.partial(run_plan, self.op.plan(problem, config, inputs, self.gpu.target)))
+            return Runner(functools.partial(run, self.op.plan(problem, config, inputs, self.gpu.target), self.gpu.target))
 
         return bind
 

@@ -15,6 +15,7 @@ from autotune_kernels.errors import AutotuneError
 # Each is a function or a `typer.Typer`. Only the command that runs is imported, which keeps start-up short.
 COMMANDS = {
     "sweep": ("autotune.cli.sweep:sweep", "Tune a workload, and store the winners."),
+    "run": ("autotune.cli.run:app", "Run a program, and tune its triton.autotune kernels as it goes."),
     "query": ("autotune.cli.query:query", "Show the config that a problem gets, or list the stored winners."),
     "bench": ("autotune.cli.bench:bench", "Time the tuned kernels against the default config and against peers."),
     "verify": ("autotune.cli.verify:verify", "Recheck stale winners, and retune those that slipped."),

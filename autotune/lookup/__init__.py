@@ -1,12 +1,12 @@
 """Which config serves a problem on a GPU, and why. Imports neither torch nor Triton."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.lookup.catalog import Catalog, choices_in, first_choice
 from autotune.lookup.choice import SOURCES, Choice, Source
-from autotune.lookup.tiers import MAX_DISTANCE
+from autotune.lookup.tiers import MAX_DISTANCE, Shelf
 from autotune.lookup.toolchain import staleness, toolchain_of, triton_version
 from autotune.ops import DEFAULT_OP, AnyOp, load_op
 from autotune_kernels.errors import InvalidInputError
@@ -29,9 +29,9 @@ __all__ = [
 _catalog = Catalog()
 
 
-def choices(op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
+def choices(op: AnyOp, problem: Any, gpu: Gpu, also: Sequence[Shelf] = ()) -> Iterator[Choice]:
     """Every config worth trying, best first, from what this process has read. The caller takes one that fits."""
-    return _catalog.choices(op, problem, gpu)
+    return _catalog.choices(op, problem, gpu, also)
 
 
 def reload() -> None:

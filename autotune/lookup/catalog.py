@@ -25,10 +25,10 @@ class Catalog:
         self._database_failed = False
         self._lock = threading.Lock()
 
-    def choices(self, op: AnyOp, problem: Any, gpu: Gpu) -> Iterator[Choice]:
-        """Every config worth trying, best first, down to the op's smallest default. The caller takes one that fits."""
+    def choices(self, op: AnyOp, problem: Any, gpu: Gpu, also: Sequence[Shelf] = ()) -> Iterator[Choice]:
+        """Every config worth trying, best first. `also` holds winners that are later than what has been read."""
         own, shipped = zip(*map(self._shelves_of, _arches(gpu)), strict=True)
-        return choices_among((*own, *shipped), op, problem, gpu)
+        return choices_among((*also, *own, *shipped), op, problem, gpu)
 
     def _shelves_of(self, arch: str) -> tuple[Shelf, Shelf]:
         failures = []

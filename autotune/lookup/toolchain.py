@@ -8,10 +8,12 @@ from autotune_db import Measurement, Toolchain
 from autotune_kernels.op import Config, Op
 
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-windows")
+IN_A_PROGRAM = "live"
+"""In place of a fingerprint: timed inside a running program, by single launches, on whatever sizes it had."""
 
 
 class Stamp(NamedTuple):
-    """The parts of a toolchain's `source`. Only a winner has the second."""
+    """The parts of a toolchain's `source`. Of a sweep's records, only a winner has the second."""
 
     source: str
     """The op's source hash, which lookup can afford."""

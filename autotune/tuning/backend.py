@@ -9,6 +9,8 @@ from autotune.tuning.timing import Timing
 from autotune_kernels.errors import AutotuneError
 from autotune_kernels.op import Config, Resources
 
+HOPELESS_SPILL_BYTES = 512
+
 
 class Status(StrEnum):
     OK = "ok"
@@ -22,6 +24,11 @@ class Status(StrEnum):
 
 EXPECTED = (Status.OK, Status.DOES_NOT_FIT, Status.SPILLS)
 """A search meets these in any sound kernel. The others are worth telling the user."""
+
+
+def spill_limit(defaults_bytes: int | None) -> int:
+    """A config that spills more bytes a thread than this is not worth running."""
+    return max(HOPELESS_SPILL_BYTES, 2 * (defaults_bytes or 0))
 
 
 @dataclass(frozen=True)

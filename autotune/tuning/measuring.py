@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from autotune.ops import AnyOp, load_op
+from autotune.ops.plans import can_be_bound, run
 from autotune.tuning.backend import Outcome, Status
 from autotune.tuning.timing import Call, Clock, CudaClock, rotation_size, time_briefly, time_together
 from autotune_kernels.op import Check, Config, Launch
 from autotune_kernels.runtime import triton_internals
 from autotune_kernels.runtime.binding import bind_alike
-from autotune_kernels.runtime.launching import DoesNotFitError, load_plan, run_plan
+from autotune_kernels.runtime.launching import DoesNotFitError, load_plan
 from autotune_kernels.runtime.targets import Target
 
 GIB = 2**30
@@ -57,7 +58,7 @@ class Bench:
         """Raises DoesNotFitError."""
 
     def calls_for(self, plans: Sequence[Sequence[Launch]]) -> list[Call]:
-        return [functools.partial(run_plan, plan) for plan in plans]
+        return [functools.partial(run, plan, self._target) for plan in plans]
 
     def prepare(self, problem: Hashable) -> str:
         """Makes the inputs and the reference. Returns what is in the way, if memory is."""
@@ -108,14 +109,14 @@ class Bench:
         except DoesNotFitError as error:
             return Outcome(Status.DOES_NOT_FIT, str(error))
         worst = 0.0
-        for run in range(runs):
-            reset_outputs(self._op, tensors, run)
-            run_plan(launches)
+        for number in range(runs):
+            reset_outputs(self._op, tensors, number)
+            run(launches, self._target)
             check = inputs.check()
             if not check.passed:
                 del self._kept[problem]  # it may have written over its inputs too
                 message = f"error {check.error:.3g} against a tolerance of {check.tolerance:.3g}"
-                return Outcome(Status.WRONG, message + (f", in launch {run + 1}" if run else ""), error=check.error)
+                return Outcome(Status.WRONG, message + (f", in launch {number + 1}" if number else ""), error=check.error)
             worst = max(worst, check.error)
         return Outcome(error=worst)
 
@@ -151,7 +152,7 @@ class CudaBench(Bench):
 
     def calls_for(self, plans: Sequence[Sequence[Launch]]) -> list[Call]:
         """Through `kernel[grid]`, capturing a small problem's many sets of inputs takes longer than timing them."""
-        return [*bind_alike(plans, self._target)]
+        return [*bind_alike(plans, self._target)] if can_be_bound(plans[0]) else super().calls_for(plans)
 
 
 def reset_outputs(op: AnyOp, tensors: Any, run: int = 0) -> None:

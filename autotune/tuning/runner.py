@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from autotune.tuning.backend import Candidate, Measurer, Outcome, Status
+from autotune.tuning.backend import Candidate, Measurer, Outcome, Status, spill_limit
 from autotune.tuning.budget import Quota
 from autotune.tuning.ledger import candidate_of, cost_of
 from autotune.tuning.pacer import Pacer
@@ -16,7 +16,6 @@ from autotune.tuning.task import Task
 from autotune_db import Measurement, canonical
 from autotune_kernels.op import Config
 
-HOPELESS_SPILL_BYTES = 512
 BATCHES = 5
 MIN_BATCH, MAX_BATCH = 3, 32
 SMALL_SPACE_ROUNDS = 4
@@ -72,6 +71,7 @@ class Runner:
         if not self._quota.recheck:
             seeds += [choice.config for choice in self._neighbours]
             seeds += [config for config in self._defaults if config.keys() != self._defaults[0].keys()][:1]
+            seeds += self._defaults if getattr(self._task.op, "tries_every_default", False) else []
             seeds += [hint for hint in self._hints if hint in self._space][:1]
         stored = [trial.config for trial in ledger.trials.values()]
         self._configs = list({canonical(config): config for config in musts + seeds + self._space + stored}.values())
@@ -157,7 +157,7 @@ class Runner:
                 self.default = config
                 self._pacer = self._pacer or Pacer(trial, self._ledger.ranking())
                 if not (self._quota.is_exhaustive or self._quota.recheck):
-                    self._spill_limit = max(HOPELESS_SPILL_BYTES, 2 * (trial.spill_bytes or 0))
+                    self._spill_limit = spill_limit(trial.spill_bytes)
                 return
             if trial.status != Status.DOES_NOT_FIT:
                 return

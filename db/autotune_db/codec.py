@@ -20,7 +20,7 @@ _LARGEST = 2**53
 _NANOSECOND_US = 0.001
 _REALS = ("latency_us", "spread", "error", "estimate", "default_latency_us")
 _COUNTS = ("shared_memory", "registers", "spill_bytes", "trials")
-_TEXTS = ("status", "message")
+_TEXTS = ("status", "message", "launch")
 _EVIDENCE = (*_TEXTS, *_REALS, *_COUNTS)
 _IDENTITY = ("op", "device", "kind", "problem", "toolchain", "config")
 _ARCH = re.compile(r"[a-z0-9-]{1,32}")
@@ -119,7 +119,8 @@ def check(record: Measurement) -> None:
     _require(all(isinstance(value, int | float | str | None) for value in record.config.values()), "config", "flat")
     _require(_is_name(record.op) and bool(record.op), "op", "a name")
     _require(_is_name(record.status), "status", "a word")
-    _require(isinstance(record.message, str), "message", "text")
+    for name in ("message", "launch"):
+        _require(isinstance(getattr(record, name, ""), str), name, "text")
     _require(_is_name(record.toolchain.triton) and _is_name(record.toolchain.source), "toolchain", "text")
     _check_device(record.device)
     for name in _REALS:

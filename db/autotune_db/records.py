@@ -93,6 +93,8 @@ class Winner(Measurement):
     default_latency_us: float | None = None
     trials: int = 0
     """How many distinct configs were tried."""
+    launch: str = ""
+    """The shapes and numbers of the call that it won on, where the problem does not say enough to compile it."""
 
     @classmethod
     def of(cls, best: Measurement, *, default_latency_us: float | None = None, trials: int = 0) -> "Winner":

@@ -216,7 +216,7 @@ kernel = make_kernel(tl.constexpr({shift}))
 
 
 def test_the_source_hash_follows_helpers_and_constants_but_not_comments(tmp_path, monkeypatch):
-    from autotune.ops.kernel_source import Kernel
+    from autotune.capture.kernel_source import Kernel
 
     monkeypatch.syspath_prepend(tmp_path)
     hashes = []

@@ -75,7 +75,7 @@ def _members(value: Any) -> list[Any]:
         return [vars(value)]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
-    if _is_in_a_library(value if isinstance(value, type) else type(value)):
+    if is_in_a_library(value if isinstance(value, type) else type(value)):
         if isinstance(value, staticmethod | classmethod):
             return [value.__func__]
         # What `triton.jit`, `tl.constexpr`, `functools.cache` or `property` wraps.
@@ -87,13 +87,13 @@ def _members(value: Any) -> list[Any]:
     return [own, value.__bases__ if isinstance(value, type) else type(value)]
 
 
-def _is_in_a_library(value: FunctionType | ModuleType | type) -> bool:
+def is_in_a_library(value: FunctionType | ModuleType | type) -> bool:
     module = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
     return module.partition(".")[0] in _LIBRARIES
 
 
 def _function_sources(function: FunctionType, seen: set[Any]) -> Iterator[str]:
-    if function in seen or _is_in_a_library(function):
+    if function in seen or is_in_a_library(function):
         yield function.__name__
         return
     seen.add(function)
@@ -104,7 +104,7 @@ def _function_sources(function: FunctionType, seen: set[Any]) -> Iterator[str]:
     scope = {
         name: value
         for name, value in scope_of(function).items()
-        if name not in own and not (isinstance(value, ModuleType) and _is_in_a_library(value))
+        if name not in own and not (isinstance(value, ModuleType) and is_in_a_library(value))
     }
     used = (value for node in names if (value := named(node, scope)) is not None)
     for value in (function.__defaults__, function.__kwdefaults__, *used):

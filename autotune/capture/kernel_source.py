@@ -13,7 +13,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import ConstexprFunction
 
-from autotune.ops.dependencies import closure_of, label_of, named, scope_of, sources_of
+from autotune.capture.dependencies import closure_of, label_of, named, scope_of, sources_of
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.runtime.source_hash import hash_sources
 
@@ -36,11 +36,15 @@ class Kernel:
             raise InvalidInputError("autotune.tunable goes on a Triton kernel: put it above @triton.jit")
         return cls(decorated, decorated.fn, heuristics)
 
-    @property
+    @functools.cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: each.default for name, each in self.parameters.items() if each.default is not each.empty}
+
+    @functools.cached_property
     def constants(self) -> frozenset[str]:
         return frozenset(name for name, each in self.parameters.items() if "constexpr" in str(each.annotation))
 
@@ -72,7 +76,7 @@ class Kernel:
         folder = name.removesuffix(f".{self.names[-2]}")
         return folder != name and not (path.parent.parent / folder / path.name).is_file()
 
-    def source_hash(self, grid: Callable[..., Any]) -> str:
+    def source_hash(self, grid: Callable[..., Any] | None) -> str:
         """Of all that decides a launch, and of the functions and values that it uses. Comments do not count."""
         unaligned = getattr(self.jit, "do_not_specialize_on_alignment", None) or ()
         parts = (self.function, grid, self.heuristics, self.unspecialized, frozenset(unaligned))

@@ -1,0 +1,208 @@
+"""From a launch of a tuner's kernel to its config: the stored winner, a neighbour's, or the first that fits."""
+
+import functools
+import itertools
+import json
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autotune import lookup, recording
+from autotune.capture import installing, sketches, summary, triton_internals
+from autotune.capture.ahead import compile_companions
+from autotune.capture.calls import Call
+from autotune.capture.keyed import Problem
+from autotune.capture.launcher import UnfitError
+from autotune.capture.noting import Notes
+from autotune.capture.op import Configs, KernelOp
+from autotune.capture.search import Search, obstacle_to_timing
+from autotune.devices import Gpu
+from autotune.dispatch import call_counts, preparing, warm_calls, warn_once
+from autotune.lookup.tiers import Shelf
+from autotune_db import Device, Snapshot, Winner, canonical
+from autotune_kernels.errors import AutotuneError, InvalidInputError, UnsupportedError
+from autotune_kernels.runtime import torch_internals
+from autotune_kernels.runtime.causes import cause_of
+from autotune_kernels.runtime.targets import KNOWN_TARGETS
+
+_SM86 = KNOWN_TARGETS["sm86"]
+INTERPRETER = Gpu(Device("sm86-interpreted", "Triton's interpreter", _SM86.multiprocessors, _SM86.shared_memory), _SM86)
+"""Its timings are true of no card, so they get a device apart."""
+
+
+class _LeftToTritonError(Exception):
+    """Triton's own tuner takes the call, as it would without us."""
+
+
+@dataclass(slots=True)
+class _Served:
+    config: Any
+    source: str
+    gpu: Gpu
+    notes: Notes
+    search: Search | None
+    key: Hashable
+    """In the tuner's `cache`, which a library may fill or clear."""
+    cached: Any
+    epoch: object
+    """Tells whether `autotune.reload` has been called since."""
+
+
+class Dispatcher:
+    def __init__(self, op: KernelOp) -> None:
+        self._op: Any = op
+        self._tuner, self._launcher, self._names = op.tuner, op.launcher, op.launcher.names
+        self._deciding = [name for name in self._names if name in op.key or name in op.kernel.constants]
+        self._served: dict[Hashable, _Served] = {}
+        self._searches: dict[Problem, Search] = {}
+        self._published: dict[Hashable, Any] = {}
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        grid, is_warmup = kwargs.pop("grid", None), kwargs.pop("warmup", False)
+        call, tuner = Call(args, kwargs, grid), self._tuner
+        given = dict(zip(self._names, args, strict=False), **kwargs)
+        try:
+            served = self._served.get(self._signature(given))
+            if served and (search := served.search) and not is_warmup and self._gpu() == served.gpu:
+                search.step(call)
+                served = None if search.is_over else served
+            if not served or served.epoch is not warm_calls.entries or tuner.cache.get(served.key) is not served.cached:
+                served = self._serve(call, given, is_warmup)
+            if is_warmup:
+                return self._launcher.load(call, served.config, served.gpu.target)
+            if recording.active:
+                served.notes.note(call)
+            try:
+                binary = self._launcher.launch(call, served.config, served.gpu.target)
+            except UnfitError:  # other sizes under the same key
+                served = self._serve(call, given, is_warmup)
+                binary = self._launcher.launch(call, served.config, served.gpu.target)
+        except _LeftToTritonError as reason:
+            if str(reason):
+                summary.note("trouble", f"Triton tunes {self._op.title} itself: {reason}")
+        else:
+            tuner.best_config = served.config
+            call_counts[served.source] += 1
+            return binary
+        return triton_internals.Autotuner.run(tuner, *args, grid=grid, warmup=is_warmup, **kwargs)
+
+    def _signature(self, given: dict[str, Any]) -> Hashable:
+        return (*map(given.get, self._deciding), *[getattr(value, "dtype", None) for value in given.values()])
+
+    def _gpu(self) -> Gpu:
+        if self._launcher.is_interpreted:
+            return INTERPRETER
+        try:
+            return preparing.require_gpu(torch.device("cuda", torch_internals.current_device_getter()()))
+        except (AutotuneError, RuntimeError, AttributeError) as error:  # no NVIDIA GPU, or an old one
+            raise _LeftToTritonError(cause_of(error)) from None
+
+    def _serve(self, call: Call, given: dict[str, Any], is_warmup: bool) -> _Served:
+        op, tuner, gpu, epoch = self._op, self._tuner, self._gpu(), warm_calls.entries
+        self._deciding = [name for name in self._deciding if not hasattr(given.get(name), "data_ptr")]  # by its dtype
+        key, problem, search = self._tritons_key(given), op.problem_of(given), None
+        config, source = tuner.cache.get(key), "measured"
+        if config is None or config is self._published.get(key):  # or else a library has chosen
+            is_first, listed = config is None, op.listed(call, problem)
+            choice, config, binary = self._choose(call, problem, gpu, listed)
+            source = choice.source
+            if not is_warmup:
+                search = self._search(call, problem, gpu, listed, choice, binary)
+                if is_first and len(listed) > 1:  # Triton does so after its trials, and a program may count on it
+                    tuner.pre_hook(given | config.all_kwargs(), reset_only=True)
+                if is_first or source == "measured":
+                    tuner.cache[key] = self._published[key] = config
+        served = _Served(config, source, gpu, Notes(op, problem), search, key, tuner.cache.get(key), epoch)
+        if not is_warmup:
+            earlier = self._served.get(signature := self._signature(given))
+            served.notes = earlier.notes if earlier else served.notes
+            self._served[signature] = served
+        return served
+
+    def _tritons_key(self, given: dict[str, Any]) -> Hashable:
+        own = {name: value for name, value in given.items() if name in self._names}
+        values = (own[name] for name in self._tuner.keys or () if name in own and not hasattr(own[name], "data_ptr"))
+        return (*values, *(str(value.dtype) for value in own.values() if hasattr(value, "dtype")))
+
+    def _choose(self, call: Call, problem: Problem, gpu: Gpu, listed: Configs) -> tuple[lookup.Choice, Any, Any]:
+        """The first choice that loads, its `triton.Config` and its binary."""
+        obstacle = ""
+        for choice, config in self._choices(call, problem, gpu, listed):
+            try:
+                if choice._winner and installing.is_installed and self._launcher.job(call, config):
+                    compile_companions(choice._winner, gpu)
+                return choice, config, self._launcher.load(call, config, gpu.target)
+            except Exception as error:
+                if choice.source == "default" and not isinstance(error, UnfitError):
+                    raise
+                obstacle = f": {cause_of(error)}"
+                if choice.source == "measured" or isinstance(error.__cause__, UnsupportedError):
+                    subject = f"the {choice.source} config {choice.config} for {self._op.describe(problem)}"
+                    warn_once(f"autotune skips {subject}, which cannot launch here{obstacle}")
+        if self._op.grid is None:
+            raise _LeftToTritonError  # for the error that the program may expect
+        raise UnsupportedError(f"no config for {self._op.describe(problem)} fits {gpu.device.name}{obstacle}")
+
+    def _choices(self, call: Call, problem: Problem, gpu: Gpu, listed: Configs) -> Iterator[tuple[lookup.Choice, Any]]:
+        own = Snapshot.of(search.winner for search in list(self._searches.values()) if search.winner)
+        stored = lookup.choices(self._op, problem, gpu, also=[Shelf(own, is_shipped=False)])
+        untried = dict(listed)
+        for choice in itertools.takewhile(lambda choice: choice.source != "default", stored):
+            if config := untried.pop(name := canonical(choice.config), None):
+                yield choice, config
+            elif self._was_checked(choice, call) and (config := self._op.unlisted(call, listed).get(name)):
+                yield choice, config
+        for name, config in untried.items():
+            yield lookup.Choice(json.loads(name), "default", False, None, ""), config
+
+    def _was_checked(self, choice: lookup.Choice, call: Call) -> bool:
+        """An author may have left a config out for being wrong. So it serves only the code that a sweep has checked."""
+        winner: Winner | None = choice._winner
+        if choice.source != "measured" or choice.stale or not (winner and winner.launch):
+            return False
+        try:
+            checked = sketches.rebuild(json.loads(winner.launch), "meta").named(self._names)
+        except (InvalidInputError, ValueError):
+            return False
+        given = call.named(self._names)
+        return all(given.get(name) == checked.get(name) for name in self._op.kernel.constants)
+
+    def _search(
+        self, call: Call, problem: Problem, gpu: Gpu, listed: Configs, choice: lookup.Choice, binary: Any
+    ) -> Search | None:
+        """The one under way for the problem, which is begun if need be."""
+        if search := self._searches.get(problem):
+            return None if search.is_over else search
+        if choice.source == "measured" and not choice.stale:
+            summary.note("found", self._op.describe(problem))
+        elif len(listed) > 1 and not installing.may_tune:
+            summary.note("untuned", self._op.describe(problem))
+        elif len(listed) > 1:
+            if obstacle := obstacle_to_timing(call, binary, gpu):
+                raise _LeftToTritonError(obstacle)
+            search = Search(self._op, problem, gpu, listed, canonical(choice.config))
+            self._searches.setdefault(problem, search).step(call)
+        return self._searches.get(problem)
+
+
+class _Tritons:
+    def __init__(self, tuner: Any, reason: str) -> None:
+        summary.note("trouble", f"Triton tunes {tuner.base_fn.__name__} itself: {reason}")
+        self._run = functools.partial(triton_internals.Autotuner.run, tuner)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._run(*args, **kwargs)
+
+
+def dispatcher_of(tuner: Any) -> Dispatcher | _Tritons:
+    if op := vars(tuner).get("_op"):  # `autotune.tunable` has made it
+        return Dispatcher(op)
+    if not triton_internals.is_plain(tuner.fn):
+        return _Tritons(tuner, f"it is wrapped in a {type(tuner.fn).__name__}")
+    try:
+        (op := KernelOp(tuner)).source_hash({})
+    except Exception as error:
+        return _Tritons(tuner, f"its source cannot be read: {cause_of(error)}")
+    return Dispatcher(op)

@@ -1,0 +1,226 @@
+"""The uses of Triton's private interfaces that capturing adds, for Triton 3.6 to 3.9. Imports no torch."""
+
+import ast
+import contextlib
+import copy
+import gc
+import hashlib
+import importlib
+import io
+import marshal
+import os
+import pickle
+import pkgutil
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import triton
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.backends.nvidia import driver as nvidia_driver
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner as Autotuner  # Triton's own, since this is imported before the swap
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
+
+from autotune.capture.dependencies import closure_of, is_in_a_library, scope_of
+
+NICENESS = 10
+TOLERATED = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+"""What Triton's tuner takes for a config that does not suit."""
+
+_BEYOND_ARGUMENTS = re.compile(r"tt\.int_to_ptr|, sys,|\.sys\b|isVolatile = true")
+_MISSING = object()
+
+
+def replace_autotuner(ours: type) -> list[Any]:
+    """Returns the tuners that existed, which are now instances of `ours`: torch tells a tuner by its class."""
+    if triton.runtime.autotuner.Autotuner is not Autotuner:
+        return []
+    triton.runtime.autotuner.Autotuner = triton.runtime.Autotuner = ours
+    for subclass in set(Autotuner.__subclasses__()) - {ours}:
+        subclass.__bases__ = tuple(ours if base is Autotuner else base for base in subclass.__bases__)
+    existing = [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]
+    for tuner in existing:
+        if type(tuner) is Autotuner:
+            tuner.__class__ = ours
+    return existing
+
+
+def is_plain(decorated: Any) -> bool:
+    """Whether only `triton.heuristics` lie between a tuner and its kernel, and no library's own wrapper."""
+    while type(decorated) is Heuristics:
+        decorated = decorated.fn
+    return type(decorated).__module__.startswith("triton.") and isinstance(decorated.fn, FunctionType)
+
+
+def pruned(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None = None) -> list[Any]:
+    """The tuner's configs that `prune_configs_by` leaves, or those of `configs` that its `early_config_prune` does."""
+    private = copy.copy(tuner)  # pruning reads the call from the tuner, which threads share
+    private.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    if configs is not None:
+        private.configs, private.perf_model = configs, None
+    return list(private.prune_configs(dict(kwargs)))
+
+
+def is_reinterpreted(value: Any) -> bool:
+    return type(value) is TensorWrapper
+
+
+def specialize(jit: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Hashable]:
+    """The kernel's arguments by name, the launch's options, and a key that is equal where the binary is."""
+    arguments, specialization, options = jit.device_caches[device][4](*args, **kwargs)
+    modes = knobs.runtime.debug, knobs.compilation.instrumentation_mode
+    return arguments, options, (device, jit.hash, modes, *specialization, *options.items())
+
+
+def needs_tritons_launch(jit: Any) -> bool:
+    """Whether a profiler or a hook wants to see launches, or Triton would raise for a global that has changed."""
+    for (name, _), (value, scope) in jit.used_global_vals.items():
+        if (now := scope.get(name, _MISSING)) is not value and now != value:
+            return True
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(jit.pre_run_hooks or getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def without_hooks(jit: Any) -> Any:
+    """A kernel that shares this one's binaries, and whose warm-up the program's hooks do not take for a launch."""
+    if not jit.pre_run_hooks:
+        return jit
+    jit.create_binder()  # which sets attributes that the copy needs too
+    quiet = copy.copy(jit)
+    quiet.pre_run_hooks = []
+    return quiet
+
+
+def reaches_beyond_arguments(binary: Any) -> bool:
+    """Whether it makes pointers of integers, or may wait for another device: then copies do not contain a launch."""
+    return "ttir" not in binary.asm or bool(_BEYOND_ARGUMENTS.search(binary.asm["ttir"]))
+
+
+def spill_bytes(binary: Any) -> int:
+    """Of a loaded binary."""
+    return int(4 * binary.n_spills)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A binary to compile."""
+
+    source: Any
+    target: Any
+    options: dict[str, Any]
+    key: str
+    """Its name in Triton's disk cache."""
+
+    @classmethod
+    def of(cls, jit: Any, warm_up: Callable[[Any], object]) -> "Job | None":
+        """What `warm_up(jit)` would compile. None if this process or the disk cache has that."""
+        jobs = []
+
+        def note(key: Any, signature: Any, device: Any, constants: Any, options: Any, attrs: Any, warmup: Any) -> None:
+            _, _, target, backend, _ = jit.device_caches[device]
+            source = jit.ASTSource(jit, signature, constants, attrs)
+            parsed = backend.parse_options(dict(vars(options)))
+            text = get_cache_key(source, backend, parsed, get_cache_invalidating_env_vars())
+            jobs.append(cls(source, target, dict(vars(options)), hashlib.sha256(text.encode()).hexdigest()))
+
+        probe = copy.copy(jit)
+        probe._do_compile, probe.pre_run_hooks = note, []
+        warm_up(probe)
+        return next((job for job in jobs if not job._is_cached()), None)
+
+    def _is_cached(self) -> bool:
+        return bool(get_cache_manager(self.key).get_group(f"{self.source.name[:150]}.json"))
+
+    def compile(self) -> None:
+        """Into the disk cache."""
+        binary = triton.compile(self.source, self.target, self.options)
+        if hasattr(nvidia_driver, "make_launcher"):  # Triton 3.6 builds a C launcher for each signature
+            with contextlib.suppress(Exception):  # the launch will say what is missing
+                nvidia_driver.CudaLauncher(binary.src, binary.metadata)
+
+    def packed(self) -> bytes | None:
+        """For a worker, with the kernel's text and the values that it uses. None if they cannot all be sent."""
+        if knobs.runtime.add_stages_inspection_hook is not None:
+            return None
+        try:
+            _Packer(stream := io.BytesIO()).dump(self)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+            return None
+        return stream.getvalue()
+
+
+class JobCompiler:
+    """What runs in a worker. It imports none of the program: that may start it again, or find no GPU and differ."""
+
+    @staticmethod
+    def preload() -> None:
+        triton_key()
+
+    def __init__(self, *_: object) -> None:
+        os.nice(NICENESS)
+
+    def compile(self, packed: bytes, _: object) -> None:
+        pickle.loads(packed).compile()
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, JITCallable):
+            if is_in_a_library(value.fn):
+                return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
+            return _blank, (type(value),), _state_of(value), None, None, _fill
+        if isinstance(value, ModuleType) and is_in_a_library(value):
+            return importlib.import_module, (value.__name__,)
+        if isinstance(value, FunctionType | type) and not is_in_a_library(value):
+            raise pickle.PicklingError(f"a worker would have to import {value.__module__}")
+        return NotImplemented
+
+
+@dataclass
+class _Excerpt:
+    """Becomes a module that has only these attributes."""
+
+    name: str
+    attributes: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleType, (self.name,), self.attributes
+
+
+def _state_of(jit: Any) -> tuple[Any, ...]:
+    nodes, scope, function = list(ast.walk(jit.parse())), scope_of(jit.fn), jit.fn
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+
+    def sent(value: Any) -> Any:
+        if not isinstance(value, ModuleType) or is_in_a_library(value):
+            return value
+        return _Excerpt(value.__name__, {name: sent(vars(value)[name]) for name in attributes & vars(value).keys()})
+
+    names = {"__name__", *(node.id for node in nodes if isinstance(node, ast.Name))} & scope.keys()
+    names -= set(function.__code__.co_varnames)
+    closure = [sent(value) for value in closure_of(function).values()]
+    local = ("fn", "__globals__", "_hash_lock", "device_caches", "used_global_vals", "pre_run_hooks", "launch_metadata")
+    own = {name: value for name, value in vars(jit).items() if name not in local}
+    code = marshal.dumps(function.__code__)
+    return own, code, {name: sent(scope[name]) for name in names}, function.__defaults__, closure
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _fill(jit: Any, state: tuple[Any, ...]) -> None:
+    own, code, scope, defaults, closure = state
+    function = FunctionType(marshal.loads(code), scope, None, defaults, tuple(map(CellType, closure)))
+    vars(jit).update(own, fn=function, __globals__=scope, _hash_lock=threading.RLock(), used_global_vals={})
+    if isinstance(jit, JITFunction):
+        jit.device_caches, jit.pre_run_hooks, jit.launch_metadata = defaultdict(jit.create_binder), [], None
