@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from autotune import lookup
+from autotune.capture.launch_file import read_launches
 from autotune.devices import Gpu
 from autotune.dispatch import warn_once
 from autotune.dispatch.preparing import HAS_TRITON, first_that_launches, gpu_of, on_gpu
@@ -38,16 +40,21 @@ def warmup(workload: Source | Sequence[Source], device: torch.device | str | int
     """Compiles and loads the kernels for a workload's problems, at their lengths and shorter ones.
 
     `workload` is what `autotune sweep` takes: a preset's name, a file or a model, or a list of those. `device` is by
-    default the current GPU. Nothing is launched, and no tensor is allocated on the GPU.
+    default the current GPU. Nothing is launched, and no tensor is allocated on the GPU. The kernels of
+    a recording from `autotune run --record` are imported, and compiled for exactly its launches.
 
     A workload cannot describe a call that returns the log-sum-exp, or that uses rotary, `cache_batch_idx`,
     `cache_leftpad` or `num_splits`. Those have binaries of their own: to compile them, make such a call once.
     """
-    problems = load_workload(_sources(workload)).problems
+    files = {source: read_launches(source) for source in _sources(workload)}
+    others = [source for source, file in files.items() if file.has_default_op or not file.kernels]
+    problems = load_workload(others).problems if others else []
     gpu = gpu_of(_resolved(device))
     if gpu is None or not gpu.is_local:
         warn_once("autotune.warmup has nothing to compile: kernels are compiled only for an NVIDIA GPU")
         return
+    for source in (source for source, file in files.items() if file.kernels):
+        pkgutil.resolve_name("autotune.capture.warming:warm_up")(os.fspath(source), gpu)  # which starts workers
     ladder = dict.fromkeys(rung for problem in problems for rung in _ladder(problem))
     for_each_in_threads(list(ladder), gpu, lambda problem: _load_all_forms(problem, gpu), compile_group)
 

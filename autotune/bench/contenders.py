@@ -43,7 +43,9 @@ class Contenders:
 
     def with_config(self, config: Config) -> Binder:
         def bind(problem: Any, inputs: Any) -> Runner:
-            return Runner(functools.partial(run, self.op.plan(problem, config, inputs, self.gpu.target), self.gpu.target))
+            return Runner(
+                functools.partial(run, self.op.plan(problem, config, inputs, self.gpu.target), self.gpu.target)
+            )
 
         return bind
 

@@ -42,8 +42,11 @@ def _compile(companions: Iterator[tuple[KernelOp, Winner]], gpu: Gpu) -> None:
     workers = background(gpu.target)
     for _, (op, winner) in zip(range(workers.width), companions, strict=False):
         _seen.add(_identity(winner))
-        with contextlib.suppress(Exception), torch.cuda.device(gpu.index):  # its own launch compiles it, or says why not
-            if not has_other_source(op, winner):  # type: ignore[arg-type]
+        with (
+            contextlib.suppress(Exception),
+            torch.cuda.device(gpu.index),
+        ):  # its own launch compiles it, or says why not
+            if not has_other_source(op, winner):
                 call = sketches.rebuild(json.loads(winner.launch), "meta")
                 listed = op.listed(call, op.problem_from_json(winner.problem))
                 config = listed.get(name := canonical(winner.config)) or op.unlisted(call, listed)[name]

@@ -56,7 +56,11 @@ def _replaced(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> An
     if isinstance(value, torch.Tensor):
         return replace(value)
     if isinstance(value, tuple):
-        return value if isinstance(value, torch.Size) else tuple.__new__(type(value), [_replaced(each, replace) for each in value])
+        return (
+            value
+            if isinstance(value, torch.Size)
+            else tuple.__new__(type(value), [_replaced(each, replace) for each in value])
+        )
     if triton_internals.is_reinterpreted(value):
         return type(value)(_replaced(value.base, replace), value.dtype)
     if is_descriptor(value):

@@ -1,18 +1,17 @@
 """From a launch of a tuner's kernel to its config: the stored winner, a neighbour's, or the first that fits."""
 
 import functools
-import itertools
-import json
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from autotune import lookup, recording
-from autotune.capture import installing, sketches, summary, triton_internals
+from autotune.capture import installing, summary, triton_internals
 from autotune.capture.ahead import compile_companions
 from autotune.capture.calls import Call
+from autotune.capture.choosing import choices
 from autotune.capture.keyed import Problem
 from autotune.capture.launcher import UnfitError
 from autotune.capture.noting import Notes
@@ -20,9 +19,8 @@ from autotune.capture.op import Configs, KernelOp
 from autotune.capture.search import Search, obstacle_to_timing
 from autotune.devices import Gpu
 from autotune.dispatch import call_counts, preparing, warm_calls, warn_once
-from autotune.lookup.tiers import Shelf
-from autotune_db import Device, Snapshot, Winner, canonical
-from autotune_kernels.errors import AutotuneError, InvalidInputError, UnsupportedError
+from autotune_db import Device, canonical
+from autotune_kernels.errors import AutotuneError, UnsupportedError
 from autotune_kernels.runtime import torch_internals
 from autotune_kernels.runtime.causes import cause_of
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
@@ -128,8 +126,8 @@ class Dispatcher:
 
     def _choose(self, call: Call, problem: Problem, gpu: Gpu, listed: Configs) -> tuple[lookup.Choice, Any, Any]:
         """The first choice that loads, its `triton.Config` and its binary."""
-        obstacle = ""
-        for choice, config in self._choices(call, problem, gpu, listed):
+        obstacle, latest = "", [search.winner for search in list(self._searches.values()) if search.winner]
+        for choice, config in choices(self._op, call, problem, gpu, listed, latest):
             try:
                 if choice._winner and installing.is_installed and self._launcher.job(call, config):
                     compile_companions(choice._winner, gpu)
@@ -144,30 +142,6 @@ class Dispatcher:
         if self._op.grid is None:
             raise _LeftToTritonError  # for the error that the program may expect
         raise UnsupportedError(f"no config for {self._op.describe(problem)} fits {gpu.device.name}{obstacle}")
-
-    def _choices(self, call: Call, problem: Problem, gpu: Gpu, listed: Configs) -> Iterator[tuple[lookup.Choice, Any]]:
-        own = Snapshot.of(search.winner for search in list(self._searches.values()) if search.winner)
-        stored = lookup.choices(self._op, problem, gpu, also=[Shelf(own, is_shipped=False)])
-        untried = dict(listed)
-        for choice in itertools.takewhile(lambda choice: choice.source != "default", stored):
-            if config := untried.pop(name := canonical(choice.config), None):
-                yield choice, config
-            elif self._was_checked(choice, call) and (config := self._op.unlisted(call, listed).get(name)):
-                yield choice, config
-        for name, config in untried.items():
-            yield lookup.Choice(json.loads(name), "default", False, None, ""), config
-
-    def _was_checked(self, choice: lookup.Choice, call: Call) -> bool:
-        """An author may have left a config out for being wrong. So it serves only the code that a sweep has checked."""
-        winner: Winner | None = choice._winner
-        if choice.source != "measured" or choice.stale or not (winner and winner.launch):
-            return False
-        try:
-            checked = sketches.rebuild(json.loads(winner.launch), "meta").named(self._names)
-        except (InvalidInputError, ValueError):
-            return False
-        given = call.named(self._names)
-        return all(given.get(name) == checked.get(name) for name in self._op.kernel.constants)
 
     def _search(
         self, call: Call, problem: Problem, gpu: Gpu, listed: Configs, choice: lookup.Choice, binary: Any

@@ -72,7 +72,7 @@ class Heat:
             start.record()
             self._launch(config)
             end.record()
-        return functools.cache(lambda: end.synchronize() or 1000 * start.elapsed_time(end))
+        return functools.partial(_microseconds, start, end)
 
     def _launch(self, config: Any) -> None:
         self._op.launcher.launch(self._sandbox.call, config, self._target)
@@ -92,6 +92,11 @@ class Heat:
             if tuner.user_defined_post_hook:
                 tuner.post_hook(arguments, exception=failure)
             del failure  # or its traceback would keep the copies until the garbage is collected
+
+
+def _microseconds(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    end.synchronize()
+    return float(1000 * start.elapsed_time(end))
 
 
 def stream_drains() -> bool:

@@ -47,7 +47,8 @@ class Launcher:
         binary, (launch, handles, packs_arguments) = loaded
         grid = _evaluated(call.grid, arguments | options) if callable(call.grid) else call.grid
         if triton_internals.needs_tritons_launch(jit):
-            return runtime.with_scratch_allocator(jit.run, *args, grid=grid, warmup=False, **kwargs) or binary
+            runtime.with_scratch_allocator(jit.run, *args, grid=grid, warmup=False, **kwargs)
+            return binary
         x, y, z = (*grid, 1, 1)[:3]
         stream = torch_internals.raw_stream_getter()(device)
         if packs_arguments:

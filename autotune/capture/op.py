@@ -75,6 +75,10 @@ class KernelOp(KeyedOp):
         spelled = "/".join(f"{count}x{dtype}" if count > 1 else str(dtype) for dtype, count in runs)
         return (*(_spelled(given.get(name)) for name in self.key[:-1]), spelled)
 
+    def constants_of(self, call: Call) -> str:
+        given = call.named(self.launcher.names)
+        return repr([_spelled(given.get(name)) for name in sorted(self.kernel.constants)])
+
     def listed(self, call: Call, problem: Problem) -> Configs:
         """The author's configs for a call, in order. Triton prunes nothing where there is only one."""
         tuner = self.tuner
@@ -92,7 +96,8 @@ class KernelOp(KeyedOp):
         everything = list(by_name([*listed.values(), *varied]).values())
         allowed = by_name(triton_internals.pruned(self.tuner, call.args, call.kwargs, everything))
         # One that the author lists and prunes, as by a performance model, stays out.
-        return {name: allowed[name] for name in allowed if name not in listed | by_name(self.tuner.configs)}
+        known = listed | by_name(self.tuner.configs)
+        return {name: config for name, config in allowed.items() if name not in known}
 
     def complete(self, arguments: dict[str, Any], origin: str) -> dict[str, Any]:
         """What a caller passes, in the kernel's order and with its defaults."""
@@ -103,7 +108,9 @@ class KernelOp(KeyedOp):
             raise InvalidInputError(f"{origin} must give {', '.join(missing)}")
         for name in set(self.given) - self.kernel.constants:
             value = arguments[name]
-            if not (isinstance(value, int | float | tuple | None) or hasattr(value, "data_ptr") or is_descriptor(value)):
+            if not (
+                isinstance(value, int | float | tuple | None) or hasattr(value, "data_ptr") or is_descriptor(value)
+            ):
                 kinds = "a tensor, a number, a tuple, a descriptor or None"
                 raise InvalidInputError(f"{name} of {self.title} must be {kinds}, not a {type(value).__name__}")
         return {name: arguments[name] for name in self.given}
@@ -128,9 +135,14 @@ class KernelOp(KeyedOp):
         arguments = self.launcher.arguments(rehearsed, kwargs)
         grid = call.grid(arguments) if callable(call.grid) else call.grid
         own = {name: arguments.pop(name) for name in self.launcher.names}
-        if config.pre_hook is None and not any(map(is_descriptor, own.values())):
+        resets = self.tuner.reset_to_zero or self.tuner.user_defined_pre_hook
+        if not (resets or config.pre_hook) and len(call.tensors()) == sum(map(torch.is_tensor, own.values())):
             return [Launch(self.kernel.jit, grid, own, arguments)]
-        run = functools.partial(self.launcher.launch, call, config)
+
+        def run(target: Target) -> None:
+            self.tuner.pre_hook(call.named(self.launcher.names) | config.all_kwargs(), reset_only=True)
+            self.launcher.launch(call, config, target)
+
         return [OwnLaunch(self.kernel.jit, grid, own, arguments, run=run)]
 
     def estimate(self, problem: Problem, config: Config, target: Target, resources: Resources) -> float:

@@ -23,7 +23,6 @@ from autotune.lookup.toolchain import IN_A_PROGRAM, Stamp, staleness, toolchain_
 from autotune.ops.configs import brief_config
 from autotune.tuning.backend import Outcome, Status, spill_limit
 from autotune_db import Measurement, Store, Winner, canonical
-from autotune_db.store import Filter
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.runtime.causes import cause_of
 
@@ -41,7 +40,8 @@ class Search:
     def __init__(self, op: KernelOp, problem: Problem, gpu: Gpu, configs: Configs, served: str) -> None:
         """`served` names the config that calls run on meanwhile, which is among `configs`."""
         self._op, self._problem, self._gpu, self._configs, self._served = op, problem, gpu, configs, served
-        self._where = Filter(op=op.name, kind=op.kind(problem), problem=op.problem_to_json(problem), device=gpu.device)
+        self._where: Any = {"op": op.name, "kind": op.kind(problem), "problem": op.problem_to_json(problem)}
+        self._where["device"] = gpu.device
         self._subject, self._claim = op.describe(problem), repr(self._where)
         self._standings = Standings(served, [name for name in configs if name != served])
         self._stored: Future[Any] | None = None
@@ -65,6 +65,7 @@ class Search:
             summary.note("trouble", f"tuning {self._op.title} was put off for lack of GPU memory")
         except Exception as error:
             summary.note("trouble", f"gave up tuning {self._subject}: {cause_of(error)}")
+            summary.note("untuned", self._subject)
             self._end(None)
         finally:
             _turn.release()
@@ -172,7 +173,7 @@ class Search:
         scale = standings.scale(timings[0].latency_us)
         standings.camp |= {name: scale * timing.latency_us for name, timing in zip(timed, timings, strict=True)}
         standings.drop(agreeing)
-        if not standings.earlier_camps:  # what is stored must agree, since the next run resumes from it
+        if not standings.other_camps:  # what is stored must agree, since the next run resumes from it
             shared().save(self._record(name, latency_us=standings.camp[name]) for name in timed)
 
     def _hold_finals(self, call: Call, names: list[str]) -> None:
@@ -200,6 +201,7 @@ class Search:
         standings = self._standings
         message = f"its output disagrees with that of {len(standings.camp)} of {len(self._configs)} configs"
         if rejected := standings.rejected():
+            rejected.sort(key=lambda name: name != self._served)
             more = f" and {len(rejected) - 1} more" if rejected[1:] else ""
             note = f"rejected {brief_config(json.loads(rejected[0]))}{more} for {self._subject}: {message}"
             summary.note("trouble", note + ". Calls ran on it until then" * (rejected[0] == self._served))
@@ -222,8 +224,8 @@ class Search:
 
     def _record(self, name: str, **evidence: Any) -> Measurement:
         config = json.loads(name)
-        toolchain = toolchain_of(self._op, config, IN_A_PROGRAM)  # type: ignore[arg-type]
-        return Measurement(**self._where, toolchain=toolchain, config=config, **evidence)  # type: ignore[misc]
+        toolchain = toolchain_of(self._op, config, IN_A_PROGRAM)
+        return Measurement(**self._where, toolchain=toolchain, config=config, **evidence)
 
     def _end(self, winner: Winner | None) -> None:
         self.winner, self.is_over = winner, True

@@ -75,6 +75,8 @@ def rebuild(drawing: Json, device: str, seed: int = 0) -> Call:
         match value:
             case {"tensor": dtype, "storage": storage, "offset": offset, "shape": shape, "strides": strides}:
                 tensor = view_of(storages[storage], _dtype(f"torch.{dtype}"), offset, shape, strides)
+                if tensor.numel() and (offset + len(span_of(tensor))) * tensor.element_size() > len(storages[storage]):
+                    raise ValueError("a tensor ends beyond its storage")
                 return _filled(tensor, value, generator) if generator else tensor
             case {"float": text}:
                 return float(text)

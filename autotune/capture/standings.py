@@ -19,7 +19,8 @@ class Standings:
     """Microseconds, on the scale of the call on which the anchor was first timed: later calls may have other sizes."""
     dissenters: dict[str, float] = field(default_factory=dict)
     """How far each is from the anchor."""
-    earlier_camps: list[dict[str, float]] = field(default_factory=list)
+    other_camps: list[dict[str, float]] = field(default_factory=list)
+    _is_settled: bool = False
 
     def drop(self, names: Iterable[str]) -> None:
         gone = set(names)
@@ -31,22 +32,21 @@ class Standings:
 
     def close_camp(self) -> None:
         """Comes when none is waiting. Afterwards some are again, if they could outnumber every camp so far."""
-        if not self.camp:  # the anchor has not been timed yet
+        if self._is_settled or not self.camp:
             return
-        if len(self.dissenters) > len(largest := self._largest()):
-            self.earlier_camps.append(self.camp)
+        camps = [*self.other_camps, self.camp]
+        largest = max(camps, key=len)
+        if len(self.dissenters) > len(largest):
             self.anchor, *self.waiting = self.dissenters
-            self.camp, self.dissenters = {}, {}
-        elif largest is not self.camp:
-            self.earlier_camps = [camp for camp in (*self.earlier_camps, self.camp) if camp is not largest]
-            self.anchor, self.camp = next(iter(largest)), largest
-
-    def _largest(self) -> dict[str, float]:
-        return max((*self.earlier_camps, self.camp), key=len)
+            self.other_camps, self.camp, self.dissenters = camps, {}, {}
+        else:
+            self.anchor = self.anchor if largest is self.camp else next(iter(largest))
+            self.other_camps, self.camp = [camp for camp in camps if camp is not largest], largest
+            self._is_settled = True
 
     def finalists(self) -> list[str]:
         ranking = sorted(self.camp, key=self.camp.__getitem__)[:FINALISTS]
         return [name for name in ranking if self.camp[name] <= CONTENTION * self.camp[ranking[0]]]
 
     def rejected(self) -> list[str]:
-        return [*(name for camp in self.earlier_camps for name in camp), *self.dissenters]
+        return [*(name for camp in self.other_camps for name in camp), *self.dissenters]

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Event = Literal["found", "untuned", "begun", "tuned", "trouble"]
 
@@ -33,8 +33,12 @@ def events() -> dict[str, dict[str, Any]]:
     return _read(os.environ.get(_VARIABLE, ""))
 
 
+def unfinished(noted: dict[str, dict[str, Any]]) -> set[str]:
+    return noted["begun"].keys() - {*noted["tuned"], *noted["found"], *noted["untuned"]}
+
+
 def _read(path: str) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {event: {} for event in Event.__args__}  # type: ignore[attr-defined]
+    found: dict[str, dict[str, Any]] = {event: {} for event in get_args(Event)}
     with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
         for event, subject, details in map(json.loads, file):
             found[event][subject] = details
@@ -44,14 +48,13 @@ def _read(path: str) -> dict[str, dict[str, Any]]:
 def _print(path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a fork of it
         with contextlib.suppress(OSError, ValueError):  # nothing was noted, or standard error is closed
-            lines = list(_lines(**_read(path)))
+            lines = list(_lines(_read(path)))
             os.unlink(path)
             sys.stderr.writelines(f"autotune: {line}\n" for line in lines)
 
 
-def _lines(
-    found: dict[str, Any], untuned: dict[str, Any], begun: dict[str, Any], tuned: dict[str, Any], trouble: Iterable[str]
-) -> Iterator[str]:
+def _lines(noted: dict[str, dict[str, Any]]) -> Iterator[str]:
+    found, tuned, untuned = noted["found"], noted["tuned"], noted["untuned"]
     if tuned:
         line = f"tuned {_problems(tuned)}, from {sum(each['trials'] for each in tuned.values()):,} configs"
         if compared := [each for each in tuned.values() if each["before_us"]]:
@@ -60,11 +63,11 @@ def _lines(
         yield line
     if stored := found.keys() - tuned.keys():
         yield f"found a winner in the database for {_problems(stored)}"
-    if unfinished := begun.keys() - tuned.keys() - found.keys():
-        yield f"tuning is unfinished for {_problems(unfinished)}: the next run goes on with it"
+    if left := unfinished(noted):
+        yield f"tuning is unfinished for {_problems(left)}: the next run goes on with it"
     if untuned:
-        yield f"found no winner for {_problems(untuned)}, and tuning is off"
-    troubles = list(trouble)
+        yield f"left {_problems(untuned)} untuned, on a neighbour's config or the first that fits"
+    troubles = list(noted["trouble"])
     yield from troubles[:_MAX_TROUBLES]
     if more := troubles[_MAX_TROUBLES:]:
         yield f"and {len(more):,} more such notes"

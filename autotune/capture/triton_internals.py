@@ -36,7 +36,7 @@ NICENESS = 10
 TOLERATED = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 """What Triton's tuner takes for a config that does not suit."""
 
-_BEYOND_ARGUMENTS = re.compile(r"tt\.int_to_ptr|, sys,|\.sys\b|isVolatile = true")
+_SYSTEM_WIDE = re.compile(r", sys,|\.sys\b|isVolatile = true")
 _MISSING = object()
 
 
@@ -59,6 +59,13 @@ def is_plain(decorated: Any) -> bool:
     while type(decorated) is Heuristics:
         decorated = decorated.fn
     return type(decorated).__module__.startswith("triton.") and isinstance(decorated.fn, FunctionType)
+
+
+def tuner_in(value: Any) -> Any:
+    """The tuner that this is, or that lies below its `triton.heuristics`. Otherwise None."""
+    while type(value) is Heuristics:
+        value = value.fn
+    return value if issubclass(type(value), Autotuner) else None
 
 
 def pruned(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None = None) -> list[Any]:
@@ -100,9 +107,13 @@ def without_hooks(jit: Any) -> Any:
     return quiet
 
 
+def makes_pointers(binary: Any) -> bool:
+    return "tt.int_to_ptr" in binary.asm.get("ttir", "")
+
+
 def reaches_beyond_arguments(binary: Any) -> bool:
     """Whether it makes pointers of integers, or may wait for another device: then copies do not contain a launch."""
-    return "ttir" not in binary.asm or bool(_BEYOND_ARGUMENTS.search(binary.asm["ttir"]))
+    return "ttir" not in binary.asm or makes_pointers(binary) or bool(_SYSTEM_WIDE.search(binary.asm["ttir"]))
 
 
 def spill_bytes(binary: Any) -> int:

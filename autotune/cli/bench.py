@@ -14,7 +14,7 @@ from rich.progress import track as with_progress
 from autotune import lookup
 from autotune.cli.options import DbOption, gpu_option
 from autotune.cli.output import JsonFlag, error_console, print_json, print_line, print_note, print_table
-from autotune.cli.selection import Selection, with_workload
+from autotune.cli.selection import Selection, loadable, with_workload
 from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.ops import BUILT_IN, AnyOp, load_op
 from autotune.ops.front import Front, front_of
@@ -38,19 +38,23 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Time what the dispatcher serves beside the default config, and beside other libraries' kernels."""
-    problems, names = selection.workload.problems, _peer_names(selection.front, peers)
+    selections = loadable(selection.by_op())
+    work = [(each, each.workload.problems, _peer_names(each.front, peers)) for each in selections]
     card = _local_card(gpu)
     if db is not None:
         os.environ["AUTOTUNE_DB"] = db  # the dispatcher reads it there
         lookup.reload()
     Store().snapshot(arch=card.device.arch)  # the dispatcher would only warn of a damaged database
 
-    report = _measure(selection.op, problems, card, names, fa3_library, rounds)
+    rows = []
+    for each, problems, names in work:
+        report = _measure(each.op, problems, card, names, fa3_library, rounds)
+        rows += [row | each.label for row in report["rows"]]
+        if not json:
+            print_report(each.op, report)
     if json:
-        print_json(report)
-    else:
-        print_report(selection.op, report)
-    if any(row["latency_us"] is None for row in report["rows"]):
+        print_json(report | {"rows": rows})
+    if any(row["latency_us"] is None for row in rows):
         raise typer.Exit(1)
 
 

@@ -26,16 +26,17 @@ DbOption = Annotated[
         help="A file or a SQLAlchemy URL. By default AUTOTUNE_DB, or a file in your data directory.",
     ),
 ]
-OpOption = Annotated[
-    str,
-    typer.Option(
-        "--op",
-        metavar="OP",
-        help=f"{', '.join(BUILT_IN)}, or your own kernel as file.py:name or module:name.",
-        autocompletion=lambda: list(BUILT_IN),
-        rich_help_panel=WORKLOAD_PANEL,
-    ),
-]
+_OP = typer.Option(
+    "--op",
+    metavar="OP",
+    help=f"{', '.join(BUILT_IN)}, your own kernel as file.py:name or module:name, "
+    "or stored or recorded kernels by their name or their package's.",
+    autocompletion=lambda: list(BUILT_IN),
+    rich_help_panel=WORKLOAD_PANEL,
+)
+OpOption = Annotated[str, _OP]
+AnyOpOption = Annotated[str | None, _OP]
+"""Where no --op means each kernel of a recording."""
 ArchOption = Annotated[str | None, gpu_option("Only this architecture, or this card's.")]
 ForceFlag = Annotated[bool, typer.Option("--force", help="Replace the file even if what it holds would be lost.")]
 BenchOption = Annotated[

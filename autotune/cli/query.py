@@ -1,11 +1,14 @@
 """`autotune query`: the config that a problem gets, or the stored winners that match."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Container, Iterable, Iterator
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from autotune.capture.launch_file import read_launches
+from autotune.capture.naming import is_pattern, matching
+from autotune.capture.stored import StoredOp, stored_ops, with_axes
 from autotune.cards import card_named, is_called
 from autotune.cli.options import DbOption, gpu_option
 from autotune.cli.output import (
@@ -22,12 +25,24 @@ from autotune.lookup import Choice, choices_in, first_choice
 from autotune.lookup.answers import Answer, in_order, list_winners, target_of
 from autotune.lookup.listing import stored_answers
 from autotune.ops import AnyOp
+from autotune.ops.front import Serving, front_of
+from autotune.ops.loading import is_recorded
 from autotune.tables import shipped_arches, shipped_winners
 from autotune_db import Store
-from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.runtime.targets import target_named
+from autotune_sweeps import Axes
 
 _MAX_SORTED = 1000  # a longer listing is printed as it is read
+
+
+class _Subject(NamedTuple):
+    op: AnyOp
+    axes: Axes
+    problems: list[Any]
+    """To look up. With none, winners are listed."""
+    among: Container[Any] | None = None
+    """The problems that a listing is limited to."""
 
 
 @with_workload
@@ -46,21 +61,25 @@ def query(
     """
     if as_csv and as_json:
         raise InvalidInputError("--csv and --json do not go together: give one")
-    loaded, axes, store = selection.op, selection.axes, store_or_note(db)
-    is_lookup = not shipped and (selection.names_workload or selection.front.names_problems(axes))
-    problems = selection.workload.problems if is_lookup else []
+    store = store_or_note(db)
+    subjects = _subjects(selection, store, shipped)
+    problems = [(each.op, problem) for each in subjects for problem in each.problems]
     fallbacks: list[Iterator[Choice]] = []
     rest: Iterable[Answer] = ()
     if problems:
         answers = []
-        for selected, problem in itertools.product(_gpus(store, loaded, gpu), problems):
-            choices = choices_in(store, loaded, problem, selected)
-            answers.append(
-                Answer.of(loaded, problem, first_choice(choices, loaded, problem, selected), selected.device)
-            )
-            fallbacks.append(choices)
+        for selected, (op, problem) in itertools.product(_gpus(store, problems[0][0], gpu), problems):
+            choices = choices_in(store, op, problem, selected)
+            try:
+                answers.append(Answer.of(op, problem, first_choice(choices, op, problem, selected), selected.device))
+            except UnsupportedError:
+                if not isinstance(op, StoredOp):
+                    raise
+                print_note(f"nothing is stored near {op.describe(problem)}: it runs on its first config that fits")
+            else:
+                fallbacks.append(choices)
     else:
-        listing = _listing(store, selection, gpu, shipped)
+        listing = _listing(store, subjects, gpu, shipped)
         answers = list(itertools.islice(listing, _MAX_SORTED + 1))
         if len(answers) > _MAX_SORTED:
             rest = listing
@@ -74,21 +93,49 @@ def query(
     elif answers:
         print_answers(answers, rest)
         if explain:
-            listed = _listing(store, selection, gpu, shipped) if rest else answers
+            listed = _listing(store, subjects, gpu, shipped) if rest else answers
             for answer, later in itertools.zip_longest(listed, fallbacks):
                 explain_answer(store, answer, later or iter(()))
     if shipped and not answers:
         print_note("no shipped winner matches")
     elif not (shipped or problems):
-        _mention_shipped(store, selection, gpu, explain, has_own=bool(answers), may_list=not (as_json or as_csv))
+        _mention_shipped(store, subjects, gpu, explain, has_own=bool(answers), may_list=not (as_json or as_csv))
+        if selection.named is None and (others := matching(store.ops(), "*")):
+            print_note(f"the database also has winners of {counted(len(others), 'kernel')}: list them with --op '*'")
+
+
+def _subjects(selection: Selection, store: Store, shipped: bool) -> list[_Subject]:
+    """A kernel that is named as it is stored, or by a recording, is not imported."""
+    if is_pattern(selection.reference) and not selection.sources:
+        found = with_axes(stored_ops(store, selection.reference), selection.axes_for)
+        return [_Subject(op, axes, [] if found.keys() - {op} else _named(op, axes)) for op, axes in found.items()]
+    subjects = []
+    for each in selection.by_op():
+        if each.named != selection.named and is_recorded(each.reference):
+            path, _, name = each.reference.rpartition(":")
+            recorded = [entry.problem for entry in read_launches(path).kernels[name]]
+            op: Any = StoredOp.like(name, recorded[0], store)
+            problems = [*dict.fromkeys(map(op.problem_from_json, recorded))]
+            subjects.append(_Subject(op, {}, [] if shipped else problems))
+        elif shipped:
+            subjects.append(_Subject(each.op, each.axes, [], each.workload.weights if each.names_workload else None))
+        else:
+            is_lookup = each.names_workload or each.front.names_problems(each.axes)
+            subjects.append(_Subject(each.op, each.axes, each.workload.problems if is_lookup else []))
+    return subjects
+
+
+def _named(op: AnyOp, axes: Axes) -> list[Any]:
+    front = front_of(op)
+    return front.workload((), axes, Serving()).problems if front.names_problems(axes) else []
 
 
 def _mention_shipped(
-    store: Store, selection: Selection, gpu: str | None, explain: bool, *, has_own: bool, may_list: bool
+    store: Store, subjects: list[_Subject], gpu: str | None, explain: bool, *, has_own: bool, may_list: bool
 ) -> None:
     """They serve wherever the database has nothing. A program that asked for the database's winners gets only those."""
     here = gpu or next((each.device.arch for each in local_gpus()), None)
-    answers = in_order(_listing(store, selection, here, shipped=True))
+    answers = in_order(_listing(store, subjects, here, shipped=True))
     lack = f"no winner in {store.name} matches"
     if answers and (has_own or not may_list or not here):
         count = f"{counted(len(answers), 'shipped winner')} can serve: list them with --shipped"
@@ -115,18 +162,20 @@ def _gpus(store: Store, op: AnyOp, spec: str | None) -> list[Gpu]:
     return gpus
 
 
-def _listing(store: Store, selection: Selection, gpu: str | None, shipped: bool) -> Iterator[Answer]:
+def _listing(store: Store, subjects: list[_Subject], gpu: str | None, shipped: bool) -> Iterator[Answer]:
+    return (answer for subject in subjects for answer in _winners_of(store, subject, gpu, shipped))
+
+
+def _winners_of(store: Store, subject: _Subject, gpu: str | None, shipped: bool) -> Iterator[Answer]:
     """An architecture, or a card's name, stands for all of that architecture's devices here."""
-    op, axes = selection.op, selection.axes
+    op, axes = subject.op, subject.axes
     arch = arch_named(gpu) if gpu and (gpu.strip().lower().startswith("sm") or card_named(gpu)) else None
     devices = sorted({selected.device for selected in select_gpus(gpu)}) if gpu and not arch else []
     if shipped:
         winners = (winner for name in ([arch] if arch else shipped_arches()) for winner in shipped_winners(name))
         wanted = (w for w in winners if w.op == op.name and (not devices or w.device in devices))
         answers = list_winners(op, wanted, axes, is_shipped=True)
-        yield from (
-            each for each in answers if not selection.names_workload or each.problem in selection.workload.weights
-        )
+        yield from (each for each in answers if subject.among is None or each.problem in subject.among)
     elif devices:
         for device in devices:
             yield from stored_answers(store, op, axes, device=device)

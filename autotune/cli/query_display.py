@@ -47,10 +47,14 @@ def print_answers_csv(answers: Sequence[Answer], rest: Iterable[Answer], explain
 
     fields = list(dict.fromkeys(name for answer in answers for name in fields_of(answer.op, answer.problem)))
     others = ["config", "source", "stale", "latency_us", "device", *(("reason", "evidence") if explain else ())]
+    others += ["op"] * any("op" in answer.to_json() for answer in answers)
     rows = (answer.to_json(explain=explain) for answer in itertools.chain(answers, rest))
     print_csv(
         fields + others,
-        ([*(cell(row["problem"].get(name)) for name in fields), *(cell(row[name]) for name in others)] for row in rows),
+        (
+            [*(cell(row["problem"].get(name)) for name in fields), *(cell(row.get(name)) for name in others)]
+            for row in rows
+        ),
     )
 
 

@@ -2,16 +2,21 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import typer
 
-from autotune.cli.options import WORKLOAD_PANEL, OpOption
+from autotune.capture.launch_file import read_launches
+from autotune.capture.naming import is_pattern, matching
+from autotune.cli.options import WORKLOAD_PANEL, AnyOpOption
 from autotune.cli.output import print_note
-from autotune.ops import DEFAULT_OP, AnyOp, load_op
+from autotune.ops import BUILT_IN, DEFAULT_OP, AnyOp, load_op
 from autotune.ops.front import Front, Serving, built_in_flags, front_of
+from autotune.ops.loading import is_recorded
+from autotune_kernels.errors import InvalidInputError
 from autotune_sweeps import Axes, Workload, preset_names
 from autotune_sweeps.axes import parse_size
 
@@ -22,11 +27,44 @@ Command = Callable[..., Any]
 class Selection:
     """Nothing is imported or read until it is asked for: a user's op takes seconds to import."""
 
-    reference: str = DEFAULT_OP
+    named: str | None = None
+    """What --op says."""
     flags: Mapping[str, str] = field(default_factory=dict)
     settings: Sequence[str] = ()
     sources: Sequence[str] = ()
     serving: Serving = field(default_factory=Serving)
+
+    @property
+    def reference(self) -> str:
+        return DEFAULT_OP if self.named is None else self.named
+
+    def by_op(self) -> list["Selection"]:
+        """One for each kernel that the recordings hold launches of, and one for the rest of the workload."""
+        if self.named is not None and not is_pattern(self.named):
+            return [self]
+        kernels, rest = [], []
+        for source in self.sources:
+            file, path = read_launches(source), os.path.abspath(os.path.expanduser(source))
+            names = matching(file.kernels, self.named or "*")
+            kernels += [replace(self, named=f"{path}:{name}", sources=()) for name in names]
+            if file.has_default_op or not file.kernels:
+                rest.append(source)
+            elif file.cut_lines:
+                print_note(f"{source}: left out what is cut short, as by a full disk: line {file.cut_lines[0]}")
+        if self.named is not None and not kernels:
+            raise InvalidInputError(
+                f"{self.named!r} does not name an op: write module:name or file.py:name, or one of "
+                f"{', '.join(BUILT_IN)}, or give a recording of that kernel's launches"
+            )
+        return kernels + [replace(self, sources=rest)] * (not kernels or bool(rest and self.named is None))
+
+    @property
+    def label(self) -> dict[str, str]:
+        """What a row of JSON adds, where one command covers several kernels."""
+        return {"op": self.op.name} if is_recorded(self.reference) else {}
+
+    def axes_for(self, op: AnyOp) -> Axes:
+        return front_of(op).axes(self.flags, self.settings)
 
     @property
     def op(self) -> AnyOp:
@@ -42,7 +80,7 @@ class Selection:
 
     @functools.cached_property
     def axes(self) -> Axes:
-        return self.front.axes(self.flags, self.settings)
+        return self.axes_for(self.op)
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -50,6 +88,23 @@ class Selection:
         for note in workload.notes:
             print_note(note)
         return workload
+
+
+def loadable(selections: list[Selection]) -> list[Selection]:
+    """Of several, one whose kernel cannot be imported is left out, with a note."""
+    if len(selections) == 1:
+        return selections
+    found = []
+    for selection in selections:
+        try:
+            _ = selection.workload
+        except InvalidInputError as error:
+            print_note(f"left out {selection.reference.rpartition(':')[2]}: {error}")
+        else:
+            found.append(selection)
+    if not found:
+        raise InvalidInputError("every kernel was left out")
+    return found
 
 
 def with_fields(command: Command) -> Command:
@@ -75,7 +130,7 @@ def with_workload(command: Command) -> Command:
 
 
 def _selection(
-    op: str,
+    op: str | None,
     settings: list[str] | None,
     sources: list[str] | None = None,
     tp: int = 1,
@@ -91,7 +146,7 @@ def _selection(
 def _field_parameters() -> list[inspect.Parameter]:
     text = "Any field's values, such as m=1,8,64."
     settings = typer.Option("--set", metavar="FIELD=LIST", help=text, rich_help_panel=WORKLOAD_PANEL)
-    parameters = [_parameter("op", OpOption, DEFAULT_OP), _parameter("settings", Annotated[list[str] | None, settings])]
+    parameters = [_parameter("op", AnyOpOption), _parameter("settings", Annotated[list[str] | None, settings])]
     for name, (op, flag) in built_in_flags().items():
         panel = f"Fields of {op} (each takes a comma list)"
         option = typer.Option(f"--{name.replace('_', '-')}", **flag._asdict(), rich_help_panel=panel)

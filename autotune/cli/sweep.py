@@ -4,19 +4,22 @@ import asyncio
 import time
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from autotune.cli.options import DbOption, gpu_option
 from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note, print_table
-from autotune.cli.selection import Selection, with_workload
+from autotune.cli.selection import Selection, loadable, with_workload
 from autotune.devices import card_memory, select_gpus
 from autotune.ops import BUILT_IN, AnyOp
 from autotune.ops.front import Footprint
+from autotune.ops.loading import is_recorded
 from autotune.tuning.budget import Budget, parse_duration
 from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.op import Json
 from autotune_kernels.runtime.targets import Target
 
 if TYPE_CHECKING:
@@ -59,8 +62,34 @@ def sweep(
     """Search for the best config of each problem, and store it. The same command resumes an interrupted sweep."""
     started = time.monotonic()
     budget = Budget(trials, None if duration is None else parse_duration(duration), exhaustive, retune)
+    selections = loadable(wanted := selection.by_op())
     if dry_run:
-        return _list_problems(selection, gpu, as_json)
+        return _list_problems(selections, gpu, as_json)
+    if ray and any(is_recorded(each.reference) for each in selections):
+        raise InvalidInputError("recorded launches are tuned on this machine: leave --ray out")
+    rows, is_sound, deadline = [], len(selections) == len(wanted), started + (budget.seconds or 0)
+    for done, each in enumerate(selections):
+        started = time.monotonic() if done else started
+        seconds = budget.seconds and max((deadline - started) / (len(selections) - done), 0.001)
+        own_rows = _sweep_op(each, gpu, ray, require_gpu, replace(budget, seconds=seconds), started, as_json, db)
+        is_sound &= all(row["state"] != "failed" for row in own_rows)
+        rows += own_rows
+    if as_json:
+        print_json(rows)
+    if not (is_sound and any(row["config"] is not None for row in rows)):
+        raise typer.Exit(1)
+
+
+def _sweep_op(
+    selection: Selection,
+    gpu: str | None,
+    ray: str | None,
+    require_gpu: bool,
+    budget: Budget,
+    started: float,
+    as_json: bool,
+    db: str | None,
+) -> list[Json]:
     if is_built_in := selection.reference in BUILT_IN:
         _ = selection.workload  # a mistake in it is named before any worker starts
 
@@ -76,6 +105,8 @@ def sweep(
             op, weights = selection.op, selection.workload.weights
             if not is_built_in:
                 _try_out(op, weights, rigs[0].gpu.target)
+        if hasattr(op, "default_trials") and budget == Budget(retune=budget.retune) and rigs[0].gpu.device.is_card:
+            budget = replace(budget, trials=op.default_trials())
         store = Store(db, writable=True)
         sweeps = [Sweep(op, rig.gpu, store, rig.lanes, weights, budget, started=started, compares=True) for rig in rigs]
         _say_if_untimed(rigs, "is")
@@ -90,14 +121,10 @@ def sweep(
             display.print_results(each)
         display.print_troubles(each, rig)
         display.print_summary(each, rig)
-    if as_json:
-        print_json([display.result_json(each, result) for each in sweeps for result in each.results.values()])
     for each in sweeps:
         display.print_gain(each)
     _say_if_untimed(rigs, "was")
-    results = [result for each in sweeps for result in each.results.values()]
-    if any(result.state == "failed" for result in results) or not any(result.winner for result in results):
-        raise typer.Exit(1)
+    return [display.result_json(each, result) | selection.label for each in sweeps for result in each.results.values()]
 
 
 def _try_out(op: AnyOp, problems: Iterable[Hashable], target: Target) -> None:
@@ -108,15 +135,17 @@ def _try_out(op: AnyOp, problems: Iterable[Hashable], target: Target) -> None:
         op.bytes_moved(problem)
 
 
-def _list_problems(selection: Selection, gpu: str | None, as_json: bool) -> None:
-    problems, memory = selection.workload.problems, card_memory(gpu)
+def _list_problems(selections: list[Selection], gpu: str | None, as_json: bool) -> None:
+    problems = [(each, problem) for each in selections for problem in each.workload.problems]
+    memory = card_memory(gpu)
     if as_json:
-        return print_json([selection.front.schema.fields(problem) for problem in problems])
-    for problem in problems:
-        print_line(selection.op.describe(problem))
+        return print_json([each.front.schema.fields(problem) | each.label for each, problem in problems])
+    for each, problem in problems:
+        print_line(each.op.describe(problem))
     print_line(counted(len(problems), "problem"), style="bold")
-    for footprint in selection.front.footprints(selection.workload, selection.serving):
-        _print_footprint(footprint, memory)
+    for each in selections:
+        for footprint in each.front.footprints(each.workload, each.serving):
+            _print_footprint(footprint, memory)
 
 
 def _print_footprint(footprint: Footprint, memory: tuple[str, int] | None) -> None:

@@ -1,6 +1,7 @@
 """`autotune verify`: recheck stale winners, and retune those that slipped."""
 
 import asyncio
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
@@ -8,13 +9,14 @@ import typer
 
 from autotune.cli import sweep as sweep_command
 from autotune.cli import sweep_display as display
-from autotune.cli.options import DbOption, OpOption, gpu_option
-from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_table
+from autotune.cli.options import AnyOpOption, DbOption, gpu_option
+from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note, print_table
+from autotune.cli.selection import Selection, loadable
 from autotune.devices import Gpu, local_gpus, select_gpu
 from autotune.lookup.answers import fields_of
 from autotune.lookup.inheriting import inherited_winners
 from autotune.lookup.tiers import Tuned
-from autotune.ops import DEFAULT_OP, AnyOp, load_op
+from autotune.ops import AnyOp
 from autotune.ops.configs import brief_config
 from autotune.tuning.budget import RECHECK
 from autotune.tuning.restamping import restamped
@@ -34,10 +36,14 @@ class _Change(NamedTuple):
 
 
 def verify(
+    recordings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RECORDING", help="From `autotune run --record`: its kernels.", show_default=False),
+    ] = None,
     gpu: Annotated[str | None, gpu_option("Whose winners. By default the first card's.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Change nothing, and exit 1 if a winner has slipped.")] = False,
     as_json: JsonFlag = False,
-    op: OpOption = DEFAULT_OP,
+    op: AnyOpOption = None,
     db: DbOption = None,
 ) -> None:
     """After an upgrade, restamp the stale winners whose machine code and launches are the same. That needs no GPU.
@@ -45,7 +51,26 @@ def verify(
     The others are timed again beside their runners-up, and retuned if they have slipped: if they fail, or are over 5%
     slower than they were or than a runner-up now is.
     """
-    loaded, store = load_op(op), Store(db)
+    selections = loadable(wanted := Selection(op, sources=recordings or ()).by_op())
+    if recordings and not any(each.label for each in selections):
+        raise InvalidInputError(
+            f"{recordings[0]} holds no launches to verify: record some with `autotune run --record`"
+        )
+    rows: list[dict[str, object]] = []
+    try:
+        verdicts = [_verify_op(each, gpu, check, db, rows if as_json else None) for each in selections]
+    finally:
+        if as_json and (rows or sys.exception() is None):
+            print_json(rows)
+    if not all(verdicts) or len(selections) < len(wanted):
+        raise typer.Exit(1)
+
+
+def _verify_op(
+    selection: Selection, gpu: str | None, check: bool, db: str | None, rows: list[dict[str, object]] | None
+) -> bool:
+    """Whether all is well. What has changed is added to `rows`, or else printed."""
+    op, loaded, store = selection.reference, selection.op, Store(db)
     selected = select_gpu(gpu) if gpu is not None or local_gpus() else None
     place = f"for {selected.device.label} in {store.name}" if selected else f"in {store.name}"
     where = _scope(selected) | Filter(op=loaded.name)
@@ -54,6 +79,9 @@ def verify(
     if check and not winners:  # or a CI with the wrong database or card would pass for ever
         raise InvalidInputError(f"there is no winner to check {place}: name another --db or --gpu")
     stale = stale_winners(loaded, winners)
+    if unrecorded := [tuned for tuned in stale if tuned.problem not in getattr(loaded, "launches", [tuned.problem])]:
+        print_note(f"left out {counted(len(unrecorded), 'stale winner')} of {loaded.name} that the recording lacks")
+        stale = [tuned for tuned in stale if tuned not in unrecorded]
     if (stale or inherited) and not check:
         store = Store(db, writable=True)
         store.add(reversed(inherited))
@@ -69,8 +97,8 @@ def verify(
     if is_elsewhere:
         changes += [_Change(problem, _out_of_reach(winner.device), winner, None) for problem, winner in stale]
 
-    if as_json:
-        print_json([_to_json(loaded, change) for change in changes])
+    if rows is not None:
+        rows += [_to_json(loaded, change) | selection.label for change in changes]
     elif changes:
         _print_changes(loaded, changes)
     if not changes:
@@ -83,8 +111,7 @@ def verify(
         raise AutotuneError(f"{counted(len(stale), 'stale winner')} could not be checked: {changes[-1].verdict.detail}")
     if check and changes and all(change.verdict.state == "unchecked" for change in changes):
         raise AutotuneError(f"no stale winner could be checked: {changes[0].verdict.detail}")
-    if any(check or not change.after for change in changes if change.verdict.has_slipped):
-        raise typer.Exit(1)
+    return not any(check or not change.after for change in changes if change.verdict.has_slipped)
 
 
 def _scope(selected: Gpu | None) -> Filter:

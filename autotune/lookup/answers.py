@@ -43,6 +43,8 @@ class Answer:
             "latency_us": choice.latency_us,
             "device": self.device.label,
         }
+        if getattr(self.op, "is_one_of_many", False):
+            answer["op"] = self.op.name
         if not explain:
             return answer
         evidence = winner and {

@@ -2,14 +2,18 @@
 
 from functools import cache
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from autotune_db import Measurement, Toolchain
-from autotune_kernels.op import Config, Op
+from autotune_kernels.op import Config
 
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-windows")
 IN_A_PROGRAM = "live"
 """In place of a fingerprint: timed inside a running program, by single launches, on whatever sizes it had."""
+
+
+class Sourced(Protocol):
+    def source_hash(self, config: Config) -> str: ...
 
 
 class Stamp(NamedTuple):
@@ -39,15 +43,15 @@ def triton_version() -> str:
     return ""
 
 
-def toolchain_of(op: Op[Any, Any], config: Config, fingerprint: str = "") -> Toolchain:
+def toolchain_of(op: Sourced, config: Config, fingerprint: str = "") -> Toolchain:
     return Toolchain(triton_version(), str(Stamp(op.source_hash(config), fingerprint)))
 
 
-def has_other_source(op: Op[Any, Any], record: Measurement) -> bool:
+def has_other_source(op: Sourced, record: Measurement) -> bool:
     return Stamp.of(record).source != op.source_hash(record.config)
 
 
-def staleness(op: Op[Any, Any], record: Measurement) -> str:
+def staleness(op: Sourced, record: Measurement) -> str:
     """Why a record with a legal config is stale, or nothing. Without Triton, only the kernel's source can tell."""
     if (here := triton_version()) and here != record.toolchain.triton:
         return f"tuned under Triton {record.toolchain.triton}, and this is {here}"

@@ -25,7 +25,7 @@ def built_in_front(name: str) -> Any:
 
 @functools.cache
 def load_op(reference: str) -> AnyOp:
-    """A built-in op, or the one at `package.module:name` or `path/to/file.py:name`.
+    """A built-in op, or the one at `package.module:name` or `path/to/file.py:name`, or the kernel at `RECORDING:name`.
 
     Modules are also looked for in the current folder.
     """
@@ -36,17 +36,31 @@ def load_op(reference: str) -> AnyOp:
         raise InvalidInputError(
             f"{reference!r} does not name an op: write module:name or file.py:name, or one of {', '.join(BUILT_IN)}"
         )
-    module = _import(where)
+    if is_recorded(reference):
+        return cast(AnyOp, pkgutil.resolve_name("autotune.capture.recorded:RecordedOp")(where, name))
+    module = import_module(where)
     if not hasattr(module, name):
         raise InvalidInputError(f"{where} has nothing named {name!r}")
     found = getattr(module, name)
+    while isinstance(getattr(found, "values", None), dict):  # triton.heuristics
+        found = found.fn
     op = getattr(found, "_op", found)
+    if hasattr(found, "configs") and not hasattr(op, "checker"):
+        raise InvalidInputError(
+            f"{reference} does not say how to make its inputs: note its launches with `autotune run --record FILE`, "
+            "and name FILE in place of --op"
+        )
     if not all(hasattr(op, method) for method in ("space", "plan", "checker")):
         raise InvalidInputError(f"{reference} is a {type(found).__name__}, not an op: wrap it in autotune.tunable")
     return cast(AnyOp, op)
 
 
-def _import(where: str) -> ModuleType:
+def is_recorded(reference: str) -> bool:
+    where = reference.rpartition(":")[0]
+    return os.sep in where and not where.endswith(".py") and os.path.isfile(where)
+
+
+def import_module(where: str) -> ModuleType:
     file = Path(where).resolve() if where.endswith(".py") else None
     if file and not file.is_file():
         raise InvalidInputError(f"there is no file {where}")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -73,34 +73,35 @@ def is_page(start: bytes) -> bool:
 
 def render_page(
     store: Store,
-    op: AnyOp,
+    title: str,
+    ops: Mapping[AnyOp, Filters],
     *,
     arch: str | None,
-    filters: Filters,
     messages: bool,
     comparisons: Sequence[Comparison] = (),
 ) -> str:
     """`messages` shows why configs failed, in words that name files on the machine that tuned."""
-    answers = in_order(stored_answers(store, op, filters, arch=arch))
+    answers = in_order(each for op, filters in ops.items() for each in stored_answers(store, op, filters, arch=arch))
     by_device: dict[Device, list[Answer]] = defaultdict(list)
     for answer in answers:
         by_device[answer.device].append(answer)
-    front, unsolved = front_of(op), _unsolved(store, op, arch, filters)
-    x_axis, latency_charts, curve_count = _latency_charts(front, answers)
+    unsolved = {name: tried for op in ops for name, tried in _unsolved(store, op, arch, ops[op]).items()}
+    # Kernels have sizes of their own, so no one axis suits several.
+    x_axis, latency_charts, curve_count = _latency_charts(front_of(*ops), answers) if len(ops) == 1 else ("", [], 0)
     return _templates.get_template("page.html.jinja").render(
-        op=op,
+        title=title,
         messages=messages,
         summaries=[_summary(device, own) for device, own in by_device.items()],
         winner_count=len(answers),
         sources=SOURCES,
-        coverage=[row for device in by_device for row in _coverage(store, op, device)],
+        coverage=[row for device in by_device for op in ops for row in _coverage(store, op, device)],
         holdings=[holding for holding in store.holdings() if arch in (None, holding.device.arch)],
         x_axis=x_axis,
         curve_count=curve_count,
         latency_charts=latency_charts,
         gain_charts=list(_gains_over_default(by_device)),
         has_comparisons=bool(comparisons),
-        peer_charts=list(_gains_over_peers(front, comparisons, filters)),
+        peer_charts=[chart for op in ops for chart in _gains_over_peers(front_of(op), comparisons, ops[op])],
         searches=[(answer, _tried(store, answer)) for answer in answers[:MAX_WINNERS]],
         unsolved_count=len(unsolved),
         unsolved=list(unsolved.items())[:MAX_WINNERS],

@@ -1,4 +1,4 @@
-"""The routes. A request picks an op among those that the server was started with, and never names code to import."""
+"""The routes. A request picks among the ops that the server was started with or has results of, and imports none."""
 
 import logging
 import secrets
@@ -18,12 +18,14 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingRes
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.requests import ClientDisconnect
 
+from autotune.capture.naming import matching
+from autotune.capture.stored import stored_ops, with_axes
 from autotune.devices import Gpu, arch_named
 from autotune.lookup import choices_in, first_choice
 from autotune.lookup.answers import Answer, target_of
 from autotune.lookup.listing import stored_answers
 from autotune.ops import BUILT_IN, AnyOp, load_op
-from autotune.ops.front import Front, front_of
+from autotune.ops.front import front_of
 from autotune.report import Comparison, render_page
 from autotune.service import RESULTS_MEDIA_TYPE, RESULTS_PATH, models
 from autotune.tables import shipped_winners
@@ -32,6 +34,7 @@ from autotune_db.errors import SpoolError
 from autotune_kernels.errors import AutotuneError, InvalidInputError
 from autotune_kernels.op import Json
 from autotune_kernels.runtime.targets import target_named
+from autotune_sweeps import Axes
 
 _EXPORT_BODY = {"content": {RESULTS_MEDIA_TYPE: {"schema": {"type": "string"}}}}
 _BODY_BYTES_IN_MEMORY = 2**20
@@ -50,7 +53,7 @@ def create_app(
 ) -> FastAPI:
     """Without a token the database is only read. Raises now if it cannot be used."""
     writer = Store(location, writable=token is not None)
-    fronts = {op.name: front_of(op) for op in (*map(load_op, BUILT_IN), *own_ops)}
+    own = {op.name: op for op in (*map(load_op, BUILT_IN), *own_ops)}
     app = FastAPI(
         title="autotune",
         summary="Tuned kernel configs for a fleet.",
@@ -74,10 +77,16 @@ def create_app(
             message = "the token is missing or wrong: set AUTOTUNE_TOKEN to the server's"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
-    def front_named(name: str) -> Front:
-        if name not in fronts:
-            raise InvalidInputError(f"this server has no op {name!r}, only {', '.join(fronts)}: see `serve --op`")
-        return fronts[name]
+    def ops_for(parameters: Any) -> dict[AnyOp, Axes]:
+        """Any other kernel is known by its stored results alone."""
+        if (name := parameters.op) in own:
+            ops = [own[name]]
+        elif matching((store := Store(location)).ops(), name):
+            ops = stored_ops(store, name)
+        else:
+            known = f"only {', '.join(own)} and the kernels in its database"
+            raise InvalidInputError(f"this server has no op {name!r}, {known}: see `serve --op`")
+        return with_axes(ops, lambda op: models.axes_of(front_of(op), parameters))
 
     @app.exception_handler(StoreError)
     async def unavailable(request: Request, error: StoreError) -> JSONResponse:
@@ -90,32 +99,30 @@ def create_app(
         parameters: Annotated[models.FilterParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> HTMLResponse:
         """The page that `autotune report` writes."""
-        front = front_named(parameters.op)
-        arch, filters = arch_named(parameters.gpu), models.axes_of(front, parameters)
-        page = render_page(
-            Store(location), front.op, arch=arch, filters=filters, comparisons=comparisons, messages=is_trusted
-        )
+        ops, arch = ops_for(parameters), arch_named(parameters.gpu)
+        page = render_page(Store(location), parameters.op, ops, arch=arch, comparisons=comparisons, messages=is_trusted)
         return HTMLResponse(page.encode(errors="replace"))
 
-    @app.get("/v1/best", response_model=models.Answer)
+    @app.get("/v1/best", response_model=models.Answer, response_model_exclude_unset=True)
     def best(
         parameters: Annotated[models.BestParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> Json:
         """The config that a dispatcher on this GPU tries first. Needs each field that has no default."""
-        front = front_named(parameters.op)
-        store, op, problem = Store(location), front.op, _one_problem(front, parameters)
+        (op, axes), *others = ops_for(parameters).items()
+        if others:
+            raise InvalidInputError(f"{parameters.op!r} names {len(others) + 1} kernels: name one, such as {op.name}")
+        store, problem = Store(location), _one_problem(op, axes)
         gpu = _gpu(store, op, problem, parameters.gpu, parameters.device)
         choice = first_choice(choices_in(store, op, problem, gpu), op, problem, gpu)
         return Answer.of(op, problem, choice, gpu.device).to_json(explain=True, messages=is_trusted)
 
-    @app.get("/v1/winners", response_model=list[models.Answer])
+    @app.get("/v1/winners", response_model=list[models.Answer], response_model_exclude_unset=True)
     def winners(
         parameters: Annotated[models.WinnersParameters, Query()], is_trusted: Annotated[bool, Depends(has_token)]
     ) -> list[Json]:
         """The stored winners that match. Each axis takes a comma list."""
-        front = front_named(parameters.op)
-        filters = models.axes_of(front, parameters)
-        answers = stored_answers(Store(location), front.op, filters, arch=arch_named(parameters.gpu))
+        ops, store, arch = ops_for(parameters), Store(location), arch_named(parameters.gpu)
+        answers = (answer for op in ops for answer in stored_answers(store, op, ops[op], arch=arch))
         page = islice(islice(answers, min(parameters.offset, sys.maxsize), None), parameters.limit)
         return [answer.to_json(explain=True, messages=is_trusted) for answer in page]
 
@@ -155,13 +162,13 @@ def _refusals(descriptions: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": models.Refusal, "description": text} for status, text in descriptions.items()}
 
 
-def _one_problem(front: Front, parameters: models.BestParameters) -> Any:
+def _one_problem(op: AnyOp, axes: Axes) -> Any:
     fields: Json = {}
-    for name, values in models.axes_of(front, parameters).items():
+    for name, values in axes.items():
         if len(values) > 1:
             raise InvalidInputError(f"{name} takes one value here: ask once for each")
         fields |= values[0]
-    return front.op.problem_from_json(fields)
+    return op.problem_from_json(fields)
 
 
 def _gpu(store: Store, op: AnyOp, problem: Any, arch: str, name: str) -> Gpu:

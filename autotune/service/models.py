@@ -16,7 +16,7 @@ _flags: dict[str, Any] = {
 AxisParameters: Any = create_model(
     "AxisParameters",
     __config__=ConfigDict(extra="forbid"),
-    op=(str, Field(DEFAULT_OP, description="A built-in op's name, or that of one that the server was started with.")),
+    op=(str, Field(DEFAULT_OP, description="An op's name, or a stored kernel's or its package's.")),
     set=(list[str], Field([], description="Any field's values, such as `m=1,8`. Can be repeated.")),
     **_flags,
 )
@@ -54,6 +54,7 @@ class Answer(BaseModel):
     device: str
     reason: str
     evidence: dict[str, Any] | None
+    op: str = Field("", description="Only of a kernel that is known by its stored results alone.")
 
 
 class Refusal(BaseModel):

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 from autotune.devices import Gpu
 from autotune.lookup import Choice, choices_in, staleness, toolchain_of, triton_version
 from autotune.lookup.inheriting import inherited_winners
+from autotune.lookup.toolchain import IN_A_PROGRAM, Stamp
 from autotune.ops import AnyOp
 from autotune.tuning.backend import Candidate, Outcome
 from autotune_db import Measurement, Store, Winner, canonical
@@ -38,7 +39,8 @@ class Ledger:
         self._unsaved: list[Measurement] = []
         where = Filter(op=op.name, kind=self._kind, problem=self._fields, device=gpu.device)
         stored = store.measurements(**where)
-        self.trials = {canonical(trial.config): trial for trial in stored if self._is_fresh(trial)}
+        comparable = (trial for trial in stored if Stamp.of(trial).fingerprint != IN_A_PROGRAM)
+        self.trials = {canonical(trial.config): trial for trial in comparable if self._is_fresh(trial)}
         """Under this toolchain, by canonical config."""
         stored_winners = store.winners(**where) + inherited_winners(store, op, where)
         winners = [winner for winner in preferring_this_triton(stored_winners) if self._is_legal(winner)]
@@ -87,6 +89,8 @@ class Ledger:
         toolchain = toolchain_of(self._op, best.config, fingerprint)
         best = dataclasses.replace(best, toolchain=toolchain)
         self.winner = Winner.of(best, default_latency_us=default_us, trials=len(self.trials))
+        if outline := getattr(self._op, "outline", None):
+            self.winner = dataclasses.replace(self.winner, launch=outline(self._problem))
         self._unsaved.append(self.winner)
 
     def depose(self) -> None:

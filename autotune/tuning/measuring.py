@@ -116,7 +116,9 @@ class Bench:
             if not check.passed:
                 del self._kept[problem]  # it may have written over its inputs too
                 message = f"error {check.error:.3g} against a tolerance of {check.tolerance:.3g}"
-                return Outcome(Status.WRONG, message + (f", in launch {number + 1}" if number else ""), error=check.error)
+                return Outcome(
+                    Status.WRONG, message + (f", in launch {number + 1}" if number else ""), error=check.error
+                )
             worst = max(worst, check.error)
         return Outcome(error=worst)
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 from autotune.devices import Gpu
 from autotune.lookup.answers import is_legal, target_of
 from autotune.lookup.tiers import Tuned
-from autotune.lookup.toolchain import Stamp, toolchain_of
+from autotune.lookup.toolchain import IN_A_PROGRAM, Stamp, toolchain_of
 from autotune.ops import load_op
 from autotune.tuning.rig import local_rigs
 from autotune_db import Winner
@@ -22,7 +22,7 @@ async def restamped(op_reference: str, stale: Iterable[Tuned]) -> list[tuple[Tun
     op, by_gpu = load_op(op_reference), dict[Gpu, list[Tuned]]()
     for tuned in stale:
         stamp, target = Stamp.of(tuned.winner), target_of(tuned.winner.device)
-        if stamp.fingerprint and target and is_legal(op, tuned):
+        if stamp.fingerprint not in ("", IN_A_PROGRAM) and target and is_legal(op, tuned):
             gpu = Gpu(tuned.winner.device, target)
             by_gpu.setdefault(gpu, []).append(tuned)
     unchanged = []

@@ -1,6 +1,7 @@
 """Setting up the processes that tune for one model of card, or for a bare architecture."""
 
 import contextlib
+import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,11 +9,14 @@ from typing import Protocol
 
 from autotune.devices import Gpu
 from autotune.lookup import triton_version
+from autotune.ops.loading import is_recorded
 from autotune.tuning.health import Watch
 from autotune.tuning.lane import Binaries, Lane
 from autotune.tuning.local import CardMeasurer, CompilePool, Estimator, compile_width
 from autotune_db import Device
 from autotune_kernels.errors import UnsupportedError
+
+_RECORDED_COMPILER = "autotune.capture.sweeping:RecordedCompiler"  # only named, since it imports torch
 
 
 class Card(Protocol):
@@ -57,7 +61,8 @@ def local_rigs(op_reference: str, gpus: Sequence[Gpu], cores: int | None = None)
                 for gpu in same
                 if gpu.index is not None
             ]
-            binaries = Binaries(stack.enter_context(contextlib.closing(CompilePool(op_reference, target, width))))
+            pool = pkgutil.resolve_name(_RECORDED_COMPILER) if is_recorded(op_reference) else CompilePool
+            binaries = Binaries(stack.enter_context(contextlib.closing(pool(op_reference, target, width))))
             lanes = [Lane(binaries, card) for card in cards] or [Lane(binaries, Estimator(op_reference, target))]
             rigs.append(Rig(same[0], lanes, cards))
         yield rigs

@@ -7,6 +7,7 @@ from typing import Literal
 from autotune.lookup import staleness
 from autotune.lookup.answers import is_legal
 from autotune.lookup.tiers import Tuned, usable
+from autotune.lookup.toolchain import IN_A_PROGRAM, Stamp
 from autotune.ops import AnyOp
 from autotune.tuning.ledger import cost_of, preferring_this_triton
 from autotune.tuning.sweep import Result
@@ -46,7 +47,7 @@ class Verdict:
             return cls("fails", "its config is no longer legal")
         if not now.ok:
             return cls("fails", now.message.partition("\n")[0])
-        if now.latency_us and before.latency_us:
+        if now.latency_us and before.latency_us and Stamp.of(before).fingerprint != IN_A_PROGRAM:
             noise = 2 * max(now.spread or 0.0, before.spread or 0.0)
             if now.latency_us > max(SLIP, 1 + noise) * before.latency_us:
                 return cls("slower", f"by {now.latency_us / before.latency_us - 1:.0%}")

@@ -236,7 +236,6 @@ def test_the_source_hash_follows_helpers_and_constants_but_not_comments(tmp_path
         ({"configs": [{"BLOCK": 1.5}]}, "whole number"),
         ({"configs": [{"BLOCK": 64, "TILE": 2}]}, "'TILE', which is no parameter"),
         ({"configs": [{"BLOCK": 64}, {"num_warps": 2}]}, "does not set BLOCK"),
-        ({"configs": [triton.Config({"BLOCK": 64}, pre_hook=print)]}, "pre_hook"),
         ({"key": ["m"]}, "no argument 'm'"),
         ({"in_place": []}, "nothing to check"),
         ({"problems": [{"n": 4}]}, "needs a value for x"),
@@ -264,7 +263,7 @@ def test_a_bad_definition_says_what_is_wrong(change, cause):
         (lambda x: axpy(x, x, 4, 1.0, n=4), "each once"),
         (lambda x: axpy(x, [x], 4, 1.0), "not a list"),
         (lambda x: axpy(x, x.to("meta"), 4, 1.0), "one device"),
-        (lambda x: axpy[(1,)], "without \\[grid\\]"),
+        (lambda x: autotune.tunable(SETTINGS["configs"], ["n"])(axpy_kernel)(x, x, 4, 1.0), "no grid of its own"),
         (lambda x: autotune.tunable(**SETTINGS)(print), "above @triton.jit"),
     ],
 )

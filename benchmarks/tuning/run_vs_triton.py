@@ -1,0 +1,118 @@
+"""`autotune run` against `triton.autotune`, on fla-core and liger-kernel as PyPI has them.
+
+    python benchmarks/tuning/run_vs_triton.py FOLDER [triton] [ours] [second] [race] [host] [same] [--ops LIST]
+
+triton, ours   a training program of fla's chunk_gated_delta_rule, with an empty compile cache and database
+second         the same under `autotune run`, with an empty compile cache and the database that `ours` left
+race           a step in a CUDA graph, under Triton's winners and under ours, timed together
+host           what a launch costs the host, once its config is known
+same           eight ops of each library, forward and backward: the first step and a tuned one, against Triton's
+
+With no step named, all run. They leave their results in FOLDER, and the table shows all that is there.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from library_ops import FLA, LIGER
+
+from autotune.cli.output import print_line, print_table
+
+OP = FLA[0]
+STEPS = ("triton", "ours", "second", "race", "host", "same")
+PROGRAM = Path(__file__).with_name("library_program.py")
+
+
+def program(folder: Path, cache: Path, result: str, mode: str, *arguments: object, is_ours: bool) -> None:
+    under = [sys.executable, "-m", "autotune", "run", "--db", folder / "autotune.db", "--"] * is_ours
+    command = [*under, sys.executable, PROGRAM, mode, folder / f"{result}.json", *arguments]
+    subprocess.run([*map(str, command)], env=os.environ | {"TRITON_CACHE_DIR": str(cache)}, check=True)
+
+
+def run(step: str, folder: Path, ops: list[str], at_once: int) -> None:
+    if step in ("triton", "ours"):
+        if (cache := folder / f"{step}-cache").exists():
+            raise SystemExit(f"{cache} is not cold: name a new folder")
+        program(folder, cache, step, "train", OP, is_ours=step == "ours")
+    elif step == "second":
+        with tempfile.TemporaryDirectory() as empty:
+            program(folder, Path(empty), step, "train", OP, is_ours=True)
+    elif step == "race":
+        winners = (folder / f"{name}.json" for name in ("triton", "ours"))
+        program(folder, folder / "ours-cache", step, "race", OP, *winners, is_ours=False)
+    elif step == "host":
+        for name in ("triton", "ours"):
+            program(folder, folder / f"{name}-cache", f"host-{name}", "host", OP, "dyt", is_ours=name == "ours")
+    else:
+        (own := folder / "same").mkdir(exist_ok=True)
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(lambda op: compare(own, op), ops))
+
+
+def compare(folder: Path, op: str) -> None:
+    """Ours goes first, and Triton's tuner gets its binaries."""
+    for name in ("ours", "triton"):
+        program(folder, folder / "cache", f"{op}-{name}", "train", op, 1024, is_ours=name == "ours")
+    ours, (_, theirs) = (torch.load(folder / f"{op}-{name}.pt") for name in ("ours", "triton"))
+
+    def difference(results: list[torch.Tensor]) -> float:
+        pairs = ((one.double(), other.double()) for one, other in zip(results, theirs, strict=True))
+        return float(torch.stack([(one - other).abs().max() / other.abs().max() for one, other in pairs]).max())
+
+    (folder / f"{op}.json").write_text(json.dumps([*map(difference, ours)]))
+
+
+def show(folder: Path) -> None:
+    def read(name: str) -> Any:
+        return json.loads(path.read_text()) if (path := folder / f"{name}.json").exists() else None
+
+    rows, theirs = [], read("triton")
+    for name in ("triton", "ours", "second"):
+        if found := read(name):
+            seconds = found["first_step_s"], found["tuned_s"] or float("inf")
+            ratios = [f"{theirs['first_step_s'] / each:.1f}x" if theirs else "-" for each in seconds]
+            figures = (f"{each:.2f}" for each in (*seconds, found["longest_later_step_s"]))
+            rows.append((name, *figures, *ratios, str(len(found["events"]["begun"]))))
+    if rows:
+        header = ("first step, s", "tuned after, s", "longest later step, s", "first step", "tuning", "searches")
+        print_table(("", *header), rows, numeric=header)
+    if race := read("race"):
+        print_line(f"A step on the GPU: {race[0]:,.0f} µs under Triton's winners, and {race[1]:,.0f} µs under ours")
+    if (before := read("host-triton")) and (after := read("host-ours")):
+        ratios = {name: after[name] / before[name] for name in before}
+        rows = [(name, f"{before[name]:.1f}", f"{after[name]:.1f}", f"{ratios[name]:.2f}") for name in before]
+        print_table(("a launch, on the host", "Triton, µs", "ours, µs", "ratio"), rows)
+        print_line(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}, most {max(ratios.values()):.2f}")
+    rows = []
+    for op in (*FLA, *LIGER):
+        if differences := read(f"same/{op}"):
+            events = read(f"same/{op}-ours")["events"]
+            counts = len(events["tuned"]) + len(events["found"]), len(events["trouble"])
+            rows.append((op, *(f"{each:.1e}" for each in differences), *map(str, counts)))
+    if rows:
+        title = "The largest difference from Triton's results, as a share of their largest magnitude"
+        print_table(("op", "first step", "tuned", "winners", "notes"), rows, title=title)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{', '.join(STEPS)}, or show to run none")
+    parser.add_argument("--ops", default=",".join((*FLA, *LIGER)), help="for `same`")
+    parser.add_argument("--at-once", type=int, default=4, help="how many ops `same` runs at once")
+    options = parser.parse_args()
+    if unknown := set(options.steps) - {*STEPS, "show"}:
+        parser.error(f"there is no step {min(unknown)!r}")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for each in (each for each in STEPS if each in (options.steps or STEPS)):
+        run(each, options.folder.resolve(), options.ops.split(","), options.at_once)
+    show(options.folder)
