@@ -1,16 +1,20 @@
 """The subclass that stands in for Triton's `Autotuner`. It imports no more than Triton until a kernel is launched."""
 
 import functools
+import gc
 import importlib
 import weakref
 from typing import Any
 
-from autotune.capture import triton_internals
+import triton
 
+from autotune.capture import installing
+
+TritonsAutotuner = triton.runtime.autotuner.Autotuner
 defined: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 
-class Autotuner(triton_internals.Autotuner):
+class Autotuner(TritonsAutotuner):
     """Takes what Triton's does. It has no `__init__` of its own, since `torch.compile` reads that one's signature."""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "Autotuner":
@@ -35,4 +39,16 @@ def _dispatch(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def take_over() -> None:
     """From now on `triton.autotune` makes ours, and libraries subclass ours. What exists already is converted."""
-    defined.update(triton_internals.replace_autotuner(Autotuner))
+    if triton.runtime.autotuner.Autotuner is not TritonsAutotuner:
+        return
+    triton.runtime.autotuner.Autotuner = triton.runtime.Autotuner = Autotuner
+    for subclass in set(TritonsAutotuner.__subclasses__()) - {Autotuner}:
+        subclass.__bases__ = tuple(Autotuner if base is TritonsAutotuner else base for base in subclass.__bases__)
+    for tuner in (each for each in gc.get_objects() if issubclass(type(each), TritonsAutotuner)):
+        if type(tuner) is TritonsAutotuner:  # torch tells a tuner by the class that now has the name
+            tuner.__class__ = Autotuner
+        defined.add(tuner)
+
+
+if installing.is_installed:
+    take_over()

@@ -10,6 +10,7 @@ import torch
 from autotune import lookup, recording
 from autotune.capture import installing, summary, triton_internals
 from autotune.capture.ahead import compile_companions
+from autotune.capture.autotuner import TritonsAutotuner
 from autotune.capture.calls import Call
 from autotune.capture.choosing import choices
 from autotune.capture.keyed import Problem
@@ -84,7 +85,7 @@ class Dispatcher:
             tuner.best_config = served.config
             call_counts[served.source] += 1
             return binary
-        return triton_internals.Autotuner.run(tuner, *args, grid=grid, warmup=is_warmup, **kwargs)
+        return TritonsAutotuner.run(tuner, *args, grid=grid, warmup=is_warmup, **kwargs)
 
     def _signature(self, given: dict[str, Any]) -> Hashable:
         return (*map(given.get, self._deciding), *[getattr(value, "dtype", None) for value in given.values()])
@@ -164,7 +165,7 @@ class Dispatcher:
 class _Tritons:
     def __init__(self, tuner: Any, reason: str) -> None:
         summary.note("trouble", f"Triton tunes {tuner.base_fn.__name__} itself: {reason}")
-        self._run = functools.partial(triton_internals.Autotuner.run, tuner)
+        self._run = functools.partial(TritonsAutotuner.run, tuner)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._run(*args, **kwargs)

@@ -32,7 +32,9 @@ def install(frozen: bool = False) -> None:
 
 
 def _take_over() -> None:
-    importlib.import_module("autotune.capture.autotuner").take_over()
+    """That module may be the one that is importing Triton. It then takes over by itself, as its last step."""
+    if take_over := getattr(importlib.import_module("autotune.capture.autotuner"), "take_over", None):
+        take_over()
 
 
 class _AfterTriton:

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import copy
-import gc
 import hashlib
 import importlib
 import io
@@ -24,12 +23,12 @@ from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.nvidia import driver as nvidia_driver
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner as Autotuner  # Triton's own, since this is imported before the swap
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.cache import get_cache_key, get_cache_manager, triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
 
+from autotune.capture.autotuner import TritonsAutotuner
 from autotune.capture.dependencies import closure_of, is_in_a_library, scope_of
 
 NICENESS = 10
@@ -38,20 +37,6 @@ TOLERATED = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 _SYSTEM_WIDE = re.compile(r", sys,|\.sys\b|isVolatile = true")
 _MISSING = object()
-
-
-def replace_autotuner(ours: type) -> list[Any]:
-    """Returns the tuners that existed, which are now instances of `ours`: torch tells a tuner by its class."""
-    if triton.runtime.autotuner.Autotuner is not Autotuner:
-        return []
-    triton.runtime.autotuner.Autotuner = triton.runtime.Autotuner = ours
-    for subclass in set(Autotuner.__subclasses__()) - {ours}:
-        subclass.__bases__ = tuple(ours if base is Autotuner else base for base in subclass.__bases__)
-    existing = [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]
-    for tuner in existing:
-        if type(tuner) is Autotuner:
-            tuner.__class__ = ours
-    return existing
 
 
 def is_plain(decorated: Any) -> bool:
@@ -65,7 +50,7 @@ def tuner_in(value: Any) -> Any:
     """The tuner that this is, or that lies below its `triton.heuristics`. Otherwise None."""
     while type(value) is Heuristics:
         value = value.fn
-    return value if issubclass(type(value), Autotuner) else None
+    return value if issubclass(type(value), TritonsAutotuner) else None
 
 
 def pruned(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None = None) -> list[Any]:
