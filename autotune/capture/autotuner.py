@@ -10,7 +10,7 @@ import triton
 
 from autotune.capture import installing
 
-TritonsAutotuner = triton.runtime.autotuner.Autotuner
+TritonsAutotuner: Any = triton.runtime.autotuner.Autotuner
 defined: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 

@@ -1,7 +1,8 @@
 """A launch as the program wrote it, and the tensors in it."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,17 @@ class Call(NamedTuple):
 
     def leaves(self) -> list[Any]:
         return _leaves((*self.args, *self.kwargs.values()))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own work on tensors, which must not count for the program's: not in a FLOP counter, nor in a checkpoint."""
+    with torch.no_grad(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_descriptor(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -66,32 +67,51 @@ class _Output:
     scale: float
     tolerance: float
     is_summed: bool
+    untouched: torch.Tensor | None = None
+    """What it held before, if a config may as well leave it alone."""
 
     def check(self) -> Check:
         check = Check(largest_difference(self.actual, self.expected) / self.scale, self.tolerance)
+        if not check.passed and self.untouched is not None and _have_same_bytes(self.actual, self.untouched):
+            return Check(0.0, self.tolerance)
         if check.passed or not self.is_summed:
             return check
-        # How many partial sums there are may depend on the config.
         total, expected = (float(each.sum(dtype=torch.float32)) for each in (self.actual, self.expected))
         of_total = Check(abs(total - expected) / self.scale, self.tolerance)
         return of_total if of_total.passed else check
 
 
 class Reference:
-    """What one config makes of a sandbox."""
+    """What one config makes of a sandbox. Any other must write the same, and nothing else.
 
-    def __init__(self, sandbox: Sandbox, launch: Callable[[], object], accumulators: Iterable[object] = ()) -> None:
-        """`accumulators` are the arguments that `reset_to_zero` names."""
+    The author's declarations loosen that. What is in `reset_to_zero` may hold partial sums, as many as a config likes.
+    What is in `restore_value` may be scratch to some configs, as long as the kernel has other outputs.
+    """
+
+    def __init__(self, sandbox: Sandbox, launch: Callable[[], object], tuner: Any) -> None:
         sandbox.restore()
         launch()
         results = [span.clone() for span in sandbox.spans]
         sandbox.restore()
-        summed = {each.data_ptr() for each in accumulators if isinstance(each, torch.Tensor)}
-        self._outputs = [
-            _Output(span, result, scale or 1.0, _tolerance(span.dtype, sandbox.spans), span.data_ptr() in summed)
-            for span, result in zip(sandbox.spans, results, strict=True)
-            if (scale := _largest_written(result, span)) is not None
+        given = sandbox.call.named(tuner.arg_names)
+        summed, scratch = (
+            {given[name].data_ptr() for name in names if isinstance(given.get(name), torch.Tensor)}
+            for names in (tuner.reset_to_zero, tuner.restore_value)
+        )
+        spans = [
+            (span, after, _largest_written(after, span)) for span, after in zip(sandbox.spans, results, strict=True)
         ]
+        if all(span.data_ptr() in scratch for span, _, scale in spans if scale is not None):
+            scratch = set()
+        self._outputs: list[_Output] = []
+        self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for span, after, scale in spans:
+            is_summed, is_scratch = span.data_ptr() in summed, span.data_ptr() in scratch
+            if scale is not None or is_summed:
+                tolerance, untouched = _tolerance(span.dtype, sandbox.spans), span.clone() if is_scratch else None
+                self._outputs.append(_Output(span, after, scale or 1.0, tolerance, is_summed, untouched))
+            elif not is_scratch:
+                self._inputs.append((span, after))
         launch()
         for output in self._outputs:  # atomics may land in any order
             output.tolerance = max(output.tolerance, _UNITS * min(output.check().error, 1e9))
@@ -103,6 +123,8 @@ class Reference:
 
     def check(self) -> Check:
         """Of the sandbox as it now stands."""
+        if any(not _have_same_bytes(*pair) and largest_difference(*pair) for pair in self._inputs):
+            return Check(math.inf, 0.0)
         return worst(output.check() for output in self._outputs)
 
 
@@ -133,6 +155,11 @@ def _chunks(first: torch.Tensor, second: torch.Tensor) -> Iterator[tuple[torch.T
     wide = torch.float32 if first.element_size() < 4 or first.dtype == torch.float32 else torch.float64
     for one, other in zip(first.flatten().split(CHUNK), second.flatten().split(CHUNK), strict=True):
         yield one.to(wide), other.to(wide)
+
+
+def _have_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    chunks = (each.view(torch.uint8).split(COMPARING_BYTES) for each in (first, second))
+    return all(map(torch.equal, *chunks))
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

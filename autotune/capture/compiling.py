@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import Future
 
+from autotune.capture import summary
 from autotune.capture.triton_internals import Job
 from autotune.tuning.backend import BackendLostError, Outcome, Status
 from autotune.tuning.local import CompilePool, compile_width
@@ -50,8 +51,8 @@ class Background:
             if packed is not None:
                 self._pool = self._pool or job_pool(self._target, self.width)
                 return await self._pool.compile(packed, {})
-        except (BackendLostError, OSError):  # no worker can start
-            pass
+        except (BackendLostError, OSError) as error:
+            summary.note("trouble", f"configs were compiled one at a time: {cause_of(error)}")
         finally:
             self._busy -= 1
             if not self._busy:

@@ -64,7 +64,7 @@ class Dispatcher:
         given = dict(zip(self._names, args, strict=False), **kwargs)
         try:
             served = self._served.get(self._signature(given))
-            if served and (search := served.search) and not is_warmup and self._gpu() == served.gpu:
+            if served and (search := served.search) and not is_warmup and self._gpu() == search.gpu:
                 search.step(call)
                 served = None if search.is_over else served
             if not served or served.epoch is not warm_calls.entries or tuner.cache.get(served.key) is not served.cached:
@@ -139,7 +139,8 @@ class Dispatcher:
                 obstacle = f": {cause_of(error)}"
                 if choice.source == "measured" or isinstance(error.__cause__, UnsupportedError):
                     subject = f"the {choice.source} config {choice.config} for {self._op.describe(problem)}"
-                    warn_once(f"autotune skips {subject}, which cannot launch here{obstacle}")
+                    message = f"skips {subject}, which cannot launch here{obstacle}"
+                    summary.note("trouble", message) if installing.is_installed else warn_once(f"autotune {message}")
         if self._op.grid is None:
             raise _LeftToTritonError  # for the error that the program may expect
         raise UnsupportedError(f"no config for {self._op.describe(problem)} fits {gpu.device.name}{obstacle}")

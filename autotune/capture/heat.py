@@ -31,14 +31,13 @@ class Heat:
         self._flush = torch.empty(flush_bytes // 4, dtype=torch.int32, device=gpu.index) if flush_bytes else None
         self._sandbox = Sandbox(call)
         self._given = self._sandbox.call.named(op.launcher.names)
-        accumulators = map(self._given.get, op.tuner.reset_to_zero)
         with contextlib.ExitStack() as after:  # a `post_hook` may undo what is to be compared
 
             def launch() -> None:
                 after.enter_context(self._hooked(anchor))
                 self._launch(anchor)
 
-            self._reference = Reference(self._sandbox, launch, accumulators)
+            self._reference = Reference(self._sandbox, launch, op.tuner)
 
     def check(self, config: Any) -> Check:
         self._sandbox.restore()

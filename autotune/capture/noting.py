@@ -5,11 +5,9 @@ import json
 from collections.abc import Hashable
 from typing import Any
 
-import torch
-
 from autotune import recording
 from autotune.capture import sketches, summary
-from autotune.capture.calls import Call
+from autotune.capture.calls import Call, is_capturing, unobserved
 from autotune.capture.keyed import Problem
 from autotune.capture.op import KernelOp, flattened, specialization
 from autotune_db import canonical
@@ -32,7 +30,7 @@ class Notes:
             return recording.note(self._op, self._problem)
         binary = tuple(map(specialization, call.leaves()))
         if binary not in self._launches:
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # no value can be read
+            if is_capturing():  # no value can be read
                 return None
             self._launches[binary] = self._drawn(call)
         if launch := self._launches[binary]:
@@ -44,7 +42,7 @@ class Notes:
         module = getattr(function.__globals__.get("__spec__"), "name", function.__module__)
         where = {"module": module, "file": function.__code__.co_filename}
         try:
-            with torch.no_grad(), torch._C._DisableTorchDispatch():
+            with unobserved():
                 return json.dumps(where | {"grids": self._grids(call)} | sketches.sketch(call, with_contents=True))
         except Exception as error:
             summary.note("trouble", f"{self._op.title} is not recorded: {cause_of(error)}")

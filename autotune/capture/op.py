@@ -70,10 +70,11 @@ class KernelOp(KeyedOp):
 
     def problem_of(self, given: dict[str, Any]) -> Problem:
         """Triton's key: the values that the author names, and the dtype of every tensor."""
-        dtypes = (_spelled(given[name].dtype) for name in self.launcher.names if hasattr(given.get(name), "dtype"))
+        leaves = Call(tuple(map(given.get, self.launcher.names)), {}).leaves()
+        dtypes = (_spelled(leaf.dtype) for leaf in leaves if hasattr(leaf, "dtype"))
         runs = ((dtype, len(list(run))) for dtype, run in itertools.groupby(dtypes))
         spelled = "/".join(f"{count}x{dtype}" if count > 1 else str(dtype) for dtype, count in runs)
-        return (*(_spelled(given.get(name)) for name in self.key[:-1]), spelled)
+        return (*(_spelled(given.get(name)) for name in self.key[:-1]), spelled or "none")
 
     def constants_of(self, call: Call) -> str:
         given = call.named(self.launcher.names)

@@ -141,7 +141,6 @@ class RecordedOp(KernelOp):
         """The reference is what two agree on, of the author's first, last and middle config. Else it is the first's."""
         sandbox, target = Sandbox(inputs.call), preparing.require_gpu(inputs.call.tensors()[0].device).target
         inputs.call, inputs.restore = sandbox.call, lambda: sandbox.restore()  # a method would be copied with `inputs`
-        accumulators = [*map(sandbox.call.named(self.launcher.names).get, self.tuner.reset_to_zero)]
         references: list[Reference] = []
         for config in self._voters(problem, target):
             launch = functools.partial(run, self.plan(problem, flattened(config), inputs, target), target)
@@ -150,7 +149,7 @@ class RecordedOp(KernelOp):
             if agreed := [reference for reference in references if reference.check().passed]:
                 references = agreed
                 break
-            references.append(Reference(sandbox, launch, accumulators))
+            references.append(Reference(sandbox, launch, self.tuner))
         if references and not references[0].is_telling:
             raise UnsupportedError("on random inputs it writes nothing that configs could be compared on")
         return references[0].check if references else lambda: Check(math.inf, 0.0)

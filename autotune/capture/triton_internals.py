@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import functools
 import hashlib
 import importlib
 import io
@@ -86,7 +87,7 @@ def without_hooks(jit: Any) -> Any:
     """A kernel that shares this one's binaries, and whose warm-up the program's hooks do not take for a launch."""
     if not jit.pre_run_hooks:
         return jit
-    jit.create_binder()  # which sets attributes that the copy needs too
+    _ = jit.create_binder(), jit.cache_key  # these set attributes, which both need
     quiet = copy.copy(jit)
     quiet.pre_run_hooks = []
     return quiet
@@ -189,25 +190,35 @@ class _Excerpt:
     attributes: dict[str, Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleType, (self.name,), self.attributes
+        return _empty_module, (self.name,), self.attributes
 
 
 def _state_of(jit: Any) -> tuple[Any, ...]:
-    nodes, scope, function = list(ast.walk(jit.parse())), scope_of(jit.fn), jit.fn
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    (mentioned, attributes), scope, function = _words_in(jit.src), scope_of(jit.fn), jit.fn
 
     def sent(value: Any) -> Any:
         if not isinstance(value, ModuleType) or is_in_a_library(value):
             return value
         return _Excerpt(value.__name__, {name: sent(vars(value)[name]) for name in attributes & vars(value).keys()})
 
-    names = {"__name__", *(node.id for node in nodes if isinstance(node, ast.Name))} & scope.keys()
-    names -= set(function.__code__.co_varnames)
+    names = {"__name__", *mentioned} & scope.keys() - set(function.__code__.co_varnames)
     closure = [sent(value) for value in closure_of(function).values()]
     local = ("fn", "__globals__", "_hash_lock", "device_caches", "used_global_vals", "pre_run_hooks", "launch_metadata")
     own = {name: value for name, value in vars(jit).items() if name not in local}
     code = marshal.dumps(function.__code__)
     return own, code, {name: sent(scope[name]) for name in names}, function.__defaults__, closure
+
+
+@functools.lru_cache(1024)
+def _words_in(source: str) -> tuple[set[str], set[str]]:
+    """Its names and its attributes. Bytecode would lack those in annotations, which Triton reads."""
+    nodes = list(ast.walk(ast.parse(source)))
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return names, {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+
+
+def _empty_module(name: str) -> ModuleType:
+    return ModuleType(name)
 
 
 def _blank(kind: type) -> Any:

@@ -16,6 +16,7 @@ from autotune.devices import card_memory, select_gpus
 from autotune.ops import BUILT_IN, AnyOp
 from autotune.ops.front import Footprint
 from autotune.ops.loading import is_recorded
+from autotune.tuning.backend import BackendLostError
 from autotune.tuning.budget import Budget, parse_duration
 from autotune.tuning.startup import importing_for_good
 from autotune_kernels.errors import InvalidInputError
@@ -71,7 +72,14 @@ def sweep(
     for done, each in enumerate(selections):
         started = time.monotonic() if done else started
         seconds = budget.seconds and max((deadline - started) / (len(selections) - done), 0.001)
-        own_rows = _sweep_op(each, gpu, ray, require_gpu, replace(budget, seconds=seconds), started, as_json, db)
+        try:
+            own_rows = _sweep_op(each, gpu, ray, require_gpu, replace(budget, seconds=seconds), started, as_json, db)
+        except BackendLostError as error:
+            if len(selections) == 1:
+                raise
+            print_note(f"left out {each.op.name}: {str(error).splitlines()[0]}")
+            is_sound = False
+            continue
         is_sound &= all(row["state"] != "failed" for row in own_rows)
         rows += own_rows
     if as_json:

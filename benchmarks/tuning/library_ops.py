@@ -1,5 +1,6 @@
 """Ops of fla-core and liger-kernel, as a training program calls them. Nothing here knows of autotune."""
 
+import functools
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ FLA = (
     "chunk_gated_delta_rule",
     "chunk_delta_rule",
     "chunk_retention",
-    "chunk_gla",
+    "fused_recurrent_retention",
     "chunk_hgrn",
     "fused_recurrent_gla",
     "fused_recurrent_hgrn",
@@ -51,10 +52,12 @@ def _fla(name: str, tokens: int) -> tuple[Any, list[Any]]:
         starts = torch.tensor([0, 37, tokens // 2, 2 * tokens], device="cuda")
         retention = pkgutil.resolve_name("fla.ops:chunk_retention")
         return lambda *qkv: retention(*qkv, cu_seqlens=starts), [x.flatten(0, 1)[None] for x in (q, k, v)]
+    if name == "chunk_gated_delta_rule":  # as its layer calls it
+        rule = pkgutil.resolve_name("fla.ops:chunk_gated_delta_rule")
+        return functools.partial(rule, use_qk_l2norm_in_kernel=True), [q, k, v, decay, beta]
     inputs = {
-        "chunk_gated_delta_rule": [q, k, v, decay, beta],
         "chunk_delta_rule": [q, k, v, beta],
-        "chunk_gla": [q, k, v, gates],
+        "fused_recurrent_retention": [q, k, v],
         "chunk_hgrn": [v.flatten(2), gates.flatten(2)],
         "fused_recurrent_gla": [q, k, v, gates],
         "fused_recurrent_hgrn": [v.flatten(2), gates.flatten(2)],

@@ -1,6 +1,7 @@
 """The program that run_vs_triton.py runs with and without `autotune run`. It writes its findings to OUT, as JSON.
 
-python library_program.py train OUT OP [TOKENS]    steps until nothing is being tuned; the results go to OUT.pt
+python library_program.py train OUT OP             steps until nothing is being tuned; the results go to OUT.pt
+python library_program.py each OUT OP...           the same for each op, on shorter sequences, to OP-OUT
 python library_program.py host OUT OP...           what the host spends on a launch of each tuned kernel
 python library_program.py race OUT OP FILE...      a step on the GPU, under the configs that each `train` ended with
 """
@@ -25,16 +26,16 @@ BURST = 100
 
 
 def tuners() -> dict[str, Any]:
-    everything = (each for each in gc.get_objects() if issubclass(type(each), triton.runtime.Autotuner))
-    return {f"{each.base_fn.__module__}.{each.base_fn.__name__}": each for each in everything}
+    everything = (value for value in gc.get_objects() if issubclass(type(value), triton.runtime.Autotuner))
+    return {f"{tuner.base_fn.__module__}.{tuner.base_fn.__name__}": tuner for tuner in everything}
 
 
 def is_tuning() -> bool:
     return bool(summary.unfinished(summary.events()))
 
 
-def train(out: Path, op: str, tokens: str = "4096") -> Any:
-    step, seconds = training_step(op, int(tokens)), []
+def train(out: Path, op: str, tokens: int = 4096) -> Any:
+    step, seconds = training_step(op, tokens), []
     torch.cuda.synchronize()
     began = time.perf_counter()
 
@@ -48,7 +49,7 @@ def train(out: Path, op: str, tokens: str = "4096") -> Any:
     while is_tuning() and time.perf_counter() - began < PATIENCE_S:
         timed()
     tuned_s = time.perf_counter() - began
-    torch.save([[each.cpu() for each in results] for results in (first, timed())], out.with_suffix(".pt"))
+    torch.save([[tensor.cpu() for tensor in results] for results in (first, timed())], out.with_suffix(".pt"))
     chosen = {name: getattr(tuner, "best_config", None) for name, tuner in tuners().items()}
     return {
         "first_step_s": seconds[0],
@@ -58,6 +59,14 @@ def train(out: Path, op: str, tokens: str = "4096") -> Any:
         "configs": {name: vars(config) | {"pre_hook": None} for name, config in chosen.items() if config},
         "events": summary.events(),
     }
+
+
+def each(out: Path, *ops: str) -> None:
+    for op in ops:
+        earlier, own = summary.events(), out.with_name(f"{op}-{out.name}")
+        found = train(own, op, 1024)
+        found["events"] = {kind: [*noted.keys() - earlier[kind].keys()] for kind, noted in found["events"].items()}
+        own.write_text(json.dumps(found, indent=1))
 
 
 def launches_of(op: str) -> Iterator[tuple[str, Any]]:
@@ -112,5 +121,5 @@ def race(out: Path, op: str, *files: str) -> Any:
 
 if __name__ == "__main__":
     mode, path, *rest = sys.argv[1:]
-    found = {"train": train, "host": host, "race": race}[mode](Path(path), *rest)
+    found = {"train": train, "each": each, "host": host, "race": race}[mode](Path(path), *rest)
     Path(path).write_text(json.dumps(found, indent=1))

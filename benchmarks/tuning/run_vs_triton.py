@@ -6,7 +6,7 @@ triton, ours   a training program of fla's chunk_gated_delta_rule, with an empty
 second         the same under `autotune run`, with an empty compile cache and the database that `ours` left
 race           a step in a CUDA graph, under Triton's winners and under ours, timed together
 host           what a launch costs the host, once its config is known
-same           eight ops of each library, forward and backward: the first step and a tuned one, against Triton's
+same           the other ops, of eight for each library, forward and backward: the first step and a tuned one, against Triton's
 
 With no step named, all run. They leave their results in FOLDER, and the table shows all that is there.
 """
@@ -54,21 +54,24 @@ def run(step: str, folder: Path, ops: list[str], at_once: int) -> None:
             program(folder, folder / f"{name}-cache", f"host-{name}", "host", OP, "dyt", is_ours=name == "ours")
     else:
         (own := folder / "same").mkdir(exist_ok=True)
-        with ThreadPoolExecutor(at_once) as pool:
-            list(pool.map(lambda op: compare(own, op), ops))
+
+        def one(name: str, group: list[str]) -> None:
+            program(own, own / "cache", name, "each", *group, is_ours=name == "ours")
+
+        groups = [ops[start::at_once] for start in range(at_once)]
+        with ThreadPoolExecutor(2 * at_once) as pool:
+            list(pool.map(one, ["ours"] * at_once + ["triton"] * at_once, groups * 2))
 
 
-def compare(folder: Path, op: str) -> None:
-    """Ours goes first, and Triton's tuner gets its binaries."""
-    for name in ("ours", "triton"):
-        program(folder, folder / "cache", f"{op}-{name}", "train", op, 1024, is_ours=name == "ours")
-    ours, (_, theirs) = (torch.load(folder / f"{op}-{name}.pt") for name in ("ours", "triton"))
+def differences(prefix: str) -> list[float]:
+    """Of our first step and of our last, from Triton's last."""
+    ours, (_, theirs) = (torch.load(f"{prefix}{name}.pt") for name in ("ours", "triton"))
 
     def difference(results: list[torch.Tensor]) -> float:
-        pairs = ((one.double(), other.double()) for one, other in zip(results, theirs, strict=True))
+        pairs = ((one.float(), other.float()) for one, other in zip(results, theirs, strict=True))
         return float(torch.stack([(one - other).abs().max() / other.abs().max() for one, other in pairs]).max())
 
-    (folder / f"{op}.json").write_text(json.dumps([*map(difference, ours)]))
+    return [*map(difference, ours)]
 
 
 def show(folder: Path) -> None:
@@ -94,10 +97,10 @@ def show(folder: Path) -> None:
         print_line(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}, most {max(ratios.values()):.2f}")
     rows = []
     for op in (*FLA, *LIGER):
-        if differences := read(f"same/{op}"):
-            events = read(f"same/{op}-ours")["events"]
-            counts = len(events["tuned"]) + len(events["found"]), len(events["trouble"])
-            rows.append((op, *(f"{each:.1e}" for each in differences), *map(str, counts)))
+        prefix = "" if op == OP else f"same/{op}-"
+        if (ours := read(f"{prefix}ours")) and read(f"{prefix}triton"):
+            counts = len({*ours["events"]["tuned"], *ours["events"]["found"]}), len(ours["events"]["trouble"])
+            rows.append((op, *(f"{each:.1e}" for each in differences(f"{folder}/{prefix}")), *map(str, counts)))
     if rows:
         title = "The largest difference from Triton's results, as a share of their largest magnitude"
         print_table(("op", "first step", "tuned", "winners", "notes"), rows, title=title)
@@ -107,7 +110,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"{', '.join(STEPS)}, or show to run none")
-    parser.add_argument("--ops", default=",".join((*FLA, *LIGER)), help="for `same`")
+    parser.add_argument("--ops", default=",".join((*FLA[1:], *LIGER)), help="for `same`")
     parser.add_argument("--at-once", type=int, default=4, help="how many ops `same` runs at once")
     options = parser.parse_args()
     if unknown := set(options.steps) - {*STEPS, "show"}:

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from autotune_db import Store
+from tests.dispatch.conftest import fake_driver as fake_driver
 
 sys.path.insert(0, str(Path(__file__).parent))  # programs and workers import the kernels by name
 

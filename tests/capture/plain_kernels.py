@@ -29,6 +29,15 @@ def double(x, out, N: tl.constexpr, BLOCK: tl.constexpr, DROPS_TAIL: tl.constexp
 
 
 @triton.jit
+def spoil(x, out, N: tl.constexpr, BLOCK: tl.constexpr, SPOILS: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < N)
+    tl.store(out + at, value, at < N)
+    if SPOILS:
+        tl.store(x + at, -value, at < N)
+
+
+@triton.jit
 def partial_sums(x, sums, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + at, at < n, 0.0)))

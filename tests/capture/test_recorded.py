@@ -228,10 +228,10 @@ def test_sweep_and_verify_compile_a_recording_for_sm86(recording, run_compiling,
 def test_sweep_bench_and_warmup_on_a_card(recording, gather, capsys):
     assert main(["sweep", str(recording), "--trials", "6", "--json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)
+    autotune.reload()
     assert main(["bench", str(recording), "--json", "--rounds", "3"]) == 0
     (timed,) = json.loads(capsys.readouterr().out)["rows"]
     assert (timed["config"], timed["source"]) == (row["config"], "measured")
-    autotune.reload()
     autotune.warmup(recording)
     launch(gather, "cuda")
     assert gather.best_config.all_kwargs() == row["config"] | {"num_ctas": 1}

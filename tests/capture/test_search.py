@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import triton
-from plain_kernels import accumulate, add_pair, blocks, double, grid_for, negate_tiles, partial_sums, set_tiles
+from plain_kernels import accumulate, add_pair, blocks, double, grid_for, negate_tiles, partial_sums, set_tiles, spoil
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import autotune
@@ -104,6 +104,14 @@ def test_a_config_that_leaves_the_last_steps_answer_in_place_is_rejected(timed, 
     configs = [triton.Config({"BLOCK": size, "DROPS_TAIL": size == 256}) for size in (64, 128, 256)]
     until_tuned(doubling(triton.autotune(configs, key=["N"])(double), device))
     assert statuses(stored(), "BLOCK") == {64: "ok", 128: "ok", 256: "wrong"}
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("declared", [["x"], None])
+def test_an_input_may_be_scratch_only_if_the_author_says_so(declared, first, timed, until_tuned, stored, device):
+    configs = [triton.Config({"BLOCK": 32 << place, "SPOILS": place == first}) for place in range(3)]
+    until_tuned(doubling(triton.autotune(configs, key=["N"], restore_value=declared)(spoil), device))
+    assert statuses(stored(), "SPOILS") == {False: "ok", True: "ok" if declared else "wrong"}
 
 
 def test_partial_sums_under_reset_to_zero_may_lie_differently(timed, until_tuned, stored, device):
@@ -254,7 +262,7 @@ def test_inductor_still_takes_a_kernel_into_its_graph():
 
     @torch.compile(fullgraph=True)
     def step(x):
-        kernel[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, total := x * 2, 100)
+        kernel[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, total := x * 2, 100, FAULT=0)
         return total
 
     assert step(torch.ones(100, device="cuda")).tolist() == [3] * 100
