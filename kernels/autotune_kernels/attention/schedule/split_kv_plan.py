@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.common import combine
@@ -13,7 +14,6 @@ from autotune_kernels.attention.schedule import split_kv
 from autotune_kernels.attention.schedule.mainloop import launch_of
 from autotune_kernels.attention.schedule.tiling import STAGING_TILE, Tiling, staged_tokens
 from autotune_kernels.attention.specs import cache_specs
-from autotune_kernels.attention.tiles import ceil_div
 from autotune_kernels.attention.variant import Variant
 from autotune_kernels.op import Config, Launch
 from autotune_kernels.runtime.targets import Target
@@ -41,12 +41,13 @@ def plan_split_kv(
     partial_rows = rows * tiling.splits if tiling.splits > 1 else 0
     arguments = {
         **arguments,
-        "outputs": operands.outputs(problem, call, partial_rows if may_split else None),
         "row_tiles": tiling.row_tiles,
         "BLOCK_M": config["block_m"],
         "BLOCK_N": config["block_n"],
         "SPEC": dataclasses.replace(spec, page_run=1) if staged else spec,
     }
+    if may_split:
+        arguments["outputs"] = operands.with_partials(arguments["outputs"], partial_rows, problem.v_head_dim)
     staging = {**arguments, **_staging_arguments(problem, call, tiling)} if staged else {}
     if staged:
         arguments |= {name: Cache(staging[f"{name}_scratch"], None, None) for name in "kv"}
