@@ -6,7 +6,7 @@ triton, ours   a training program of fla's chunk_gated_delta_rule, with an empty
 second         the same under `autotune run`, with an empty compile cache and the database that `ours` left
 race           a step in a CUDA graph, under Triton's winners and under ours, timed together
 host           what a launch costs the host, once its config is known
-same           the other ops, of eight for each library, forward and backward: the first step and a tuned one, against Triton's
+same           seven more ops of fla and eight of Liger: the first step's results and a tuned one's, against Triton's
 
 With no step named, all run. They leave their results in FOLDER, and the table shows all that is there.
 """
