@@ -4,11 +4,12 @@ import functools
 import gc
 import importlib
 import weakref
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import triton
 
-from autotune.capture import installing
+from autotune.capture import installing, summary
 
 TritonsAutotuner: Any = triton.runtime.autotuner.Autotuner
 defined: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
@@ -16,6 +17,10 @@ defined: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 class Autotuner(TritonsAutotuner):
     """Takes what Triton's does. It has no `__init__` of its own, since `torch.compile` reads that one's signature."""
+
+    # A program may print these after a launch.
+    configs_timings: Any = MappingProxyType({})
+    bench_time = 0.0
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "Autotuner":
         defined.add(tuner := object.__new__(cls))
@@ -30,7 +35,13 @@ class Autotuner(TritonsAutotuner):
 
     @functools.cached_property
     def _dispatcher(self) -> Any:
-        return importlib.import_module("autotune.capture.dispatcher").dispatcher_of(self)
+        try:
+            return importlib.import_module("autotune.capture.dispatcher").dispatcher_of(self)
+        except Exception as error:
+            if "_op" in vars(self):  # `autotune.tunable` has promised not to tune
+                raise
+            summary.note("trouble", f"Triton tunes {self.base_fn.__name__} itself: {error}")
+            return SimpleNamespace(run=lambda args, kwargs: TritonsAutotuner.run(self, *args, **kwargs))
 
 
 def _dispatch(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ class Background:
     """Workers start with the first job, and end once they have been idle for a while, or with this process."""
 
     def __init__(self, target: Target) -> None:
-        self.width = compile_width(reserved_cores=2)
+        self.width = max(1, min(compile_width(reserved_cores=2), len(os.sched_getaffinity(0)) - 1))
         self._target = target
         self._futures: dict[str, Future[Outcome]] = {}
         self._pool: CompilePool | None = None

@@ -1,6 +1,6 @@
 """From a launch of a tuner's kernel to its config: the stored winner, a neighbour's, or the first that fits."""
 
-import functools
+import contextlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from autotune.capture.autotuner import TritonsAutotuner
 from autotune.capture.calls import Call
 from autotune.capture.choosing import choices
 from autotune.capture.keyed import Problem
-from autotune.capture.launcher import UnfitError
+from autotune.capture.launcher import Launcher, UnfitError
 from autotune.capture.noting import Notes
 from autotune.capture.op import Configs, KernelOp
 from autotune.capture.search import Search, obstacle_to_timing
@@ -56,7 +56,8 @@ class Dispatcher:
         self._deciding = [name for name in self._names if name in op.key or name in op.kernel.constants]
         self._served: dict[Hashable, _Served] = {}
         self._searches: dict[Problem, Search] = {}
-        self._published: dict[Hashable, Any] = {}
+        self._published: dict[Hashable, list[Any]] = {}
+        """The configs that we have put in the tuner's `cache`."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         grid, is_warmup = kwargs.pop("grid", None), kwargs.pop("warmup", False)
@@ -64,7 +65,7 @@ class Dispatcher:
         given = dict(zip(self._names, args, strict=False), **kwargs)
         try:
             served = self._served.get(self._signature(given))
-            if served and (search := served.search) and not is_warmup and self._gpu() == search.gpu:
+            if served and (search := served.search) and not is_warmup:
                 search.step(call)
                 served = None if search.is_over else served
             if not served or served.epoch is not warm_calls.entries or tuner.cache.get(served.key) is not served.cached:
@@ -90,20 +91,18 @@ class Dispatcher:
     def _signature(self, given: dict[str, Any]) -> Hashable:
         return (*map(given.get, self._deciding), *[getattr(value, "dtype", None) for value in given.values()])
 
-    def _gpu(self) -> Gpu:
-        if self._launcher.is_interpreted:
-            return INTERPRETER
-        try:
-            return preparing.require_gpu(torch.device("cuda", torch_internals.current_device_getter()()))
-        except (AutotuneError, RuntimeError, AttributeError) as error:  # no NVIDIA GPU, or an old one
-            raise _LeftToTritonError(cause_of(error)) from None
-
     def _serve(self, call: Call, given: dict[str, Any], is_warmup: bool) -> _Served:
-        op, tuner, gpu, epoch = self._op, self._tuner, self._gpu(), warm_calls.entries
+        op, tuner, epoch = self._op, self._tuner, warm_calls.entries
+        try:
+            gpu = _gpu(self._launcher)
+        except AutotuneError as error:  # an old card beside a new one
+            raise _LeftToTritonError(error) from None
         self._deciding = [name for name in self._deciding if not hasattr(given.get(name), "data_ptr")]  # by its dtype
         key, problem, search = self._tritons_key(given), op.problem_of(given), None
         config, source = tuner.cache.get(key), "measured"
-        if config is None or config is self._published.get(key):  # or else a library has chosen
+        if config is None or any(
+            config is each for each in self._published.get(key, ())
+        ):  # or else a library has chosen
             is_first, listed = config is None, op.listed(call, problem)
             choice, config, binary = self._choose(call, problem, gpu, listed)
             source = choice.source
@@ -112,7 +111,8 @@ class Dispatcher:
                 if is_first and len(listed) > 1:  # Triton does so after its trials, and a program may count on it
                     tuner.pre_hook(given | config.all_kwargs(), reset_only=True)
                 if is_first or source == "measured":
-                    tuner.cache[key] = self._published[key] = config
+                    self._published[key] = [*self._published.get(key, [])[-1:], config]  # a thread may be at the last
+                    tuner.cache[key] = config
         served = _Served(config, source, gpu, Notes(op, problem), search, key, tuner.cache.get(key), epoch)
         if not is_warmup:
             earlier = self._served.get(signature := self._signature(given))
@@ -130,8 +130,11 @@ class Dispatcher:
         obstacle, latest = "", [search.winner for search in list(self._searches.values()) if search.winner]
         for choice, config in choices(self._op, call, problem, gpu, listed, latest):
             try:
-                if choice._winner and installing.is_installed and self._launcher.job(call, config):
-                    compile_companions(choice._winner, gpu)
+                if job := self._launcher.job(call, config):
+                    with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no thread
+                        job.start_on_launcher()
+                        if choice._winner and installing.is_installed:
+                            compile_companions(choice._winner, gpu)
                 return choice, config, self._launcher.load(call, config, gpu.target)
             except Exception as error:
                 if choice.source == "default" and not isinstance(error, UnfitError):
@@ -163,22 +166,18 @@ class Dispatcher:
         return self._searches.get(problem)
 
 
-class _Tritons:
-    def __init__(self, tuner: Any, reason: str) -> None:
-        summary.note("trouble", f"Triton tunes {tuner.base_fn.__name__} itself: {reason}")
-        self._run = functools.partial(TritonsAutotuner.run, tuner)
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._run(*args, **kwargs)
-
-
-def dispatcher_of(tuner: Any) -> Dispatcher | _Tritons:
+def dispatcher_of(tuner: Any) -> Dispatcher:
+    """Raises for a kernel that is better left to Triton."""
     if op := vars(tuner).get("_op"):  # `autotune.tunable` has made it
         return Dispatcher(op)
     if not triton_internals.is_plain(tuner.fn):
-        return _Tritons(tuner, f"it is wrapped in a {type(tuner.fn).__name__}")
-    try:
-        (op := KernelOp(tuner)).source_hash({})
-    except Exception as error:
-        return _Tritons(tuner, f"its source cannot be read: {cause_of(error)}")
+        raise UnsupportedError(f"it is wrapped in a {type(tuner.fn).__name__}")
+    (op := KernelOp(tuner)).source_hash({})
+    _gpu(op.launcher)
     return Dispatcher(op)
+
+
+def _gpu(launcher: Launcher) -> Gpu:
+    if launcher.is_interpreted:
+        return INTERPRETER
+    return preparing.require_gpu(torch.device("cuda", torch_internals.current_device_getter()()))

@@ -24,6 +24,7 @@ from autotune.ops.configs import brief_config
 from autotune.tuning.backend import Outcome, Status, spill_limit
 from autotune_db import Measurement, Store, Winner, canonical
 from autotune_kernels.errors import UnsupportedError
+from autotune_kernels.runtime import torch_internals
 from autotune_kernels.runtime.causes import cause_of
 
 STEP_S = 0.1
@@ -39,7 +40,7 @@ _turn = threading.Lock()
 class Search:
     def __init__(self, op: KernelOp, problem: Problem, gpu: Gpu, configs: Configs, served: str) -> None:
         """`served` names the config that calls run on meanwhile, which is among `configs`."""
-        self._op, self._problem, self.gpu, self._configs, self._served = op, problem, gpu, configs, served
+        self._op, self._problem, self._gpu, self._configs, self._served = op, problem, gpu, configs, served
         self._where: Any = {"op": op.name, "kind": op.kind(problem), "problem": op.problem_to_json(problem)}
         self._where["device"] = gpu.device
         self._subject, self._claim = op.describe(problem), repr(self._where)
@@ -57,7 +58,8 @@ class Search:
         if time.monotonic() < self._not_before or not _turn.acquire(blocking=False):
             return
         try:
-            if not self.is_over and not is_capturing():
+            is_here = not self._gpu.is_local or self._gpu.index == torch_internals.current_device_getter()()
+            if is_here and not self.is_over and not is_capturing():
                 with unobserved():
                     self._step(call)
         except torch.OutOfMemoryError:
@@ -111,20 +113,23 @@ class Search:
         names = standings.waiting or self._finalists()
         if standings.anchor not in allowed or not (standings.waiting or allowed.keys() >= {*names}):
             return
+        launcher = self._op.launcher
+        if 0 in launcher.grid(*launcher.rehearsed(call, self._configs[standings.anchor])):  # it has no work to time
+            return
         ready = self._compile(call, [standings.anchor, *names])
         if standings.anchor not in ready or not (ready[1:] if standings.waiting else ready[1:] == names):
             return
-        if not shared().claim(self.gpu.uuid):  # another process is timing on this card
+        if not shared().claim(self._gpu.uuid):  # another process is timing on this card
             return
         try:
-            if self.gpu.is_local and not stream_drains():
+            if self._gpu.is_local and not stream_drains():
                 self._not_before = time.monotonic() + PUT_OFF_S
             elif standings.waiting:
                 self._screen(call, ready[1:])
             else:
                 self._hold_finals(call, names)
         finally:
-            shared().release(self.gpu.uuid)
+            shared().release(self._gpu.uuid)
 
     def _finalists(self) -> list[str]:
         camp = self._standings.camp
@@ -136,14 +141,14 @@ class Search:
         ready, jobs = [], []
         for name in names:
             job = self._op.launcher.job(call, self._configs[name])
-            outcome = background(self.gpu.target).outcome(job) if job else Outcome()
+            outcome = background(self._gpu.target).outcome(job) if job else Outcome()
             if outcome is None:
                 jobs.append(job)
             elif outcome.ok:
                 ready.append(name)
             else:
                 self._fail(name, outcome.status, outcome.message)
-        self._compiling = [background(self.gpu.target).submit(job) for job in jobs if job]
+        self._compiling = [background(self._gpu.target).submit(job) for job in jobs if job]
         return ready
 
     def _screen(self, call: Call, names: list[str]) -> None:
@@ -152,7 +157,7 @@ class Search:
         agreeing = []
         for name in names:
             try:
-                binary = self._op.launcher.load(call, config := self._configs[name], self.gpu.target)
+                binary = self._op.launcher.load(call, config := self._configs[name], self._gpu.target)
                 if binary and triton_internals.spill_bytes(binary) > most_spilled:  # the driver would keep that memory
                     self._fail(name, Status.SPILLS, f"spills {triton_internals.spill_bytes(binary):,} bytes a thread")
                 elif (check := heat.check(config)).passed:
@@ -211,10 +216,10 @@ class Search:
     def _heat(self, call: Call) -> tuple[Heat, float]:
         """And the most bytes that a config worth running spills."""
         anchor = self._configs[self._standings.anchor]
-        binary = self._op.launcher.load(call, anchor, self.gpu.target)
-        if obstacle := obstacle_to_timing(call, binary, self.gpu):
+        binary = self._op.launcher.load(call, anchor, self._gpu.target)
+        if obstacle := obstacle_to_timing(call, binary, self._gpu):
             raise UnsupportedError(obstacle)
-        return Heat(self._op, call, self.gpu, anchor), spill_limit(binary and triton_internals.spill_bytes(binary))
+        return Heat(self._op, call, self._gpu, anchor), spill_limit(binary and triton_internals.spill_bytes(binary))
 
     def _fail(self, name: str, status: Status, message: str) -> None:
         if name not in self._standings.waiting:

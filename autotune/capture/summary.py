@@ -14,6 +14,8 @@ Event = Literal["found", "untuned", "begun", "tuned", "trouble"]
 _VARIABLE = "AUTOTUNE_EVENTS"
 _MAX_TROUBLES = 5
 
+_noted: set[tuple[str, str, str]] = set()
+
 
 def begin() -> None:
     if _VARIABLE not in os.environ:
@@ -23,7 +25,8 @@ def begin() -> None:
 
 def note(event: Event, subject: str, **details: Any) -> None:
     """`subject` describes a problem, or says what the trouble is."""
-    if path := os.environ.get(_VARIABLE):
+    if (path := os.environ.get(_VARIABLE)) and (path, event, subject) not in _noted:
+        _noted.add((path, event, subject))
         with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
             file.write(json.dumps([event, subject, details]).encode() + b"\n")
 

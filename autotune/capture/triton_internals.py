@@ -139,10 +139,17 @@ class Job:
 
     def compile(self) -> None:
         """Into the disk cache."""
-        binary = triton.compile(self.source, self.target, self.options)
-        if hasattr(nvidia_driver, "make_launcher"):  # Triton 3.6 builds a C launcher for each signature
-            with contextlib.suppress(Exception):  # the launch will say what is missing
-                nvidia_driver.CudaLauncher(binary.src, binary.metadata)
+        self._build_launcher(triton.compile(self.source, self.target, self.options).metadata)
+
+    def start_on_launcher(self) -> None:
+        """Triton 3.6 builds a C launcher for each signature after compiling, a fifth of a cold first launch."""
+        threading.Thread(target=self._build_launcher, args=(None,), name="autotune.launcher").start()
+
+    def _build_launcher(self, metadata: Any) -> None:
+        """Without metadata it ends in an error, once the launcher is in the cache. A launch reports any real one."""
+        if hasattr(nvidia_driver, "make_launcher"):
+            with contextlib.suppress(Exception):
+                nvidia_driver.CudaLauncher(self.source, metadata)
 
     def packed(self) -> bytes | None:
         """For a worker, with the kernel's text and the values that it uses. None if they cannot all be sent."""

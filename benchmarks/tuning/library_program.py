@@ -46,6 +46,7 @@ def train(out: Path, op: str, tokens: int = 4096) -> Any:
         return results
 
     first = timed()
+    print(f"{op}: the first step took {seconds[0]:.2f} s", flush=True)
     while is_tuning() and time.perf_counter() - began < PATIENCE_S:
         timed()
     tuned_s = time.perf_counter() - began

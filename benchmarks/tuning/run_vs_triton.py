@@ -50,7 +50,7 @@ def run(step: str, folder: Path, ops: list[str], at_once: int) -> None:
         winners = (folder / f"{name}.json" for name in ("triton", "ours"))
         program(folder, folder / "ours-cache", step, "race", OP, *winners, is_ours=False)
     elif step == "host":
-        for name in ("triton", "ours"):
+        for name in ("ours", "triton"):
             program(folder, folder / f"{name}-cache", f"host-{name}", "host", OP, "dyt", is_ours=name == "ours")
     else:
         (own := folder / "same").mkdir(exist_ok=True)

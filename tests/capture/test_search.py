@@ -1,6 +1,8 @@
 """Tuning inside a running program."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -177,6 +179,34 @@ def test_a_librarys_subclass_may_choose_through_the_cache(timed, until_tuned, de
     assert (until_tuned(doubling(kernel, device)), kernel.best_config, timed) == (1, pinned, [])
     until_tuned(doubling(kernel, device, n=200))
     assert kernel.best_config.kwargs == {"BLOCK": 128}
+
+
+def test_the_copies_are_freed_without_the_garbage_collector(timed, until_tuned, device):
+    copies = []
+    hook = {"pre_hook": lambda arguments, reset_only=False: reset_only or copies.append(weakref.ref(arguments["x"]))}
+    gc.disable()
+    try:
+        until_tuned(doubling(triton.autotune(blocks(64, 128), key=["N"], **hook)(double), device))
+    finally:
+        gc.enable()
+    assert {copy() is None for copy in copies} == {True}
+
+
+def test_a_launch_with_no_work_decides_nothing(timed, device):
+    kernel, x = triton.autotune(blocks(64, 128), key=[])(accumulate), torch.ones(1, device=device)
+    for _ in range(20):
+        kernel[grid_for(0)](x, x, 0)
+        threading.Event().wait(0.01)
+    assert (timed, len(summary.unfinished(summary.events()))) == ([], 1)
+
+
+def test_a_kernel_in_a_librarys_own_wrapper_is_left_to_triton(device):
+    class Wrapper(triton.runtime.Heuristics):
+        pass
+
+    kernel = triton.autotune(blocks(64), key=["N"])(Wrapper(double, double.arg_names, {}))
+    assert doubling(kernel, device)()[-1] == 600
+    assert [*summary.events()["trouble"]] == ["Triton tunes double itself: it is wrapped in a Wrapper"]
 
 
 def test_short_of_memory_tuning_is_put_off(timed, until_tuned, monkeypatch, device):
