@@ -18,7 +18,7 @@ FLA = (
     "chunk_hgrn",
     "fused_recurrent_gla",
     "fused_recurrent_hgrn",
-    "parallel_attn",
+    "fused_recurrent_simple_gla",
 )
 # Only the first three have kernels under `triton.autotune`.
 LIGER = ("dyt", "mlp", "fused_moe", "rms_norm", "layer_norm", "swiglu", "geglu", "cross_entropy")
@@ -61,7 +61,7 @@ def _fla(name: str, tokens: int) -> tuple[Any, list[Any]]:
         "chunk_hgrn": [v.flatten(2), gates.flatten(2)],
         "fused_recurrent_gla": [q, k, v, gates],
         "fused_recurrent_hgrn": [v.flatten(2), gates.flatten(2)],
-        "parallel_attn": [q, k, v],
+        "fused_recurrent_simple_gla": [q, k, v, decay],
     }
     return pkgutil.resolve_name(f"fla.ops{'.hgrn' * ('hgrn' in name)}:{name}"), inputs[name]
 

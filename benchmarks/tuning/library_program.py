@@ -50,7 +50,7 @@ def train(out: Path, op: str, tokens: int = 4096) -> Any:
     while is_tuning() and time.perf_counter() - began < PATIENCE_S:
         timed()
     tuned_s = time.perf_counter() - began
-    torch.save([[tensor.cpu() for tensor in results] for results in (first, timed())], out.with_suffix(".pt"))
+    torch.save([[tensor.detach().cpu() for tensor in results] for results in (first, timed())], out.with_suffix(".pt"))
     chosen = {name: getattr(tuner, "best_config", None) for name, tuner in tuners().items()}
     return {
         "first_step_s": seconds[0],

@@ -288,7 +288,7 @@ def test_torch_compile_works_around_a_launch(backend, timed, until_tuned, device
 
 @pytest.mark.gpu
 def test_inductor_still_takes_a_kernel_into_its_graph():
-    kernel = triton.autotune(blocks(64, 128), key=["n"])(accumulate)
+    kernel = triton.autotune(blocks(64, 128), key=["n"], restore_value=["total"])(accumulate)  # for Inductor's tuner
 
     @torch.compile(fullgraph=True)
     def step(x):
