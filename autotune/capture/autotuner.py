@@ -12,6 +12,7 @@ import triton
 from autotune.capture import installing, summary
 
 TritonsAutotuner: Any = triton.runtime.autotuner.Autotuner
+tritons_heuristics = triton.runtime.Heuristics.run
 defined: "weakref.WeakSet[Autotuner]" = weakref.WeakSet()
 
 
@@ -26,12 +27,12 @@ class Autotuner(TritonsAutotuner):
         defined.add(tuner := object.__new__(cls))
         return tuner
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
         import torch
 
         if torch.compiler.is_dynamo_compiling():  # after a graph break: Dynamo must not trace the dispatcher
-            return torch.compiler.disable(_dispatch)(self, args, kwargs)
-        return self._dispatcher.run(args, kwargs)
+            return torch.compiler.disable(_dispatch)(self, args, kwargs, grid, warmup)
+        return self._dispatcher.run(args, kwargs, grid, warmup)
 
     @functools.cached_property
     def _dispatcher(self) -> Any:
@@ -41,11 +42,23 @@ class Autotuner(TritonsAutotuner):
             if "_op" in vars(self):  # `autotune.tunable` has promised not to tune
                 raise
             summary.note("trouble", f"Triton tunes {self.base_fn.__name__} itself: {error}")
-            return SimpleNamespace(run=lambda args, kwargs: TritonsAutotuner.run(self, *args, **kwargs))
+            return SimpleNamespace(run=functools.partial(tritons_run, self))
 
 
-def _dispatch(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return tuner._dispatcher.run(args, kwargs)
+def tritons_run(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool) -> Any:
+    return TritonsAutotuner.run(tuner, *args, grid=grid, warmup=warmup, **kwargs)
+
+
+def _dispatch(tuner: Autotuner, *launch: Any) -> Any:
+    return tuner._dispatcher.run(*launch)
+
+
+def _run_heuristics(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Triton gathers the arguments anew for each heuristic, which is a tenth of a launch that has several."""
+    named = {**dict(zip(self.arg_names, args)), **kwargs}  # noqa: B905 (spelled as in Triton, for Dynamo)
+    for name, heuristic in self.values.items():
+        kwargs[name] = named[name] = heuristic(named)
+    return self.fn.run(*args, **kwargs)
 
 
 def take_over() -> None:
@@ -53,6 +66,7 @@ def take_over() -> None:
     if triton.runtime.autotuner.Autotuner is not TritonsAutotuner:
         return
     triton.runtime.autotuner.Autotuner = triton.runtime.Autotuner = Autotuner
+    triton.runtime.Heuristics.run = _run_heuristics
     for subclass in set(TritonsAutotuner.__subclasses__()) - {Autotuner}:
         subclass.__bases__ = tuple(Autotuner if base is TritonsAutotuner else base for base in subclass.__bases__)
     for tuner in (each for each in gc.get_objects() if issubclass(type(each), TritonsAutotuner)):

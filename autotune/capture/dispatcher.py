@@ -10,7 +10,7 @@ import torch
 from autotune import lookup, recording
 from autotune.capture import installing, summary, triton_internals
 from autotune.capture.ahead import compile_companions
-from autotune.capture.autotuner import TritonsAutotuner
+from autotune.capture.autotuner import tritons_run
 from autotune.capture.calls import Call
 from autotune.capture.choosing import choices
 from autotune.capture.keyed import Problem
@@ -18,6 +18,7 @@ from autotune.capture.launcher import Launcher, UnfitError
 from autotune.capture.noting import Notes
 from autotune.capture.op import Configs, KernelOp
 from autotune.capture.search import Search, obstacle_to_timing
+from autotune.capture.shortcuts import Shortcuts
 from autotune.devices import Gpu
 from autotune.dispatch import call_counts, preparing, warm_calls, warn_once
 from autotune_db import Device, canonical
@@ -45,6 +46,8 @@ class _Served:
     key: Hashable
     """In the tuner's `cache`, which a library may fill or clear."""
     cached: Any
+    configs: object
+    """The tuner's list, which a program may replace."""
     epoch: object
     """Tells whether `autotune.reload` has been called since."""
 
@@ -55,12 +58,16 @@ class Dispatcher:
         self._tuner, self._launcher, self._names = op.tuner, op.launcher, op.launcher.names
         self._deciding = [name for name in self._names if name in op.key or name in op.kernel.constants]
         self._served: dict[Hashable, _Served] = {}
+        self._shortcuts = Shortcuts(op, self._is_current)
         self._searches: dict[Problem, Search] = {}
         self._published: dict[Hashable, list[Any]] = {}
         """The configs that we have put in the tuner's `cache`."""
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        grid, is_warmup = kwargs.pop("grid", None), kwargs.pop("warmup", False)
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, is_warmup: bool = False) -> Any:
+        if not (is_warmup or recording.active) and (shortcut := self._shortcuts.take(args, kwargs, grid)):
+            self._tuner.best_config = shortcut.served.config
+            call_counts[shortcut.served.source] += 1
+            return shortcut.binary
         call, tuner = Call(args, kwargs, grid), self._tuner
         given = dict(zip(self._names, args, strict=False), **kwargs)
         try:
@@ -68,7 +75,7 @@ class Dispatcher:
             if served and (search := served.search) and not is_warmup:
                 search.step(call)
                 served = None if search.is_over else served
-            if not served or served.epoch is not warm_calls.entries or tuner.cache.get(served.key) is not served.cached:
+            if not (served and self._is_current(served)):
                 served = self._serve(call, given, is_warmup)
             if is_warmup:
                 return self._launcher.load(call, served.config, served.gpu.target)
@@ -85,8 +92,23 @@ class Dispatcher:
         else:
             tuner.best_config = served.config
             call_counts[served.source] += 1
+            if not (served.search or recording.active):
+                self._shortcuts.add(call, served, binary, [*filter(self._is_size, self._deciding)])
             return binary
-        return TritonsAutotuner.run(tuner, *args, grid=grid, warmup=is_warmup, **kwargs)
+        return tritons_run(tuner, args, kwargs, grid, is_warmup)
+
+    def settled(self, call: Call) -> _Served | None:
+        """What has just served this call, if it will serve every call like it."""
+        served = self._served.get(self._signature(call.named(self._names)))
+        return served if served and not served.search and self._is_current(served) else None
+
+    def _is_current(self, served: _Served) -> bool:
+        tuner = self._tuner
+        is_cached = tuner.cache.get(served.key) is served.cached
+        return is_cached and served.epoch is warm_calls.entries and served.configs is tuner.configs
+
+    def _is_size(self, name: str) -> bool:
+        return name not in self._op.kernel.constants
 
     def _signature(self, given: dict[str, Any]) -> Hashable:
         return (*map(given.get, self._deciding), *[getattr(value, "dtype", None) for value in given.values()])
@@ -100,9 +122,8 @@ class Dispatcher:
         self._deciding = [name for name in self._deciding if not hasattr(given.get(name), "data_ptr")]  # by its dtype
         key, problem, search = self._tritons_key(given), op.problem_of(given), None
         config, source = tuner.cache.get(key), "measured"
-        if config is None or any(
-            config is each for each in self._published.get(key, ())
-        ):  # or else a library has chosen
+        is_ours = any(config is each for each in self._published.get(key, ()))
+        if config is None or is_ours or len(tuner.configs) == 1:  # or else a library has chosen
             is_first, listed = config is None, op.listed(call, problem)
             choice, config, binary = self._choose(call, problem, gpu, listed)
             source = choice.source
@@ -113,7 +134,9 @@ class Dispatcher:
                 if is_first or source == "measured":
                     self._published[key] = [*self._published.get(key, [])[-1:], config]  # a thread may be at the last
                     tuner.cache[key] = config
-        served = _Served(config, source, gpu, Notes(op, problem), search, key, tuner.cache.get(key), epoch)
+        served = _Served(
+            config, source, gpu, Notes(op, problem), search, key, tuner.cache.get(key), tuner.configs, epoch
+        )
         if not is_warmup:
             earlier = self._served.get(signature := self._signature(given))
             served.notes = earlier.notes if earlier else served.notes

@@ -44,17 +44,12 @@ class Launcher:
         if (loaded := self._loaded.get(key)) is None:
             binary = self._load(call, kwargs, target)
             loaded = self._loaded[key] = binary, runtime.direct_launcher(binary)
-        binary, (launch, handles, packs_arguments) = loaded
+        binary, launcher = loaded
         grid = _evaluated(call.grid, arguments | options) if callable(call.grid) else call.grid
         if triton_internals.needs_tritons_launch(jit):
             runtime.with_scratch_allocator(jit.run, *args, grid=grid, warmup=False, **kwargs)
-            return binary
-        x, y, z = (*grid, 1, 1)[:3]
-        stream = torch_internals.raw_stream_getter()(device)
-        if packs_arguments:
-            launch(x, y, z, stream, *handles, tuple(arguments.values()))
         else:
-            launch(x, y, z, stream, *handles, *arguments.values())
+            fire(launcher, grid, device, arguments)
         return binary
 
     def load(self, call: Call, config: Any, target: Target) -> Any:
@@ -113,6 +108,16 @@ class Launcher:
         except (runtime.DoesNotFitError, *triton_internals.TOLERATED) as error:
             raise UnfitError(cause_of(error)) from error
         return binary
+
+
+def fire(launcher: runtime.Launcher, grid: Any, device: int, arguments: dict[str, Any]) -> None:
+    launch, handles, packs_arguments = launcher
+    x, y, z = (*grid, 1, 1)[:3]
+    stream = torch_internals.raw_stream_getter()(device)
+    if packs_arguments:
+        launch(x, y, z, stream, *handles, tuple(arguments.values()))
+    else:
+        launch(x, y, z, stream, *handles, *arguments.values())
 
 
 def _evaluated(grid: Any, arguments: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import triton
@@ -67,9 +67,11 @@ def is_reinterpreted(value: Any) -> bool:
     return type(value) is TensorWrapper
 
 
-def specialize(jit: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Hashable]:
+def specialize(
+    jit: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any], more: Any = MappingProxyType({})
+) -> tuple[Any, Any, Hashable]:
     """The kernel's arguments by name, the launch's options, and a key that is equal where the binary is."""
-    arguments, specialization, options = jit.device_caches[device][4](*args, **kwargs)
+    arguments, specialization, options = jit.device_caches[device][4](*args, **kwargs, **more)
     modes = knobs.runtime.debug, knobs.compilation.instrumentation_mode
     return arguments, options, (device, jit.hash, modes, *specialization, *options.items())
 

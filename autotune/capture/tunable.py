@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import triton
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from autotune import recording
 from autotune.api.derivatives import refuse_derivatives
 from autotune.api.lazy import lazy_among, plain_copies
 from autotune.capture.autotuner import Autotuner
@@ -17,9 +18,13 @@ from autotune.capture.declared import Arguments, Declaration, DeclaredOp
 from autotune.capture.kernel_source import Kernel
 from autotune.capture.launcher import LAUNCH_OPTIONS
 from autotune.capture.op import KernelOp
+from autotune.dispatch import Prepared, call_counts, prepare_launches, warm_calls
 from autotune.dispatch.preparing import has_no_memory, on_gpu, require_gpu
+from autotune.ops.plans import can_be_bound
 from autotune.ops.registry import BUILT_IN
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
+
+_NUMBERS = (int, float, str, type(None), triton.language.dtype)
 
 
 def tunable(
@@ -111,14 +116,38 @@ class TunableKernel(Autotuner):
 
 
 def _call(tuner: TunableKernel, arguments: Sequence[Any], keywords: Arguments) -> None:
+    """A call with the layouts and the numbers of an earlier one needs no checks and no grid: its launch is bound."""
+    signature: list[Any] = [tuner, *keywords]
+    addresses = []
+    for value in (*arguments, *keywords.values()):
+        if isinstance(value, torch.Tensor):
+            addresses.append(address := value.data_ptr())
+            alignment = address % 16 if address else None  # lazy zeros have no address
+            signature += type(value), value.dtype, value.shape, value.stride(), value.device, value.is_neg(), alignment
+        elif isinstance(value, _NUMBERS):
+            signature += type(value), value
+        else:
+            return _checked_call(tuner, arguments, keywords, None)
+    key = tuple(signature)
+    # Only within a dual level can a tensor have a tangent, which is slow to ask for.
+    if (warm := warm_calls.entries.get(key)) is None or recording.active or forward_ad._current_level >= 0:
+        return _checked_call(tuner, arguments, keywords, key)
+    prepared, tuner.best_config = warm
+    prepared.run(addresses)
+    call_counts[prepared.source] += 1
+    return None
+
+
+def _checked_call(tuner: TunableKernel, arguments: Sequence[Any], keywords: Arguments, key: Hashable) -> None:
     op = tuner._op
     if op.grid is None:
         raise InvalidInputError(f"{op.title} has no grid of its own: launch it as {op.title}[grid](...)")
     if len(arguments) > len(op.given) or keywords.keys() & op.given[: len(arguments)]:
         raise InvalidInputError(f"{op.title} takes {', '.join(op.given)}, each once")
-    given = op.complete(dict(zip(op.given, arguments, strict=False), **keywords), f"a call of {op.title}")
+    passed = dict(zip(op.given, arguments, strict=False), **keywords)
+    given = op.complete(passed, f"a call of {op.title}")
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-    if forward_ad._current_level >= 0:  # only then can a tensor have a tangent, which is slow to ask for
+    if forward_ad._current_level >= 0:
         with torch.no_grad():  # a tensor that needs gradients passes, as it does into any Triton kernel
             for name, tensor in tensors.items():
                 refuse_derivatives(name, tensor)
@@ -134,8 +163,20 @@ def _call(tuner: TunableKernel, arguments: Sequence[Any], keywords: Arguments) -
         raise InvalidInputError(f"{op.title} needs tensors on one device, not on {sorted(map(str, devices))}")
     gpu = require_gpu(devices.pop())
     with on_gpu(gpu) if gpu.is_local else contextlib.nullcontext():
-        tuner._dispatcher.run(call.args, {**call.kwargs, "grid": call.grid})
+        tuner._dispatcher.run(*call)
+    if key is not None and gpu.is_local and key not in warm_calls.entries:
+        warm_calls.add(key, lambda: _bound(tuner, passed))
     return None
+
+
+def _bound(tuner: TunableKernel, passed: Arguments) -> tuple[Prepared, triton.Config] | None:
+    # Detached, so that one tensor given twice is two objects, which later calls may fill differently.
+    own = {name: value.detach() for name, value in passed.items() if isinstance(value, torch.Tensor)}
+    call = tuner._op.call_of(tuner._op.complete(passed | own, ""))
+    served = tuner._dispatcher.settled(call)
+    if not (served and can_be_bound(plan := tuner._op.planned(call, served.config))):
+        return None
+    return prepare_launches(plan, list(own.values()), source=served.source), served.config
 
 
 def _listed(argument: str, values: Any) -> list[Any]:

@@ -94,15 +94,27 @@ def launches_of(op: str) -> Iterator[tuple[str, Any]]:
 
 
 def host(out: Path, *ops: str) -> Any:
-    def burst_us(launch: Any) -> float:
+    """Under `autotune run`. Bursts take turns with and without our methods, which leaves Triton's on the same winner."""
+    from autotune.capture.autotuner import tritons_heuristics
+
+    ours, heuristics = triton.runtime.Autotuner, triton.runtime.Heuristics
+
+    def burst_us(launch: Any, runs: Any) -> float:
+        ours.run, heuristics.run = runs
+        if fla := sys.modules.get("fla.utils.env"):
+            fla.serialize_autotune()  # the lock that it puts around either, unless that is there
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(BURST):
             launch()
         return 1e6 * (time.perf_counter() - start) / BURST
 
-    launches = (pair for op in ops for pair in launches_of(op))
-    return {name: statistics.median(burst_us(launch) for _ in range(21)) for name, launch in launches}
+    found = {}
+    for name, launch in (pair for op in ops for pair in launches_of(op)):
+        sides = (ours.__base__.run, tritons_heuristics), (ours.run, heuristics.run)
+        rounds = [[burst_us(launch, runs) for runs in sides] for _ in range(21)]
+        found[name] = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    return found
 
 
 def race(out: Path, op: str, *files: str) -> Any:

@@ -50,8 +50,7 @@ def run(step: str, folder: Path, ops: list[str], at_once: int) -> None:
         winners = (folder / f"{name}.json" for name in ("triton", "ours"))
         program(folder, folder / "ours-cache", step, "race", OP, *winners, is_ours=False)
     elif step == "host":
-        for name in ("ours", "triton"):
-            program(folder, folder / f"{name}-cache", f"host-{name}", "host", OP, "dyt", is_ours=name == "ours")
+        program(folder, folder / "ours-cache", step, "host", "dyt", OP, is_ours=True)
     else:
         (own := folder / "same").mkdir(exist_ok=True)
 
@@ -90,9 +89,9 @@ def show(folder: Path) -> None:
         print_table(("", *header), rows, numeric=header)
     if race := read("race"):
         print_line(f"A step on the GPU: {race[0]:,.0f} µs under Triton's winners, and {race[1]:,.0f} µs under ours")
-    if (before := read("host-triton")) and (after := read("host-ours")):
-        ratios = {name: after[name] / before[name] for name in before}
-        rows = [(name, f"{before[name]:.1f}", f"{after[name]:.1f}", f"{ratios[name]:.2f}") for name in before]
+    if host := read("host"):
+        ratios = {name: after / before for name, (before, after) in host.items()}
+        rows = [(name, *(f"{each:.1f}" for each in host[name]), f"{ratios[name]:.2f}") for name in host]
         print_table(("a launch, on the host", "Triton, µs", "ours, µs", "ratio"), rows)
         print_line(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}, most {max(ratios.values()):.2f}")
     rows = []

@@ -44,15 +44,66 @@ def _own_database(tmp_path, monkeypatch):
     autotune.reload()
 
 
-def test_what_reaches_the_driver_is_what_triton_would_send(gpu):
+@pytest.mark.parametrize("key", [["n"], []])
+def test_what_reaches_the_driver_is_what_triton_would_send(gpu, key):
     inner = triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0})(plain_kernels.add_pair)
-    ours = triton.autotune(blocks(64, num_warps=2), key=["n"])(inner)
+    ours = triton.autotune(blocks(64, num_warps=2), key=key)(inner)
     theirs, x = TritonsAutotuner(inner, inner.arg_names, ours.configs, ["n"], None, None), torch.ones(300)
     gpu.thread.stream = 5
-    for pair, bias, n in 2 * [((x, x), None, 128), ((x, x[1:]), None, 128), ((x, x), x, 1), ((x, x), None, 100)]:
+    for pair, bias, n in 2 * [
+        ((x, x), None, 128),
+        ((x, x[1:]), None, 128),
+        ((x, x), x, 1),
+        ((x, x), None, 100),
+        ((x, x), None, 144),
+    ]:
         with gpu.watching() as launched:
             binaries = [kernel[grid_for(n)](pair, bias, x, n, bias is not None) for kernel in (ours, theirs)]
         assert (launched[0], binaries[0]) == (launched[1], binaries[1])
+
+
+def test_a_repeated_launch_follows_the_key_the_cache_and_a_reload(gpu):
+    kernel, x = triton.autotune(blocks(32, 64), key=["n"])(plain_kernels.partial_sums), torch.ones(4096)
+
+    def programs(n):
+        with gpu.watching() as launched:
+            for _ in range(2):
+                kernel[grid_for(n)](x, x, n)
+        assert launched[0] == launched[1]
+        return launched[0].grid_and_block[0]
+
+    assert programs(64) == 2
+    store_winner(gpu, kernel, Call((x, x, 64), {}))
+    assert [programs(64), programs(4096), programs(64)] == [1, 128, 1]  # Triton specializes both sizes alike
+    kernel.cache[64, "torch.float32", "torch.float32"] = triton.Config({"BLOCK": 16})
+    assert programs(64) == 4
+    kernel.configs = blocks(8)
+    assert programs(64) == 8
+
+
+def test_a_call_without_a_grid_is_bound_to_the_same_launch(gpu):
+    kernel = autotune.tunable(blocks(64), ["n"], grid=lambda args: grid_for(args["n"])(args))(plain_kernels.accumulate)
+    x, y = torch.ones(2, 256)
+    for first, second, n in ((x, x, 256), (x, y, 256), (y, x, 256), (x, y, 100)):
+        with gpu.watching() as launched:
+            kernel(first, n=n, total=second)
+            plain_kernels.accumulate[grid_for(n)](first, second, n, 64)
+        assert launched[0]._replace(function=0) == launched[1]._replace(function=0)
+
+
+def test_dynamo_still_takes_a_kernel_with_heuristics_into_its_graph(gpu, monkeypatch):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda *_, **__: True)
+    tuner, graphs = triton.autotune(blocks(64), key=["n"])(plain_kernels.accumulate), []
+    kernel = triton.heuristics({"FAULT": lambda args: args["n"] % 2})(tuner)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+    def step(x):
+        kernel[(2,)](x, total := x * 2, 100)
+        return total
+
+    with gpu.watching() as launched:
+        step(torch.ones(100))
+    assert (["triton_kernel_wrapper" in code for code in graphs], len(launched)) == ([True], 1)
 
 
 def test_a_profilers_hook_and_a_changed_global_are_noticed(gpu, monkeypatch):
