@@ -94,7 +94,7 @@ def launches_of(op: str) -> Iterator[tuple[str, Any]]:
 
 
 def host(out: Path, *ops: str) -> Any:
-    """Under `autotune run`. Bursts take turns with and without our methods, which leaves Triton's on the same winner."""
+    """Under `autotune run`. Bursts take turns between our methods and Triton's, on the same winner."""
     from autotune.capture.autotuner import tritons_heuristics
 
     ours, heuristics = triton.runtime.Autotuner, triton.runtime.Heuristics

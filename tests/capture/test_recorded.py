@@ -17,6 +17,7 @@ import autotune
 from autotune.capture import installing, sketches
 from autotune.capture.calls import Call
 from autotune.capture.dispatcher import INTERPRETER
+from autotune.capture.launch_file import read_launches
 from autotune.cli import main
 from autotune.devices import select_gpu
 from autotune.lookup import toolchain_of
@@ -210,6 +211,13 @@ def test_a_recording_of_attention_and_kernels_lists_both(recording, encoding, ca
     assert main(["sweep", str(recording), "--dry-run", "--json"]) == 0
     kernel, *others = json.loads(capsys.readouterr().out)
     assert (kernel["op"], kernel["n"], {"head_dim" in each for each in others}) == (NAME, 300, {True})
+
+
+def test_a_recording_that_another_tool_has_rewritten_reads_the_same(recording):
+    before = read_launches(recording)
+    recording.write_text(json.dumps([json.loads(recording.read_text())], indent=2, sort_keys=True))
+    assert read_launches(recording) == before
+    assert [*before.kernels] == [NAME]
 
 
 def test_sweep_and_verify_compile_a_recording_for_sm86(recording, run_compiling, monkeypatch):
