@@ -73,4 +73,4 @@ def _entries(path: Path, cut_lines: list[int]) -> Iterable[tuple[str, Any]]:
 
 
 def _has_launches(text: str) -> bool:
-    return '"launch":' in text and '"grids":' in text
+    return '"launch":' in text and ('"grids":' in text or '"storages":' in text)
