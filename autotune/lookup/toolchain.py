@@ -48,7 +48,8 @@ def toolchain_of(op: Sourced, config: Config, fingerprint: str = "") -> Toolchai
 
 
 def has_other_source(op: Sourced, record: Measurement) -> bool:
-    return Stamp.of(record).source != op.source_hash(record.config)
+    """An empty hash means that the kernel is not installed here, so that nothing can be told."""
+    return op.source_hash(record.config) not in ("", Stamp.of(record).source)
 
 
 def staleness(op: Sourced, record: Measurement) -> str:
