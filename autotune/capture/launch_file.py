@@ -66,7 +66,7 @@ def _entries(path: Path, cut_lines: list[int]) -> Iterable[tuple[str, Any]]:
     if not _has_launches(text):
         return ()
     if recorded.is_recording(text):
-        return recorded._whole_entries(text, cut_lines)
+        return recorded.whole_entries(text, cut_lines)
     limits.Nesting().check(text.encode())  # it has been through another tool
     values = json_values(text)
     return ((where, entry) for where, value in values for entry in (value if isinstance(value, list) else [value]))

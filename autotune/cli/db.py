@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from autotune.capture.stored import ops_named
 from autotune.cli.options import ArchOption, DbOption, ForceFlag, OpOption
 from autotune.cli.output import JsonFlag, counted, print_json, print_line, print_note, print_table
 from autotune.cli.stores import existing_store
@@ -144,13 +145,13 @@ def prune(
     op: OpOption = DEFAULT_OP,
     db: DbOption = None,
 ) -> None:
-    """Drop one op's measurements of older Triton versions, and of kernels that have changed since."""
-    loaded, tally, toolchains = load_op(op), _Tally(), Counter[Toolchain]()
+    """Drop an op's measurements of older Triton versions, and of kernels that have changed since."""
+    ops, tally, toolchains = ops_named(op, Store(db)), _Tally(), Counter[tuple[str, Toolchain]]()
 
     def doomed() -> Iterator[Measurement]:
-        for record in _tallied(outdated(existing_store(db), loaded), tally):
+        for record in _tallied((each for one in ops for each in outdated(existing_store(db), one)), tally):
             if drop_winners or not isinstance(record, Winner):
-                toolchains[record.toolchain.common] += 1
+                toolchains[record.op, record.toolchain.common] += 1
                 yield record
 
     old = Contents.of(doomed())
@@ -159,8 +160,8 @@ def prune(
         store.remove(old)
         store.compact()
     print_line(f"{'Would drop' if dry_run else 'Dropped'} {_amount(tally[Winner] * drop_winners, tally[Measurement])}")
-    for toolchain, count in sorted(toolchains.items()):
-        print_line(f"  {loaded.name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
+    for (name, toolchain), count in sorted(toolchains.items()):
+        print_line(f"  {name}, Triton {toolchain.triton}, kernel source {toolchain.source}: {count:,}")
     if tally[Winner] and not drop_winners:
         print_note(f"lookups may still serve {counted(tally[Winner], 'stale winner')}, kept unless --drop-winners")
 

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import plain_kernels
@@ -158,6 +160,14 @@ assert not {{"torch", "triton", "plain_kernels"}} & sys.modules.keys()
     assert "BLOCK=128" in "".join(rest)
 
 
+def test_prune_drops_what_an_older_source_left(with_winner, capsys):
+    (latest,) = Store().winners()
+    older = {"problem": latest.problem | {"n": 7}, "toolchain": replace(latest.toolchain, source="edited")}
+    Store(writable=True).add([replace(latest, date=latest.date - timedelta(days=1), **older)])
+    assert main(["db", "prune", "--op", "plain_kernels", "--drop-winners"]) == 0
+    assert (Store().winners(), NAME in capsys.readouterr().out) == ([latest], True)
+
+
 def test_report_export_and_the_service_cover_it(with_winner, tmp_path, capsys):
     from fastapi.testclient import TestClient
 
@@ -227,7 +237,7 @@ def test_sweep_and_verify_compile_a_recording_for_sm86(recording, run_compiling,
     assert (row["op"], row["state"], row["trials"]) == (NAME, "tuned", 4)
     (winner,) = (store := Store(writable=True)).winners()
     store.remove([winner])
-    store.add([Winner(**vars(winner) | {"toolchain": type(winner.toolchain)("3.0.0", winner.toolchain.source)})])
+    store.add([replace(winner, toolchain=replace(winner.toolchain, triton="3.0.0"))])
     (row,) = json.loads(run_compiling("-m", "autotune", "verify", *flags))
     assert (row["op"], row["state"]) == (NAME, "unchanged")
 

@@ -26,14 +26,14 @@ def is_recording(text: str) -> bool:
 
 def read_recording(text: str, schema: Schema = ATTENTION_SCHEMA) -> Reading:
     cut_lines: list[int] = []
-    reading = read_entries(_whole_entries(text, cut_lines), schema)
+    reading = read_entries(whole_entries(text, cut_lines), schema)
     if cut_lines:
         others = f" and {len(cut_lines) - 1:,} more" if cut_lines[1:] else ""
         reading.notes.append(f"left out what is cut short, as by a full disk: line {cut_lines[0]}{others}")
     return reading
 
 
-def _whole_entries(text: str, cut_lines: list[int]) -> Iterator[tuple[str, Any]]:
+def whole_entries(text: str, cut_lines: list[int]) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text.split("\n"), start=1):
         for entry in filter(None, _BEFORE_AN_ENTRY.split(line)):  # a later run may go on where a line was cut
             with located(where := f"line {number}"):
