@@ -2,16 +2,22 @@
 
 from functools import cache
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from autotune_db import Measurement, Toolchain
-from autotune_kernels.op import Config, Op
+from autotune_kernels.op import Config
 
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-windows")
+IN_A_PROGRAM = "live"
+"""In place of a fingerprint: timed inside a running program, by single launches, on whatever sizes it had."""
+
+
+class Sourced(Protocol):
+    def source_hash(self, config: Config) -> str: ...
 
 
 class Stamp(NamedTuple):
-    """The parts of a toolchain's `source`. Only a winner has the second."""
+    """The parts of a toolchain's `source`. Of a sweep's records, only a winner has the second."""
 
     source: str
     """The op's source hash, which lookup can afford."""
@@ -37,16 +43,16 @@ def triton_version() -> str:
     return ""
 
 
-def toolchain_of(op: Op[Any, Any], config: Config, fingerprint: str = "") -> Toolchain:
+def toolchain_of(op: Sourced, config: Config, fingerprint: str = "") -> Toolchain:
     return Toolchain(triton_version(), str(Stamp(op.source_hash(config), fingerprint)))
 
 
-def has_other_source(op: Op[Any, Any], record: Measurement) -> bool:
+def has_other_source(op: Sourced, record: Measurement) -> bool:
     """An empty hash means that the kernel is not installed here, so that nothing can be told."""
     return op.source_hash(record.config) not in ("", Stamp.of(record).source)
 
 
-def staleness(op: Op[Any, Any], record: Measurement) -> str:
+def staleness(op: Sourced, record: Measurement) -> str:
     """Why a record with a legal config is stale, or nothing. Without Triton, only the kernel's source can tell."""
     if (here := triton_version()) and here != record.toolchain.triton:
         return f"tuned under Triton {record.toolchain.triton}, and this is {here}"
