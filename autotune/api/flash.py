@@ -84,7 +84,7 @@ class FlashArguments(Arguments):
         pairs = [("k", "v"), ("k_scales", "v_scales")][: 1 + kv_format.has_blocks]
         return pairs if all(getattr(self, k).stride() == getattr(self, v).stride() for k, v in pairs) else []
 
-    def _is_latent(self) -> bool:
+    def is_latent(self) -> bool:
         pairs = self.deciding_aliases()
         return bool(pairs) and all(getattr(self, k).data_ptr() == getattr(self, v).data_ptr() for k, v in pairs)
 
@@ -136,7 +136,7 @@ class FlashArguments(Arguments):
                 "sinks": self.sinks is not None,
                 "bias": "none" if slopes is None else "alibi",
                 "varlen": q.ndim == 3,
-                "latent": self._is_latent(),
+                "latent": self.is_latent(),
                 **sizes,
             }
         )

@@ -134,7 +134,11 @@ class _CacheArguments(FlashArguments):
     def _append(self) -> AppendCall | None:
         if self.new_k is None or self.new_v is None or self.k.numel() == 0 or self._capacity() == 0:
             return None
-        rotary = None
+        rotary, is_latent = None, self.is_latent()
+        if is_latent and self.rotary_cos is not None:
+            raise UnsupportedError(
+                "rotary_cos would turn v_cache too, which is a view of k_cache: rotate q and k first"
+            )
         if self.rotary_cos is not None and self.rotary_sin is not None and self.rotated_q is not None:
             rotary = Rotary(
                 cos=self.rotary_cos,
@@ -148,9 +152,9 @@ class _CacheArguments(FlashArguments):
             return None
         return AppendCall(
             k_cache=self.keys,
-            v_cache=self.values,
+            v_cache=None if is_latent else self.values,  # or two programs would write its bytes
             k=self.new_k,
-            v=self.new_v,
+            v=None if is_latent else self.new_v,
             cache_seqlens=self.cache_seqlens,
             cache_batch_idx=self.cache_batch_idx,
             block_table=self.block_table,

@@ -41,3 +41,13 @@ def test_rows_are_cut_only_where_they_can_be():
         autotune.QuantizedKV.zeros((4, 64), "q8_0")[..., :48]
     with pytest.raises(autotune.InvalidInputError, match="q4_1 cannot be cut"):
         autotune.QuantizedKV.zeros((4, 64), "q4_1")[..., :32]
+
+
+def test_an_append_writes_the_latent_once_and_takes_no_rotary(device):
+    q, cache, new = (randn(1, tokens, heads, 320, device=device) for tokens, heads in ((1, 4), (8, 1), (1, 1)))
+    call = (q, cache, cache[..., :256], new, new[..., :256])
+    out = autotune.flash_attn_with_kvcache(*call, cache_seqlens=7)
+    assert torch.equal(cache[:, 7:], new)
+    assert_attention(out[0], q[0], cache[0], cache[0, ..., :256])
+    with pytest.raises(autotune.UnsupportedError, match="would turn v_cache too"):
+        autotune.flash_attn_with_kvcache(*call, *randn(2, 8, 32, device=device), cache_seqlens=7)
