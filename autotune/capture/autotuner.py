@@ -27,6 +27,10 @@ class Autotuner(TritonsAutotuner):
         defined.add(tuner := object.__new__(cls))
         return tuner
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets a dispatcher of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_dispatcher"}
+
     def run(self, /, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
         import torch
 

@@ -22,7 +22,8 @@ _BF16_EPS = 2.0**-7
 class Sandbox:
     """A call on copies of its tensors' whole storages, so that views, aliases and alignment stay as they were."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, keeps_floats: bool = False) -> None:
+        """`keeps_floats` is for a kernel that other values could lead out of bounds, such as a histogram."""
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         storages: dict[torch.UntypedStorage, torch.Tensor] = {}
         dtypes: dict[torch.UntypedStorage, set[torch.dtype]] = {}
@@ -43,7 +44,7 @@ class Sandbox:
         self.spans = list({(span.data_ptr(), len(span), span.dtype): span for span in spans if len(span)}.values())
         self._shrunk = [
             span
-            for span in self.spans
+            for span in (() if keeps_floats else self.spans)
             if span.is_floating_point() and span.element_size() > 1 and len(dtypes[span.untyped_storage()]) == 1
         ]
         self.restore()

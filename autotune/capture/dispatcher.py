@@ -47,7 +47,7 @@ class _Served:
     """In the tuner's `cache`, which a library may fill or clear."""
     cached: Any
     configs: object
-    """The tuner's list, which a program may replace."""
+    """The tuner's list, which a program may replace or edit."""
     epoch: object
     """Tells whether `autotune.reload` has been called since."""
 
@@ -62,6 +62,8 @@ class Dispatcher:
         self._searches: dict[Problem, Search] = {}
         self._published: dict[Hashable, list[Any]] = {}
         """The configs that we have put in the tuner's `cache`."""
+        self._first_listed: dict[Hashable, Configs] = {}
+        """Triton prunes by a key's first launch alone, so a program may make that one with its largest sizes."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, is_warmup: bool = False) -> Any:
         if not (is_warmup or recording.active) and (shortcut := self._shortcuts.take(args, kwargs, grid)):
@@ -105,7 +107,7 @@ class Dispatcher:
     def _is_current(self, served: _Served) -> bool:
         tuner = self._tuner
         is_cached = tuner.cache.get(served.key) is served.cached
-        return is_cached and served.epoch is warm_calls.entries and served.configs is tuner.configs
+        return is_cached and served.epoch is warm_calls.entries and served.configs == tuner.configs
 
     def _is_size(self, name: str) -> bool:
         return name not in self._op.kernel.constants
@@ -125,6 +127,9 @@ class Dispatcher:
         is_ours = any(config is each for each in self._published.get(key, ()))
         if config is None or is_ours or len(tuner.configs) == 1:  # or else a library has chosen
             is_first, listed = config is None, op.listed(call, problem)
+            if is_first:
+                self._first_listed[key] = listed
+            listed = {name: each for name, each in listed.items() if name in self._first_listed.get(key, ())} or listed
             choice, config, binary = self._choose(call, problem, gpu, listed)
             source = choice.source
             if not is_warmup:
@@ -135,7 +140,7 @@ class Dispatcher:
                     self._published[key] = [*self._published.get(key, [])[-1:], config]  # a thread may be at the last
                     tuner.cache[key] = config
         served = _Served(
-            config, source, gpu, Notes(op, problem), search, key, tuner.cache.get(key), tuner.configs, epoch
+            config, source, gpu, Notes(op, problem), search, key, tuner.cache.get(key), tuner.configs[:], epoch
         )
         if not is_warmup:
             earlier = self._served.get(signature := self._signature(given))
@@ -161,6 +166,8 @@ class Dispatcher:
                 return choice, config, self._launcher.load(call, config, gpu.target)
             except Exception as error:
                 if choice.source == "default" and not isinstance(error, UnfitError):
+                    if config.pre_hook and "_op" not in vars(self._tuner):  # it may not have run to its end
+                        raise _LeftToTritonError(cause_of(error)) from None
                     raise
                 obstacle = f": {cause_of(error)}"
                 if choice.source == "measured" or isinstance(error.__cause__, UnsupportedError):

@@ -24,12 +24,12 @@ _LEAST_FLUSH_BYTES = 2**26
 class Heat:
     """It uses the current stream, and waits for no other: one of those may be waiting for another rank."""
 
-    def __init__(self, op: KernelOp, call: Call, gpu: Gpu, anchor: Any) -> None:
+    def __init__(self, op: KernelOp, call: Call, gpu: Gpu, anchor: Any, keeps_floats: bool) -> None:
         """Results are compared with those of the config `anchor`. Raises torch.OutOfMemoryError."""
         self._op, self._target = op, gpu.target
         flush_bytes = _room_for(call, gpu.index) if gpu.index is not None else 0
         self._flush = torch.empty(flush_bytes // 4, dtype=torch.int32, device=gpu.index) if flush_bytes else None
-        self._sandbox = Sandbox(call)
+        self._sandbox = Sandbox(call, keeps_floats)
         self._given = self._sandbox.call.named(op.launcher.names)
         with contextlib.ExitStack() as after:  # a `post_hook` may undo what is to be compared
 

@@ -50,7 +50,7 @@ class _AfterTriton:
 
             def execute_and_take_over(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == name:
+                if module.__name__ == name and hasattr(module, "autotune"):  # a program may have its own triton.py
                     _take_over()
 
             spec.loader.exec_module = execute_and_take_over  # type: ignore[method-assign]

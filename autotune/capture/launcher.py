@@ -78,7 +78,7 @@ class Launcher:
                 return shadow
 
             call = call.with_tensors(hidden)
-            with contextlib.suppress(RuntimeError, NotImplementedError):  # it has tried to read a value
+            with contextlib.suppress(Exception):  # it needs real tensors, and the launch raises any true error
                 config.pre_hook(call.named(self.names) | settings)
             call = call.with_tensors(lambda shadow: real.get(shadow, shadow))
         return call, self.keywords(call, settings)

@@ -83,7 +83,7 @@ class KernelOp(KeyedOp):
     def listed(self, call: Call, problem: Problem) -> Configs:
         """The author's configs for a call, in order. Triton prunes nothing where there is only one."""
         tuner = self.tuner
-        return by_name(triton_internals.pruned(tuner, call.args, call.kwargs) if tuner.configs[1:] else tuner.configs)
+        return by_name(triton_internals.pruned(tuner, *call) if tuner.configs[1:] else tuner.configs)
 
     def unlisted(self, call: Call, listed: Configs) -> Configs:
         """The listed ones with other warps and stages, as far as the author's pruning allows."""
@@ -95,7 +95,7 @@ class KernelOp(KeyedOp):
                 if name not in decided and name not in config.kwargs:
                     setattr(other, name, value)
         everything = list(by_name([*listed.values(), *varied]).values())
-        allowed = by_name(triton_internals.pruned(self.tuner, call.args, call.kwargs, everything))
+        allowed = by_name(triton_internals.pruned(self.tuner, *call, everything))
         # One that the author lists and prunes, as by a performance model, stays out.
         known = listed | by_name(self.tuner.configs)
         return {name: config for name, config in allowed.items() if name not in known}

@@ -219,7 +219,8 @@ class Search:
         binary = self._op.launcher.load(call, anchor, self._gpu.target)
         if obstacle := obstacle_to_timing(call, binary, self._gpu):
             raise UnsupportedError(obstacle)
-        return Heat(self._op, call, self._gpu, anchor), spill_limit(binary and triton_internals.spill_bytes(binary))
+        heat = Heat(self._op, call, self._gpu, anchor, triton_internals.makes_integers_of_floats(binary))
+        return heat, spill_limit(binary and triton_internals.spill_bytes(binary))
 
     def _fail(self, name: str, status: Status, message: str) -> None:
         if name not in self._standings.waiting:

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -26,17 +27,22 @@ class Shared:
         self._saving: Future[None] | None = None
         self._writer: Store | None = None
         self._claims: int | None = None
+        self._failed_at = 0.0
         with contextlib.suppress(OSError, RuntimeError):  # then each process tunes for itself
             folder = platformdirs.user_cache_path("autotune", appauthor=False, ensure_exists=True)
             self._claims = os.open(folder / "claims", os.O_RDWR | os.O_CREAT, 0o600)
 
     def read(self, question: Callable[[Store], _Result]) -> "Future[_Result | None]":
         """None where the database cannot be read, which lookup has warned of."""
+        asked_at = time.monotonic()
 
         def answer() -> _Result | None:
+            if asked_at < self._failed_at:  # or the program's exit would wait out one timeout for each problem
+                return None
             try:
                 return question(Store(timeout_s=TIMEOUT_S))
             except StoreError:
+                self._failed_at = time.monotonic()
                 return None
 
         return self._thread.submit(answer)

@@ -37,6 +37,9 @@ TOLERATED = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 """What Triton's tuner takes for a config that does not suit."""
 
 _SYSTEM_WIDE = re.compile(r", sys,|\.sys\b|isVolatile = true")
+_FLOAT_TO_INTEGER = re.compile(
+    r"arith\.(fpto[su]i|cmpf)|(bitcast|extern_elementwise|inline_asm).* (->|to) (tensor<[\dx]*)?i\d"
+)
 _MISSING = object()
 
 
@@ -54,13 +57,15 @@ def tuner_in(value: Any) -> Any:
     return value if issubclass(type(value), TritonsAutotuner) else None
 
 
-def pruned(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None = None) -> list[Any]:
+def pruned(
+    tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, configs: list[Any] | None = None
+) -> list[Any]:
     """The tuner's configs that `prune_configs_by` leaves, or those of `configs` that its `early_config_prune` does."""
     private = copy.copy(tuner)  # pruning reads the call from the tuner, which threads share
     private.nargs = dict(zip(tuner.arg_names, args, strict=False))
     if configs is not None:
         private.configs, private.perf_model = configs, None
-    return list(private.prune_configs(dict(kwargs)))
+    return list(private.prune_configs(dict(kwargs, grid=grid, warmup=False)))
 
 
 def is_reinterpreted(value: Any) -> bool:
@@ -73,7 +78,7 @@ def specialize(
     """The kernel's arguments by name, the launch's options, and a key that is equal where the binary is."""
     arguments, specialization, options = jit.device_caches[device][4](*args, **kwargs, **more)
     modes = knobs.runtime.debug, knobs.compilation.instrumentation_mode
-    return arguments, options, (device, jit.hash, modes, *specialization, *options.items())
+    return arguments, options, (device, jit.hash, modes, *specialization, str(options))  # one may be a dict
 
 
 def needs_tritons_launch(jit: Any) -> bool:
@@ -97,6 +102,11 @@ def without_hooks(jit: Any) -> Any:
 
 def makes_pointers(binary: Any) -> bool:
     return "tt.int_to_ptr" in binary.asm.get("ttir", "")
+
+
+def makes_integers_of_floats(binary: Any) -> bool:
+    """Whether a float's value could decide an address or a loop's end. The interpreter has no binary to tell by."""
+    return bool(binary and _FLOAT_TO_INTEGER.search(binary.asm["ttir"]))
 
 
 def reaches_beyond_arguments(binary: Any) -> bool:

@@ -9,6 +9,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parents[1] / "dispatch"))
@@ -18,7 +20,7 @@ from fake_gpu import FakeGpu
 from plain_kernels import blocks, grid_for
 
 import autotune
-from autotune.capture import compiling, dispatcher, installing, sketches, summary
+from autotune.capture import compiling, dispatcher, installing, sketches, summary, triton_internals
 from autotune.capture.autotuner import TritonsAutotuner
 from autotune.capture.calls import Call
 from autotune.capture.op import KernelOp, flattened
@@ -79,6 +81,8 @@ def test_a_repeated_launch_follows_the_key_the_cache_and_a_reload(gpu):
     assert programs(64) == 4
     kernel.configs = blocks(8)
     assert programs(64) == 8
+    kernel.configs[:] = blocks(4)
+    assert programs(64) == 16
 
 
 def test_a_call_without_a_grid_is_bound_to_the_same_launch(gpu):
@@ -210,3 +214,51 @@ def test_warmup_compiles_and_loads_a_recordings_winners(gpu, tmp_path, monkeypat
     assert (len(gpu.compiles), gpu.loads) == (compiles, loads + 1)
     kernel[grid_for(70)](*arguments)
     assert (kernel.best_config, len(gpu.compiles), gpu.loads) == (kernel.configs[-1], compiles, loads + 1)
+
+
+def test_an_option_may_be_a_dict(gpu):
+    kernel, x = triton.autotune(blocks(64), key=[])(plain_kernels.accumulate), torch.ones(64)
+    libraries = {"libdevice": str(Path(triton.__file__).parent / "backends/nvidia/lib/libdevice.10.bc")}
+    with gpu.watching() as launched:
+        for each, config in ((kernel, {}), (kernel, {}), (kernel.fn, {"BLOCK": 64})):
+            each[(1,)](x, x, 64, extern_libs=libraries, **config)
+    assert [launch._replace(function=0) for launch in launched] == 3 * [launched[-1]._replace(function=0)]
+
+
+def test_a_hook_that_needs_real_tensors_to_shape_the_descriptors(gpu):
+    def hook(arguments):
+        assert not arguments["source"].base.is_meta
+        plain_kernels.set_tiles(arguments)
+
+    @triton.autotune(blocks(8, pre_hook=hook), key=[])
+    @triton.jit
+    def clear(source, target, BLOCK: tl.constexpr):
+        target.store([0, 0], tl.zeros([BLOCK, 16], tl.float32))
+
+    tiles = TensorDescriptor.from_tensor(torch.ones(64, 16), [1, 16])
+    with gpu.watching() as launched:
+        clear[(1,)](tiles, tiles)
+    assert len(launched) == 1
+
+
+@pytest.mark.parametrize(
+    ("how", "does"), [("add", False), ("exp", False), ("cast", True), ("compare", True), ("bits", True), ("call", True)]
+)
+def test_whether_floats_could_decide_an_address(gpu, how, does):
+    @triton.jit
+    def kernel(x, HOW: tl.constexpr):
+        at = tl.arange(0, 32)
+        value = tl.load(x + at) + at.to(tl.float32)
+        if HOW == "exp":
+            value = libdevice.exp(value)
+        elif HOW == "cast":
+            at = value.to(tl.int32)
+        elif HOW == "compare":
+            at += value < 1
+        elif HOW == "bits":
+            at = value.to(tl.int32, bitcast=True)
+        elif HOW == "call":
+            at = libdevice.float2int_rd(value)
+        tl.store(x + at, value)
+
+    assert triton_internals.makes_integers_of_floats(kernel.warmup(torch.ones(32), how, grid=(1,))) == does

@@ -67,6 +67,19 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
     assert (result.stdout, result.stderr) == ("1\n", "")
 
 
+@pytest.mark.parametrize("name", ["autotune", "triton"])
+def test_a_program_may_have_a_module_of_its_own_by_such_a_name(name, tmp_path):
+    (tmp_path / f"{name}.py").write_text("OWN = 1\n")
+    (tmp_path / "train.py").write_text(f"from {name} import OWN; print(OWN)\n")
+    result = run(sys.executable, tmp_path / "train.py")
+    assert (result.stdout, "Triton tunes" in result.stderr) == ("1\n", name == "autotune"), result.stderr
+
+
+def test_a_script_may_be_called_autotune(tmp_path):
+    (script := tmp_path / "autotune.py").write_text("import sys; print('autotune.capture' in sys.modules)")
+    assert run(sys.executable, script).stdout == "True\n"
+
+
 def test_bad_input_is_named_and_nothing_is_lost(tmp_path, capsys):
     (file := tmp_path / "notes.txt").write_text("mine")
     assert (main(["run", "--", "no-such-program"]), main(["run", "--record", str(file), "true"])) == (2, 2)

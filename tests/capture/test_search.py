@@ -1,5 +1,6 @@
 """Tuning inside a running program."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -11,9 +12,10 @@ from plain_kernels import accumulate, add_pair, blocks, double, grid_for, negate
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import autotune
-from autotune.capture import heat, installing, search, summary
+from autotune.capture import heat, installing, search, sharing, summary, triton_internals
 from autotune.capture.standings import Standings
 from autotune.tuning.timing import Timing
+from autotune_db import StoreError
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -142,6 +144,49 @@ def test_heuristics_on_both_sides_tuples_none_and_pruning(timed, until_tuned, de
     assert ({*timed}, len(summary.events()["tuned"])) == ({64, 128}, 2)
 
 
+def test_pruning_sees_the_grid(device):
+    def prune(configs, named, grid, **keywords):
+        return [config for config in configs if grid(config.kwargs) == (1,)]
+
+    kernel = triton.autotune(blocks(64, 512), key=["N"], prune_configs_by={"early_config_prune": prune})(double)
+    assert (doubling(kernel, device)()[-1], kernel.best_config.kwargs) == (600, {"BLOCK": 512})
+
+
+def test_what_a_keys_first_launch_prunes_stays_out_as_in_triton(monkeypatch, device):
+    def prune(configs, named, **keywords):
+        return [config for config in configs if config.kwargs["BLOCK"] >= named["n"]]
+
+    monkeypatch.setattr(installing, "may_tune", False)
+    kernel = triton.autotune(blocks(16, 128), key=[], prune_configs_by={"early_config_prune": prune})(accumulate)
+    x = torch.ones(100, device=device)
+    for n, fault in ((100, 0), (10, 1), (100, 1)):
+        kernel[(1,)](x, total := torch.zeros_like(x), n, FAULT=fault)
+        assert total.sum() == n * (1 + fault)
+
+
+def test_a_copy_of_a_tuner_has_its_own_configs(device):
+    doubling(kernel := triton.autotune(blocks(64, 128), key=["N"])(double), device)()
+    (other := copy.copy(kernel)).configs = blocks(32)
+    doubling(other, device)()
+    assert (kernel.best_config.kwargs, other.best_config.kwargs) == ({"BLOCK": 64}, {"BLOCK": 32})
+
+
+def test_a_configs_hook_may_need_real_tensors(timed, until_tuned, device):
+    def hook(arguments):
+        assert arguments["x"].device.type == torch.device(device).type
+
+    until_tuned(doubling(kernel := triton.autotune(blocks(64, 128, pre_hook=hook), key=["N"])(double), device))
+    assert kernel.best_config.kwargs == {"BLOCK": 128}
+
+
+def test_floats_that_may_decide_an_address_keep_their_values_in_trials(timed, until_tuned, monkeypatch, device):
+    monkeypatch.setattr(triton_internals, "makes_integers_of_floats", lambda binary: True)
+    seen = set()
+    hook = {"pre_hook": lambda arguments, reset_only=False: seen.add(float(arguments["x"][-1]))}
+    until_tuned(doubling(triton.autotune(blocks(64, 128), key=["N"], **hook)(double), device))
+    assert (seen, {*timed}) == ({300}, {64, 128})
+
+
 def test_descriptors_and_a_configs_hook(timed, until_tuned, device):
     kernel = triton.autotune(blocks(8, 16, 32, pre_hook=set_tiles), key=[])(negate_tiles)
     x = torch.randn(64, 16, device=device)
@@ -189,7 +234,7 @@ def test_the_copies_are_freed_without_the_garbage_collector(timed, until_tuned, 
         until_tuned(doubling(triton.autotune(blocks(64, 128), key=["N"], **hook)(double), device))
     finally:
         gc.enable()
-    assert {copy() is None for copy in copies} == {True}
+    assert {each() is None for each in copies} == {True}
 
 
 def test_a_launch_with_no_work_decides_nothing(timed, device):
@@ -210,7 +255,7 @@ def test_a_kernel_in_a_librarys_own_wrapper_is_left_to_triton(device):
 
 
 def test_short_of_memory_tuning_is_put_off(timed, until_tuned, monkeypatch, device):
-    def fail(call):
+    def fail(*_):
         raise torch.OutOfMemoryError
 
     step = doubling(kernel := triton.autotune(blocks(64, 128), key=["N"])(double), device)
@@ -241,6 +286,19 @@ def test_a_database_that_cannot_be_used_costs_only_the_results(timed, until_tune
     shared().read(bool).result()
     assert (kernel.best_config.kwargs, isolated_database.read_text()) == ({"BLOCK": 128}, "something else" * 100)
     assert "could not be stored" in next(iter(summary.events()["trouble"]))
+
+
+def test_reads_that_queue_for_a_locked_database_wait_only_once():
+    asked, queued = [], threading.Event()
+
+    def locked(store):
+        asked.append(queued.wait())
+        raise StoreError("locked")
+
+    reads = [sharing.shared().read(locked) for _ in range(5)]
+    queued.set()
+    assert ([read.result() for read in reads], len(asked)) == ([None] * 5, 1)
+    assert sharing.shared().read(lambda store: "later").result() == "later"
 
 
 def test_what_is_unfinished_resumes(timed, until_tuned, stored, monkeypatch, device):
