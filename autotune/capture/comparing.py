@@ -24,6 +24,7 @@ class Sandbox:
 
     def __init__(self, call: Call, keeps_floats: bool = False) -> None:
         """`keeps_floats` is for a kernel that other values could lead out of bounds, such as a histogram."""
+        self.keeps_floats = keeps_floats
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         storages: dict[torch.UntypedStorage, torch.Tensor] = {}
         dtypes: dict[torch.UntypedStorage, set[torch.dtype]] = {}
@@ -102,14 +103,20 @@ class Reference:
         spans = [
             (span, after, _largest_written(after, span)) for span, after in zip(sandbox.spans, results, strict=True)
         ]
-        if all(span.data_ptr() in scratch for span, _, scale in spans if scale is not None):
+        written = {span.data_ptr() for span, _, scale in spans if scale is not None}
+        if written and written <= scratch:
             scratch = set()
         self._outputs: list[_Output] = []
         self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
         for span, after, scale in spans:
             is_summed, is_scratch = span.data_ptr() in summed, span.data_ptr() in scratch
+            tolerance = _tolerance(span.dtype, sandbox.spans)
+            if sandbox.keeps_floats and span.is_floating_point() and not is_scratch:
+                whole = max(float(part.nan_to_num(0.0, 0.0, 0.0).abs_().max()) for part, _ in _chunks(after, after))
+                if largest_difference(after, span) < tolerance * whole:  # it may be an output that held its answer
+                    scale = whole
             if scale is not None or is_summed:
-                tolerance, untouched = _tolerance(span.dtype, sandbox.spans), span.clone() if is_scratch else None
+                untouched = span.clone() if is_scratch else None
                 self._outputs.append(_Output(span, after, scale or 1.0, tolerance, is_summed, untouched))
             elif not is_scratch:
                 self._inputs.append((span, after))

@@ -106,7 +106,7 @@ def makes_pointers(binary: Any) -> bool:
 
 def makes_integers_of_floats(binary: Any) -> bool:
     """Whether a float's value could decide an address or a loop's end. The interpreter has no binary to tell by."""
-    return bool(binary and _FLOAT_TO_INTEGER.search(binary.asm["ttir"]))
+    return not binary or bool(_FLOAT_TO_INTEGER.search(binary.asm["ttir"]))
 
 
 def reaches_beyond_arguments(binary: Any) -> bool:

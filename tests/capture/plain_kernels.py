@@ -44,6 +44,19 @@ def partial_sums(x, sums, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def clamp(x, out, N: tl.constexpr, BLOCK: tl.constexpr, SCALE: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < N)
+    tl.store(out + at, tl.where(value > 0, SCALE * value, 0.0), at < N)
+
+
+@triton.jit
+def histogram(x, counts, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(counts + tl.load(x + at, at < n, 0.0).to(tl.int32), 1.0, at < n)
+
+
+@triton.jit
 def add_pair(pair, bias, out, n, HAS_BIAS: tl.constexpr, EVEN: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     is_real = (at < n) | EVEN

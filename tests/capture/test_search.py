@@ -8,7 +8,19 @@ import weakref
 import pytest
 import torch
 import triton
-from plain_kernels import accumulate, add_pair, blocks, double, grid_for, negate_tiles, partial_sums, set_tiles, spoil
+from plain_kernels import (
+    accumulate,
+    add_pair,
+    blocks,
+    clamp,
+    double,
+    grid_for,
+    histogram,
+    negate_tiles,
+    partial_sums,
+    set_tiles,
+    spoil,
+)
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import autotune
@@ -104,10 +116,19 @@ def test_a_config_that_disagrees_with_most_is_rejected_even_if_first(faults, tim
     assert note.endswith("Calls ran on it until then") == bool(faults[0])
 
 
-def test_a_config_that_leaves_the_last_steps_answer_in_place_is_rejected(timed, until_tuned, stored, device):
+def test_a_config_that_leaves_the_last_steps_answer_in_place_is_rejected(
+    timed, until_tuned, stored, monkeypatch, device
+):
+    monkeypatch.setattr(triton_internals, "makes_integers_of_floats", lambda binary: False)  # as its binary says
     configs = [triton.Config({"BLOCK": size, "DROPS_TAIL": size == 256}) for size in (64, 128, 256)]
     until_tuned(doubling(triton.autotune(configs, key=["N"])(double), device))
     assert statuses(stored(), "BLOCK") == {64: "ok", 128: "ok", 256: "wrong"}
+
+
+def test_an_output_that_holds_its_answer_may_still_round_differently(timed, until_tuned, stored, device):
+    configs = [triton.Config({"BLOCK": 32 << place, "SCALE": scale}) for place, scale in enumerate((1.0, 1.0001, 2.0))]
+    until_tuned(doubling(triton.autotune(configs, key=["N"])(clamp), device))
+    assert statuses(stored(), "BLOCK") == {32: "ok", 64: "ok", 128: "wrong"}
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -179,12 +200,12 @@ def test_a_configs_hook_may_need_real_tensors(timed, until_tuned, device):
     assert kernel.best_config.kwargs == {"BLOCK": 128}
 
 
-def test_floats_that_may_decide_an_address_keep_their_values_in_trials(timed, until_tuned, monkeypatch, device):
-    monkeypatch.setattr(triton_internals, "makes_integers_of_floats", lambda binary: True)
-    seen = set()
-    hook = {"pre_hook": lambda arguments, reset_only=False: seen.add(float(arguments["x"][-1]))}
-    until_tuned(doubling(triton.autotune(blocks(64, 128), key=["N"], **hook)(double), device))
-    assert (seen, {*timed}) == ({300}, {64, 128})
+def test_floats_that_decide_an_address_stay_in_range_in_trials(timed, until_tuned, device):
+    x, counts, strays = 100 + torch.arange(100.0, device=device) / 10, torch.zeros(110, device=device), set()
+    hook = {"post_hook": lambda arguments, exception: strays.add(float(arguments["counts"][:100].sum()))}
+    kernel = triton.autotune(blocks(64, 128), key=["n"], **hook)(histogram)
+    until_tuned(lambda: kernel[grid_for(100)](x, counts, 100))
+    assert (strays, {*timed}) == ({0}, {64, 128})
 
 
 def test_descriptors_and_a_configs_hook(timed, until_tuned, device):
