@@ -1,5 +1,6 @@
 """Tuning inside a running program."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -7,13 +8,26 @@ import weakref
 import pytest
 import torch
 import triton
-from plain_kernels import accumulate, add_pair, blocks, double, grid_for, negate_tiles, partial_sums, set_tiles, spoil
+from plain_kernels import (
+    accumulate,
+    add_pair,
+    blocks,
+    clamp,
+    double,
+    grid_for,
+    histogram,
+    negate_tiles,
+    partial_sums,
+    set_tiles,
+    spoil,
+)
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import autotune
-from autotune.capture import heat, installing, search, summary
+from autotune.capture import heat, installing, search, sharing, summary, triton_internals
 from autotune.capture.standings import Standings
 from autotune.tuning.timing import Timing
+from autotune_db import StoreError
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -102,10 +116,19 @@ def test_a_config_that_disagrees_with_most_is_rejected_even_if_first(faults, tim
     assert note.endswith("Calls ran on it until then") == bool(faults[0])
 
 
-def test_a_config_that_leaves_the_last_steps_answer_in_place_is_rejected(timed, until_tuned, stored, device):
+def test_a_config_that_leaves_the_last_steps_answer_in_place_is_rejected(
+    timed, until_tuned, stored, monkeypatch, device
+):
+    monkeypatch.setattr(triton_internals, "makes_integers_of_floats", lambda binary: False)  # as its binary says
     configs = [triton.Config({"BLOCK": size, "DROPS_TAIL": size == 256}) for size in (64, 128, 256)]
     until_tuned(doubling(triton.autotune(configs, key=["N"])(double), device))
     assert statuses(stored(), "BLOCK") == {64: "ok", 128: "ok", 256: "wrong"}
+
+
+def test_an_output_that_holds_its_answer_may_still_round_differently(timed, until_tuned, stored, device):
+    configs = [triton.Config({"BLOCK": 32 << place, "SCALE": scale}) for place, scale in enumerate((1.0, 1.0001, 2.0))]
+    until_tuned(doubling(triton.autotune(configs, key=["N"])(clamp), device))
+    assert statuses(stored(), "BLOCK") == {32: "ok", 64: "ok", 128: "wrong"}
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -140,6 +163,49 @@ def test_heuristics_on_both_sides_tuples_none_and_pruning(timed, until_tuned, de
     )
     assert out.tolist() == [[2] * 192 + [0], [3] * 192 + [0]]
     assert ({*timed}, len(summary.events()["tuned"])) == ({64, 128}, 2)
+
+
+def test_pruning_sees_the_grid(device):
+    def prune(configs, named, grid, **keywords):
+        return [config for config in configs if grid(config.kwargs) == (1,)]
+
+    kernel = triton.autotune(blocks(64, 512), key=["N"], prune_configs_by={"early_config_prune": prune})(double)
+    assert (doubling(kernel, device)()[-1], kernel.best_config.kwargs) == (600, {"BLOCK": 512})
+
+
+def test_what_a_keys_first_launch_prunes_stays_out_as_in_triton(monkeypatch, device):
+    def prune(configs, named, **keywords):
+        return [config for config in configs if config.kwargs["BLOCK"] >= named["n"]]
+
+    monkeypatch.setattr(installing, "may_tune", False)
+    kernel = triton.autotune(blocks(16, 128), key=[], prune_configs_by={"early_config_prune": prune})(accumulate)
+    x = torch.ones(100, device=device)
+    for n, fault in ((100, 0), (10, 1), (100, 1)):
+        kernel[(1,)](x, total := torch.zeros_like(x), n, FAULT=fault)
+        assert total.sum() == n * (1 + fault)
+
+
+def test_a_copy_of_a_tuner_has_its_own_configs(device):
+    doubling(kernel := triton.autotune(blocks(64, 128), key=["N"])(double), device)()
+    (other := copy.copy(kernel)).configs = blocks(32)
+    doubling(other, device)()
+    assert (kernel.best_config.kwargs, other.best_config.kwargs) == ({"BLOCK": 64}, {"BLOCK": 32})
+
+
+def test_a_configs_hook_may_need_real_tensors(timed, until_tuned, device):
+    def hook(arguments):
+        assert arguments["x"].device.type == torch.device(device).type
+
+    until_tuned(doubling(kernel := triton.autotune(blocks(64, 128, pre_hook=hook), key=["N"])(double), device))
+    assert kernel.best_config.kwargs == {"BLOCK": 128}
+
+
+def test_floats_that_decide_an_address_stay_in_range_in_trials(timed, until_tuned, device):
+    x, counts, strays = 100 + torch.arange(100.0, device=device) / 10, torch.zeros(110, device=device), set()
+    hook = {"post_hook": lambda arguments, exception: strays.add(float(arguments["counts"][:100].sum()))}
+    kernel = triton.autotune(blocks(64, 128), key=["n"], **hook)(histogram)
+    until_tuned(lambda: kernel[grid_for(100)](x, counts, 100))
+    assert (strays, {*timed}) == ({0}, {64, 128})
 
 
 def test_descriptors_and_a_configs_hook(timed, until_tuned, device):
@@ -189,7 +255,7 @@ def test_the_copies_are_freed_without_the_garbage_collector(timed, until_tuned, 
         until_tuned(doubling(triton.autotune(blocks(64, 128), key=["N"], **hook)(double), device))
     finally:
         gc.enable()
-    assert {copy() is None for copy in copies} == {True}
+    assert {each() is None for each in copies} == {True}
 
 
 def test_a_launch_with_no_work_decides_nothing(timed, device):
@@ -210,7 +276,7 @@ def test_a_kernel_in_a_librarys_own_wrapper_is_left_to_triton(device):
 
 
 def test_short_of_memory_tuning_is_put_off(timed, until_tuned, monkeypatch, device):
-    def fail(call):
+    def fail(*_):
         raise torch.OutOfMemoryError
 
     step = doubling(kernel := triton.autotune(blocks(64, 128), key=["N"])(double), device)
@@ -241,6 +307,19 @@ def test_a_database_that_cannot_be_used_costs_only_the_results(timed, until_tune
     shared().read(bool).result()
     assert (kernel.best_config.kwargs, isolated_database.read_text()) == ({"BLOCK": 128}, "something else" * 100)
     assert "could not be stored" in next(iter(summary.events()["trouble"]))
+
+
+def test_reads_that_queue_for_a_locked_database_wait_only_once():
+    asked, queued = [], threading.Event()
+
+    def locked(store):
+        asked.append(queued.wait())
+        raise StoreError("locked")
+
+    reads = [sharing.shared().read(locked) for _ in range(5)]
+    queued.set()
+    assert ([read.result() for read in reads], len(asked)) == ([None] * 5, 1)
+    assert sharing.shared().read(lambda store: "later").result() == "later"
 
 
 def test_what_is_unfinished_resumes(timed, until_tuned, stored, monkeypatch, device):
