@@ -50,7 +50,7 @@ def attention_forward(
         query, key = query.to(value.dtype), key.to(value.dtype)
     if "write_index" in kwargs:
         return paged_attention(module, query, key, value, terms, kwargs), None
-    q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
+    q, k, v, mask = query, key.transpose(1, 2), value.transpose(1, 2), attention_mask
     if needs_no_mask(mask, position_bias) and mask.shape[0] == q.shape[0]:
         terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left}
         return layer_attention(q, k, v, leftpad=leftpad_of(mask, k.shape[1]), **terms), None
@@ -67,14 +67,14 @@ def needs_no_mask(mask: Tensor | None, position_bias: Tensor | None) -> TypeGuar
 
 
 def _over_step(query: Tensor, step: Step, mask: Tensor | None, bias: Tensor | None, terms: dict[str, Any]) -> Tensor:
-    q, k, v, end = query.transpose(1, 2), step.keys, step.values, step.end
+    q, k, v, end = query, step.keys, step.values, step.end
     if q.dtype != step.new_values.dtype:
         q = q.to(step.new_values.dtype)
     if needs_no_mask(mask, bias) and (mask.ends is None or mask.shape[-1] == end):
-        if q.shape[1] > MAX_DECODE_Q_LEN:  # a prompt's config goes by the tokens held; a decode's serves any length
+        if q.shape[2] > MAX_DECODE_Q_LEN:  # a prompt's config goes by the tokens held; a decode's serves any length
             terms["max_seqlen"] = min(token_bucket(end), step.capacity)
         terms |= {"window": mask.window, "ends": mask.ends, "top_left": mask.top_left, "starts": step.starts}
-        terms["leftpad"] = leftpad_of(mask, end, step.starts)
+        terms["leftpad"] = leftpad_of(mask, end, step.starts, step.new_keys.shape[2])
     else:
         step.shared.reads_host_lengths = True
         terms["mask"] = mask = _built(mask, bias)

@@ -12,7 +12,7 @@ from autotune.api import checks
 from autotune.dispatch import warn_once
 from autotune.transformers.layer import QuantizedLayer
 from autotune.transformers.shared import DeviceLength, Shared
-from autotune.transformers.special_layers import HybridLayer, LatentLayer
+from autotune.transformers.special_layers import HybridLayer, LatentLayer, forget_states
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.quant.formats import kv_format_named
 from autotune_sweeps.caches import DEFAULT_KV_QUANT
@@ -82,6 +82,22 @@ class QuantizedCache(Cache):
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         """Never traced, so one compiled layer serves every index and every length."""
         return self.layers[layer_idx].update(key_states, value_states, *args, **kwargs)
+
+    def reset(self) -> None:
+        for layer in self.layers:
+            if isinstance(layer, cache_utils.LinearAttentionLayer) and layer.record_past:  # after assisted generation
+                layer.record_past = False
+                forget_states(layer)
+        super().reset()  # type: ignore[no-untyped-call]
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        """A recurrent layer keeps its tensors through `reset`, which suits a graph, but not another batch size."""
+        layer = self.layers[layer_idx]
+        if not any(layer.has_previous_state.values()):
+            states = (*layer.conv_states.values(), *layer.recurrent_states.values())
+            if any(each is not None and len(each) != len(conv_states) for each in states):
+                forget_states(layer)
+        return super().update_conv_state(conv_states, layer_idx, *args, **kwargs)
 
     def _attention_layer(self, layer_idx: int) -> Any:
         is_ours = layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], QuantizedLayer)

@@ -38,8 +38,14 @@ class _LayerArguments(FlashArguments):
     top_left: bool
     max_seqlen: int | None
 
+    def __post_init__(self) -> None:
+        """Only a cold call pays for these views."""
+        checks.rank("q", self.q, "batch, heads, q_len, head_dim")
+        self.q = self.view(self.q, _tokens_first)
+        if self.new_k is not None and self.new_v is not None:
+            self.new_k, self.new_v = self.view(self.new_k, _tokens_first), self.view(self.new_v, _tokens_first)
+
     def check(self) -> None:
-        checks.rank("q", self.q, "batch, q_len, heads, head_dim")
         batch = self.q.shape[0]
         self.check_shared("k", "v", "batch, seqlen, kv_heads, head_dim", batch)
         if self.k.shape[0] != batch:
@@ -115,7 +121,8 @@ def layer_attention(
     max_seqlen: int | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """q, k and v are [batch, tokens, heads, dim], and a mask broadcasts to [batch, heads, q_len, keys].
+    """q, `new_k` and `new_v` are [batch, heads, tokens, dim], as models have them. k, v and the result are [batch,
+    tokens, heads, dim], and a mask broadcasts to [batch, heads, q_len, keys].
 
     `new_k` and `new_v` are first written from each sequence's slot in `starts`, or else into the last slots. A
     sequence's keys lie from `leftpad` to `ends`, which by default are the first slot and the last new token.
@@ -128,6 +135,10 @@ def layer_attention(
     if q.dtype == torch.float32:
         return _in_fp32(_Fp32Arguments(*shared, *shared_settings, *own, *own_settings))
     return _FUNCTION.run(shared + own, shared_settings + own_settings, may_trace=new_k is None)["out"]
+
+
+def _tokens_first(states: Tensor) -> Tensor:
+    return states.transpose(1, 2)
 
 
 def _expanded(mask: Tensor, q: Tensor, k: Cache) -> Tensor:

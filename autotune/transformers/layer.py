@@ -84,7 +84,7 @@ class QuantizedLayer(CacheLayerMixin):
         starts = self.make_room(count)
         columns = self._visible(self.seen) + count
         self.advance(count)
-        new = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        new = key_states, value_states
         step = self._unwritten = Step(
             self.shared, self.finish_step, self.keys, self.values, self.capacity, *new, starts, self.stored, columns
         )

@@ -81,14 +81,17 @@ def _described(
         if window[1] != 0:
             return None
         ends = torch.zeros(batch, dtype=torch.int32, device=device).add_(used)
+    unpadded = None
+    if window == CAUSAL and kv_offset > 0:  # a cache that slides where the mask does not: its older keys count as gone
+        unpadded = torch.full((batch,), columns, dtype=torch.int32, device=device)
     if attention_mask is None:
-        return WindowMask(*like, window, ends=ends)
+        return WindowMask(*like, window, unpadded, ends)
     used = int(used)
     is_token = attention_mask[:, kv_offset : kv_offset + used].bool()
     if is_token.shape != (batch, used):
         return None
     if is_token.all():
-        return WindowMask(*like, window, ends=ends)
+        return WindowMask(*like, window, unpadded, ends)
     tokens = is_token.sum(-1, dtype=torch.int32)
     if (is_token[:, 1:] >= is_token[:, :-1]).all():
         return WindowMask(*like, window, unpadded=tokens + (columns - used), ends=ends)

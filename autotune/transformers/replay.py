@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from transformers import Cache, CompileConfig
+from transformers import Cache, CompileConfig, PreTrainedConfig
 
 from autotune.dispatch import warn_once
 from autotune.dispatch.preparing import has_no_memory
@@ -24,6 +24,7 @@ from autotune_kernels.runtime.causes import cause_of
 
 _NO_PADDING = 2**30
 _SETTINGS = (bool, int, float, str)
+_CONTAINERS = (list, tuple, dict)
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 
 _graphs: weakref.WeakKeyDictionary[QuantizedCache, "_Graph"] = weakref.WeakKeyDictionary()
@@ -56,9 +57,11 @@ class Replayer:
             self._graph = graph
         if graph.obstacle:
             return self._without_graph(graph.obstacle, inputs)
+        if not graph.is_probed:
+            return self._probe(graph, cache, layers, inputs)
         graph.take(leaves)
         if graph.replay is None:
-            return self._lead_up(graph, cache, layers)
+            return self._capture(graph, cache, layers)
         graph.replay()
         for layer in layers:
             layer.advance(1)
@@ -68,36 +71,40 @@ class Replayer:
         warn_once(f"autotune cannot replay {self._model.config.model_type} as a CUDA graph, so it is slower: {why}")
         return self._model(**inputs)
 
-    def _lead_up(self, graph: "_Graph", cache: QuantizedCache, layers: list[QuantizedLayer]) -> Any:
-        """A graph's first step shows whether it can be captured. The second is compiled, and then captured."""
+    def _probe(self, graph: "_Graph", cache: QuantizedCache, layers: list[QuantizedLayer], inputs: Any) -> Any:
+        """A graph's first step shows whether it can be captured. It takes the real masks, which the model may read."""
+        before = _tensors_of(self._model)
+        with cache.in_graph(), cuda_graphs.noting_waits(layers[0].keys.device) as waits:
+            outputs = self._model(**inputs)
+        graph.is_probed = True
+        if waits:
+            graph.obstacle = f"it waits for the GPU at {waits[0]}"
+        elif cache.shared.reads_host_lengths:
+            graph.obstacle = "it builds a mask or a bias of its own"
+        elif replaced := [name for name, now in _tensors_of(self._model).items() if before.get(name, now) is not now]:
+            graph.obstacle = f"each step replaces its {replaced[0]}"
+        return outputs
+
+    def _capture(self, graph: "_Graph", cache: QuantizedCache, layers: list[QuantizedLayer]) -> Any:
+        """The second step is compiled, and then captured."""
 
         def step() -> Any:
             return self._model(**graph.inputs(cache))
 
         device = layers[0].keys.device
-        with cache.in_graph():
-            if not graph.is_probed:
-                with cuda_graphs.noting_waits(device) as waits:
-                    outputs = step()
-                graph.is_probed = True
-                if waits:
-                    graph.obstacle = f"it waits for the GPU at {waits[0]}"
-                elif cache.shared.reads_host_lengths:
-                    graph.obstacle = "it builds a mask or a bias of its own"
-                return outputs
-            with compiled_layers(self._model, cache, self._config):
-                if device.type != "cuda":
-                    return step()
-                outputs = cuda_graphs.warm_up(step, device)
-                seen = layers[0].seen
-                _count_from(seen - 1, layers)  # to the host, the capture is the same step once more
-                try:
-                    graph.keep(*cuda_graphs.capture(step, device))
-                except RuntimeError as error:
-                    graph.obstacle = f"the capture failed: {cause_of(error)}"
-                finally:
-                    _count_from(seen, layers)
-                return outputs
+        with cache.in_graph(), compiled_layers(self._model, cache, self._config):
+            if device.type != "cuda":
+                return step()
+            outputs = cuda_graphs.warm_up(step, device)
+            seen = layers[0].seen
+            _count_from(seen - 1, layers)  # to the host, the capture is the same step once more
+            try:
+                graph.keep(*cuda_graphs.capture(step, device))
+            except RuntimeError as error:
+                graph.obstacle = f"the capture failed: {cause_of(error)}"
+            finally:
+                _count_from(seen, layers)
+            return outputs
 
 
 class _Graph:
@@ -166,6 +173,8 @@ def _static(leaf: Any) -> Any:
 
 
 def _obstacle_in(model: Any) -> str | None:
+    if torch.nn.modules.module._global_forward_pre_hooks or torch.nn.modules.module._global_forward_hooks:
+        return "a replay would skip the global forward hooks"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "its weights are on several devices"
     for name, module in model.named_modules():
@@ -175,12 +184,25 @@ def _obstacle_in(model: Any) -> str | None:
     return None
 
 
+def _tensors_of(model: Any) -> dict[str, Tensor]:
+    """Those in which a model may keep state outside its cache, as RecurrentGemma does."""
+    return {
+        f"{path}.{name}": value
+        for path, module in model.named_modules()
+        for name, value in (vars(module) | module._buffers).items()
+        if isinstance(value, Tensor)
+    }
+
+
 def _state_of(model: Any, cache: QuantizedCache) -> list[Any]:
-    """What a graph freezes: addresses, hooks, and settings such as the active adapter."""
+    """What a graph freezes: addresses, hooks, configs, and settings such as the active adapter."""
     state: list[Any] = [torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")]
+    state += (*torch.nn.modules.module._global_forward_pre_hooks, *torch.nn.modules.module._global_forward_hooks)
+    configs = {}
     for module in model.modules():
         state += (id(module), *module._forward_pre_hooks, *module._forward_hooks)
         own = [value for name, value in vars(module).items() if name not in _OF_ANY_MODULE]
+        own = [leaf for value in own for leaf in (tree_leaves(value) if type(value) in _CONTAINERS else [value])]
         for value in (module.training, *own, *module._parameters.values(), *module._buffers.values()):
             if isinstance(value, _SETTINGS):
                 state.append(value)
@@ -188,8 +210,9 @@ def _state_of(model: Any, cache: QuantizedCache) -> list[Any]:
                 state.append(_address(value))
             elif callable(value):
                 state.append(id(value))
-            elif type(value) in (list, dict):
-                state += (each for each in tree_leaves(value) if isinstance(each, _SETTINGS))
+            elif isinstance(value, PreTrainedConfig):
+                configs[id(value)] = vars(value)
+    state += (each for each in tree_leaves(configs) if isinstance(each, _SETTINGS))
     for layer in cache.layers:
         states = [getattr(layer, name, None) for name in ("conv_states", "recurrent_states")]
         state += (_address(each) for each in tree_leaves(states) if each is not None)

@@ -61,3 +61,10 @@ class HybridLayer(QuantizedLayer, LinearAttentionLayer):  # type: ignore[misc, n
     def crop(self, tokens_to_remove: int) -> None:
         LinearAttentionLayer.crop(self, tokens_to_remove)
         QuantizedLayer.crop(self, tokens_to_remove)
+
+
+def forget_states(layer: Any) -> None:
+    """Makes a recurrent layer allocate its tensors anew."""
+    for name in ("conv_states", "recurrent_states"):
+        setattr(layer, name, dict.fromkeys(getattr(layer, name)))
+        setattr(layer, f"is_{name}_initialized", dict.fromkeys(getattr(layer, name), False))

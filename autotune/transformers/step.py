@@ -31,6 +31,7 @@ class Step:
     values: Cache
     capacity: int
     new_keys: Tensor
+    """[batch, heads, tokens, dim], as the model gave them."""
     new_values: Tensor
     starts: Tensor
     end: int
@@ -40,17 +41,18 @@ class Step:
 
     def append(self) -> None:
         """For new tokens that attention will not see."""
-        (batch, count), rotates = self.new_keys.shape[:2], self.shared.rotates
+        new_keys, new_values = self.new_keys.transpose(1, 2), self.new_values.transpose(1, 2)
+        (batch, count), rotates = new_keys.shape[:2], self.shared.rotates
         if self.new_keys.dtype in DTYPE_NAMES:
             firsts = torch.arange(batch, device=self.starts.device) * self.capacity + (self.end - count)
             slots = (firsts[:, None] + torch.arange(count, device=firsts.device)).flatten()
-            tensors = (self.keys, self.values, self.new_keys.flatten(0, 1), self.new_values.flatten(0, 1), slots)
+            tensors = (self.keys, self.values, new_keys.flatten(0, 1), new_values.flatten(0, 1), slots)
             if rotates:
                 append_rotated(*tensors, None)
             else:
                 append_kv(*tensors)
             return
-        for name, cache, new in (("k", self.keys, self.new_keys), ("v", self.values, self.new_values)):
+        for name, cache, new in (("k", self.keys, new_keys), ("v", self.values, new_values)):
             refuse_derivatives(name, new)
             index = (slice(None), slice(self.end - count, self.end))
             write_rows(cache, index, hadamard(new) if rotates and is_rotated(format_of(cache)) else new)
@@ -58,7 +60,7 @@ class Step:
     @property
     def shape(self) -> torch.Size:
         """That of the keys. T5 sizes its position bias by it."""
-        batch, _, heads, dim = self.new_keys.shape
+        batch, heads, _, dim = self.new_keys.shape
         self.shared.reads_host_lengths = True
         return torch.Size((batch, heads, self.columns, dim))
 

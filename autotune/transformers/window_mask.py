@@ -105,14 +105,17 @@ class WindowMask(Tensor):
         return func(*args, **kwargs)
 
 
-def leftpad_of(mask: WindowMask, key_count: int, starts: Tensor | None = None) -> Tensor | None:
-    """For a layer whose last key is in slot `key_count - 1`. A QuantizedCache gives the slots of its new tokens too."""
+def leftpad_of(mask: WindowMask, key_count: int, starts: Tensor | None = None, appended: int = 0) -> Tensor | None:
+    """For a layer whose last key is in slot `key_count - 1`.
+
+    A QuantizedCache also says where its new tokens start, and how many they are: Gemma 4 drops some of their queries.
+    """
     if mask.unpadded is None:
         return None
     if torch.compiler.is_compiling():  # which would not look into a method
         return (key_count - mask.unpadded).clamp(min=0)
     if key_count not in mask._leftpads:
-        end = key_count if starts is None else starts + mask.shape[2]  # a CUDA graph must read it on the device
+        end = key_count if starts is None else starts + appended  # a CUDA graph must read it on the device
         mask._leftpads[key_count] = (end - mask.unpadded).clamp(min=0)
     return mask._leftpads[key_count]
 

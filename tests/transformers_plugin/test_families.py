@@ -59,6 +59,24 @@ BART = {"vocab_size": 64, "d_model": 64, "eos_token_id": None, "forced_eos_token
 T5 = {"vocab_size": 64, "d_model": 32, "d_kv": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2, "eos_token_id": None}
 
 
+def test_layers_that_share_keys_and_drop_queries_skip_the_padding(device):
+    config = AutoConfig.for_model("gemma4_text", **SIZES | HYBRIDS["gemma4_text"] | {"initializer_range": 0.1})
+    assert_generates_as_eager(*models_for(config, device), prompt(device, (0, 3), 5), "none", new_tokens=1)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "falcon_h1"])
+def test_a_hybrid_takes_another_batch_after_reset(name, device):
+    ours, eager = models_for(AutoConfig.for_model(name, **SIZES | HYBRIDS[name]), device)
+    cache = QuantizedCache(ours.config, "none", 16)
+    generate(ours, prompt(device, tokens=5), cache, 1)
+    cache.reset()
+    assert_generates_as_eager(ours, eager, prompt(device, [0], 3), "none", cache, new_tokens=2, disable_compile=True)
+    for layer in cache.layers:  # as assisted generation leaves them
+        layer.activate_past_recording()
+    cache.reset()
+    assert cache.is_compileable
+
+
 @pytest.mark.parametrize("max_cache_len", [None, 16])
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_attention_layers_are_quantized_and_others_pass_through(name, max_cache_len, device, no_masks, compiling):

@@ -1,5 +1,7 @@
 """Tiny random models on the real kernels, against eager attention in fp32."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -29,6 +31,14 @@ pytestmark = [
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_oss"])
 def test_left_padded_generation(name, kv_quant, device, no_masks):
     assert_generates_as_eager(*models_for(CONFIGS[name](), device), prompt(device), kv_quant)
+
+
+def test_a_cache_that_slides_under_a_mask_that_does_not(device):
+    """As in Moshi, or a Llama whose config has a `sliding_window`."""
+    config = CONFIGS["llama"]()
+    config.sliding_window = 6
+    with mock.patch("autotune.transformers.layer._LEAST_SPARE_TOKENS", 32):
+        assert_generates_as_eager(*models_for(config, device), prompt(device, [0], 5), "none")
 
 
 def test_softcap(device):

@@ -62,10 +62,11 @@ def test_quantized_weights_do_not_stop_it(device, compiling, compiles):
     assert compiles
 
 
-@pytest.mark.parametrize("change", ["weight", "setting", "batch"])
+@pytest.mark.parametrize("change", ["weight", "setting", "config", "tensor in a dict", "batch"])
 def test_a_changed_model_or_batch_gets_a_new_graph(change, device, compiling):
     ours, eager = models_for(CONFIGS["llama"](), device)
     cache, inputs = QuantizedCache(ours.config, "none", max_cache_len=8), prompt(device, [0], 3)
+    ours.lm_head.steering = {"vector": torch.zeros(4)}
     generate(ours, inputs, cache, **compiling)
     graph = replay._graphs[cache]
     for model in (ours, eager):
@@ -73,6 +74,10 @@ def test_a_changed_model_or_batch_gets_a_new_graph(change, device, compiling):
             model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
         elif change == "setting":
             model.model.layers[0].self_attn.scaling = 1.0
+        elif change == "config":
+            model.config.num_hidden_layers = 1
+        elif change == "tensor in a dict":
+            model.lm_head.steering = {"vector": torch.ones(4)}
     inputs = prompt(device, (0, 1), 3) if change == "batch" else inputs
     cache.reset()
     assert_generates_as_eager(ours, eager, inputs, "none", cache, **compiling)
@@ -90,6 +95,36 @@ def test_what_cannot_be_replayed_still_runs_and_says_why(cause, message, device,
     with pytest.warns(RuntimeWarning, match=f"cannot replay llama .* {message}"):
         assert_generates_as_eager(ours, eager, inputs, "none", QuantizedCache(ours.config, "none", 16), **compiling)
     assert len(calls) == 4 * (cause == "hook")
+
+
+def test_a_global_hook_is_not_skipped(device, compiling):
+    model, _ = models_for(CONFIGS["llama"](), device)
+    cache, inputs = QuantizedCache(model.config, "none", 8), prompt(device, [0], 3)
+    generate(model, inputs, cache, 2, **compiling)
+    cache.reset()
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *args: None)
+    with hook, pytest.warns(RuntimeWarning, match="global forward hooks"):
+        generate(model, inputs, cache, 2, **compiling)
+
+
+def test_a_model_with_state_outside_its_cache_is_not_replayed(device, compiling):
+    config = transformers.RecurrentGemmaConfig(**SIZES | {"num_hidden_layers": 3}, lru_width=64)
+    model, _ = models_for(config, device)
+    with pytest.warns(RuntimeWarning, match="cannot replay recurrent_gemma"):
+        generate(model, prompt(device, [0], 3), QuantizedCache(config, "none", 8), **compiling)
+
+
+def test_a_model_that_adds_a_bias_sees_its_padding_at_every_step(device, compiling):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    for layer in ours.model.layers:
+
+        def with_bias(*args, forward=layer.self_attn.forward, **inputs):
+            return forward(*args, position_bias=ours.lm_head.weight.new_zeros(1, 1, 1, 1), **inputs)
+
+        layer.self_attn.forward = with_bias
+    cache = QuantizedCache(ours.config, "none", 16)
+    with pytest.warns(RuntimeWarning, match="a mask or a bias of its own"):
+        assert_generates_as_eager(ours, eager, prompt(device), "none", cache, **compiling)
 
 
 @pytest.mark.gpu
