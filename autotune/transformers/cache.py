@@ -101,7 +101,10 @@ class QuantizedCache(Cache):
 
     def _attention_layer(self, layer_idx: int) -> Any:
         is_ours = layer_idx < len(self.layers) and isinstance(self.layers[layer_idx], QuantizedLayer)
-        return self.layers[layer_idx] if is_ours else self.quantized_layers[0]
+        if is_ours and layer_idx > 0:
+            return self.layers[layer_idx]
+        # In earlier releases, RecurrentGemma's first layers are said to attend, and stay empty.
+        return next((layer for layer in self.quantized_layers if layer.seen), self.quantized_layers[0])
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return int(self._attention_layer(layer_idx).seen)
