@@ -162,9 +162,14 @@ def _appends(problem: AttentionProblem, call: AttentionCall) -> Iterator[AppendC
         call.q.new_empty(problem.batch, problem.q_len, problem.kv_heads, dim)
         for dim in (problem.head_dim, problem.v_head_dim)
     )
-    lengths = call.q.new_empty(problem.batch, dtype=torch.int32)
+    append = AppendCall(k_cache=call.k, v_cache=call.v, k=k, v=v)
     if not problem.varlen:
-        yield AppendCall(k_cache=call.k, v_cache=call.v, k=k, v=v, cache_seqlens=lengths, block_table=call.block_table)
+        lengths = call.q.new_empty(problem.batch, dtype=torch.int32)
+        own = dataclasses.replace(append, v_cache=None, v=None) if problem.latent else append
+        yield dataclasses.replace(own, cache_seqlens=lengths, block_table=call.block_table)
     if problem.page_size:
         slots = call.q.new_empty(problem.batch * problem.q_len, dtype=torch.int64)
-        yield AppendCall(k_cache=call.k, v_cache=call.v, k=k.flatten(0, 1), v=v.flatten(0, 1), slot_mapping=slots)
+        if problem.latent:  # the latents and the rotary keys, each into its columns
+            append = dataclasses.replace(append, k_cache=call.v, v_cache=call.k[..., problem.v_head_dim :])
+            k, v = v, k[..., problem.v_head_dim :]
+        yield dataclasses.replace(append, k=k.flatten(0, 1), v=v.flatten(0, 1), slot_mapping=slots)

@@ -136,7 +136,7 @@ def test_zeros_and_views(name):
     assert view.codes.untyped_storage().data_ptr() == cache.codes.untyped_storage().data_ptr()
     assert torch.equal(view.dequantize(), cache.dequantize()[1:, 2:7])
     with pytest.raises(IndexError, match="leading dimensions"):
-        cache[..., :32]
+        cache[..., 0]
 
 
 def test_a_heads_rows_are_adjacent_and_strides_stay_aligned():

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from autotune.workloads import load_workload
+from autotune_sweeps.caches import DEFAULT_KV_QUANT
 from autotune_sweeps import parse_axes
 
 
@@ -40,7 +41,9 @@ def layers():
 
     def load(source, phase="decode", **options):
         problems = [problem for problem in load_workload([source], **options).problems if problem.phase == phase]
-        problems = [each for each in problems if not (each.is_quantized and in_16_bits(each) in problems)]
+        problems = [
+            each for each in problems if not (each.v_quant == DEFAULT_KV_QUANT and in_16_bits(each) in problems)
+        ]
         sized_alike = (problem.replace(seqlen=64, q_len=64, batch=1) for problem in problems)
         return {problem.describe().split(maxsplit=3)[3].replace(" s64", "") for problem in sized_alike}
 

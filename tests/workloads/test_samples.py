@@ -33,7 +33,7 @@ def test_llama_cpp_log(samples, layers):
         ("gemma-2-9b", {"h16/8 d256 softcap", "h16/8 d256 window 4095,0 softcap"}),
         ("gemma-3-27b", {"h32/16 d128", "h32/16 d128 window 1023,0"}),
         ("gpt-oss-20b", {"h64/8 d64 sinks", "h64/8 d64 window 127,0 sinks"}),
-        ("deepseek-v3.1", {"h128/128 d192/128", "h128/1 d576/512"}),
+        ("deepseek-v3.1", {"h128/128 d192/128", "h128/1 d576/512 latent"}),
         ("gpt2", {"h12/12 d64"}),
     ],
 )
@@ -41,7 +41,7 @@ def test_configs(samples, layers, name, expected):
     pytest.importorskip("transformers")
     path = samples / "models" / f"{name}.json"
     assert layers(path) == expected
-    assert layers(path, "prefill") == expected - {"h128/1 d576/512"}
+    assert layers(path, "prefill") == expected - {"h128/1 d576/512 latent"}
     assert {problem.dtype for problem in load_workload([path]).problems} == {"bf16"}
 
 

@@ -117,7 +117,7 @@ def test_a_million_recorded_steps_are_a_few_dozen_weighted_problems(tmp_path):
     ):
         fields = {"phase": "step", "head_dim": 128, "batch": batch, "q_len": q_len, "seqlen": 2000 * 4**seqlen}
         calls[AttentionProblem.from_fields(fields)] = 41_000 if q_len == 1 else 1000
-    RecordingFile(tmp_path / "calls.jsonl").add(Counter({(ATTENTION, each): calls[each] for each in calls}))
+    RecordingFile(tmp_path / "calls.jsonl").add(Counter({(ATTENTION, each, ""): calls[each] for each in calls}))
     weights = load_workload([tmp_path / "calls.jsonl"]).weights
     assert len(weights) <= 36
     assert sum(weights.values()) == 1_000_000
