@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from autotune.workloads import load_workload
-from autotune_sweeps.caches import DEFAULT_KV_QUANT
 from autotune_sweeps import parse_axes
+from autotune_sweeps.caches import DEFAULT_KV_QUANT
 
 
 @pytest.fixture
