@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Set
 from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+from autotune_kernels.runtime.parsing import parse
+
 _LIBRARIES = frozenset({"autotune", "triton", "torch", "numpy", *sys.stdlib_module_names})
 _MAX_DEPTH = 6  # of values within values: an object may lead to most of the program
 
@@ -135,7 +137,7 @@ def _definition_of(function: FunctionType) -> tuple[str, list[ast.AST]]:
 
 @functools.lru_cache(16)
 def _functions_in(text: str) -> list[ast.FunctionDef | ast.Lambda]:
-    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    return [node for node in ast.walk(parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
 def _first_line(node: ast.FunctionDef | ast.Lambda) -> int:

@@ -15,6 +15,7 @@ from triton.runtime.jit import ConstexprFunction
 
 from autotune.capture.dependencies import closure_of, label_of, named, scope_of, sources_of
 from autotune_kernels.errors import InvalidInputError
+from autotune_kernels.runtime.parsing import parse
 from autotune_kernels.runtime.source_hash import hash_sources
 
 
@@ -120,7 +121,7 @@ def _sources(function: FunctionType, seen: set[FunctionType]) -> Iterator[str]:
         return
     seen.add(function)
     source = textwrap.dedent(inspect.getsource(function))
-    definition = ast.parse(source).body[0]
+    definition = parse(source).body[0]
     assert isinstance(definition, ast.FunctionDef)
     yield "\n".join(source.splitlines()[definition.lineno - 1 :])  # the decorators hold the configs
     scope = scope_of(function)

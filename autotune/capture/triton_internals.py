@@ -31,6 +31,7 @@ from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
 
 from autotune.capture.autotuner import TritonsAutotuner
 from autotune.capture.dependencies import closure_of, is_in_a_library, scope_of
+from autotune_kernels.runtime.parsing import parse
 
 NICENESS = 10
 TOLERATED = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
@@ -231,7 +232,7 @@ def _state_of(jit: Any) -> tuple[Any, ...]:
 @functools.lru_cache(1024)
 def _words_in(source: str) -> tuple[set[str], set[str]]:
     """Its names and its attributes. Bytecode would lack those in annotations, which Triton reads."""
-    nodes = list(ast.walk(ast.parse(source)))
+    nodes = list(ast.walk(parse(source)))
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     return names, {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 

@@ -26,6 +26,7 @@ from triton.runtime.jit import DependenciesFinder, JITCallable
 
 from autotune_kernels.errors import AutotuneError
 from autotune_kernels.op import Resources
+from autotune_kernels.runtime.parsing import in_turns
 from autotune_kernels.runtime.targets import Target
 
 WARP_SIZE = 32
@@ -34,6 +35,8 @@ _HASHES_DEPEND_ON_ORDER = tuple(map(int, triton.__version__.split(".")[:2])) < (
 _driver_lock = threading.Lock()
 _load_lock = threading.Lock()
 _launchers: "weakref.WeakKeyDictionary[Any, Launcher]" = weakref.WeakKeyDictionary()
+
+JITCallable.parse = in_turns(JITCallable.parse)  # a warm-up compiles in threads
 
 
 class DoesNotFitError(AutotuneError):
