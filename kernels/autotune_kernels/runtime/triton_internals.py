@@ -19,7 +19,7 @@ import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
-from triton.runtime import _allocation, driver
+from triton.runtime import _allocation, driver, jit
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import DependenciesFinder, JITCallable
@@ -35,7 +35,17 @@ _HASHES_DEPEND_ON_ORDER = tuple(map(int, triton.__version__.split(".")[:2])) < (
 _driver_lock = threading.Lock()
 _load_lock = threading.Lock()
 _launchers: "weakref.WeakKeyDictionary[Any, Launcher]" = weakref.WeakKeyDictionary()
+_serialize = jit.serialize_specialization_data
 
+
+def _serialize_for_hooks(name: str, signature: Any, constants: Mapping[Any, Any], *others: Any) -> Any:
+    """A JIT hook, which torch may set, gets the constants as JSON. Triton raises on our functions and dataclasses."""
+    if name.startswith("autotune_kernels."):
+        constants = {path: repr(value) for path, value in constants.items()}
+    return _serialize(name, signature, constants, *others)
+
+
+jit.serialize_specialization_data = _serialize_for_hooks
 JITCallable.parse = in_turns(JITCallable.parse)  # a warm-up compiles in threads
 
 
