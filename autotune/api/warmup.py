@@ -18,7 +18,7 @@ from autotune.workloads import load_workload
 from autotune_kernels.attention.call import AttentionCall
 from autotune_kernels.attention.inputs import make_inputs
 from autotune_kernels.attention.op import ATTENTION
-from autotune_kernels.attention.problem import AttentionProblem
+from autotune_kernels.attention.problem import MAX_DECODE_Q_LEN, AttentionProblem
 from autotune_kernels.attention.schedule.tiling import FEWEST_KEYS_FOR_STREAM_K
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.kv_cache.append_call import AppendCall
@@ -122,9 +122,15 @@ def _with_shorter_lengths(problem: AttentionProblem) -> Iterator[AttentionProble
     for seqlen in _and_powers_of_two_below(problem.seqlen):
         q_len = min(problem.q_len, seqlen)
         # A prompt's last chunk may be short, wherever the prompt ends.
-        for shorter in _and_powers_of_two_below(q_len) if problem.q_len < problem.seqlen else [q_len]:
+        for shorter in _fewer_queries(problem, q_len) if problem.q_len < problem.seqlen else [q_len]:
             if (shorter, seqlen) != (problem.q_len, problem.seqlen):
                 yield problem.replace(seqlen=seqlen, q_len=shorter, min_seqlen=None)
+
+
+def _fewer_queries(problem: AttentionProblem, most: int) -> list[int]:
+    """An MLA kernel has a binary for each count of drafts."""
+    drafts = range(1, min(most, MAX_DECODE_Q_LEN)) if problem.latent else ()
+    return [*_and_powers_of_two_below(most), *drafts]
 
 
 def _and_powers_of_two_below(length: int) -> list[int]:

@@ -91,3 +91,12 @@ def test_the_winners_of_other_batches_are_compiled_too():
     ladder = _ladder(ATTENTION.problem_from_json(winners[0].problem))
     served = [next(lookup.choices(ATTENTION, rung, gpu)).config for rung in ladder]
     assert all(each.config | {"stages": 3} in served for each in winners)
+
+
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_latent_decode_is_compiled_for_any_fewer_drafts(heads, arch):
+    shape = {"heads": heads, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
+    drafts = AttentionProblem.from_fields({"phase": "decode", "batch": 8, "q_len": 8, "seqlen": 4096, **shape})
+    binary_of = functools.partial(default_binary, KNOWN_TARGETS[arch])
+    assert {binary_of(drafts.replace(q_len=q_len)) for q_len in range(1, 8)} <= set(map(binary_of, _ladder(drafts)))
