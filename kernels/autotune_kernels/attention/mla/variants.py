@@ -38,7 +38,7 @@ class Mla(GluonMainloop):
                 yield config
 
     def defaults(self, problem: AttentionProblem, target: Target) -> list[Config]:
-        """The most warps, in programs of four where those fit, and then the fewest stages that overlap loading."""
+        """Two stages, which overlap loading, and then the most warps, in programs of four where those fit."""
 
         def rank(config: Config) -> tuple[int, ...]:
             warps = config["warps"]

@@ -72,8 +72,9 @@ class Portable(Variant):
             return [tile(64, 64, 4, 3, 2), tile(128, 64, 8, 3, 1), tile(128, 32, 4, 2, 2), tile(64, 32, 4, 2, 3)]
         if width <= 256:
             return [tile(64, 32, 4, 2, 2), tile(128, 32, 8, 2, 1), tile(64, 16, 4, 2, 2)]
-        configs = [_for_widest_heads(target), tile(32, 16, 8, 2, 1)]
-        return configs[width > 512 and target.shared_memory < 128 * 1024 :]
+        smallest = tile(32, 16, 8, 2, 1)
+        has_room = width <= 512 or target.shared_memory >= 128 * 1024
+        return [_for_widest_heads(target), smallest] if has_room else [smallest]
 
 
 def _likely_best(problem: AttentionProblem, target: Target) -> Config:
