@@ -8,7 +8,7 @@ from typing import Any
 from autotune.ops.front import Advice, Export, Flag, Front, Serving
 from autotune.ops.vllm_moe import models
 from autotune.ops.vllm_moe.op import VLLM_MOE
-from autotune.ops.vllm_moe.problem import REQUIRED, TOKEN_COUNTS, MoeProblem, parse_field
+from autotune.ops.vllm_moe.problem import REQUIRED, SCALE_BLOCKS, TOKEN_COUNTS, MoeProblem, parse_field
 from autotune_db import Winner
 from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
@@ -101,12 +101,22 @@ def _sharded(fields: Json, tp: int) -> MoeProblem:
     ep = parse_field("ep", fields.get("ep", 1))
     if tp % ep and ep % tp:
         raise InvalidInputError(f"neither of --tp {tp} and --ep {ep} divides the other")
+    least = fields.pop(models.LEAST_SLICE, 1)
     if (slices := max(1, tp // ep)) > 1 and "intermediate" in fields:
         share, rest = divmod(whole := parse_field("intermediate", fields["intermediate"]), slices)
         if rest:
             raise InvalidInputError(f"--tp {tp} does not divide an expert's intermediate size of {whole}")
-        fields = fields | {"intermediate": share}
+        fields["intermediate"] = share if ep > 1 else _padded(max(share, least), whole, fields)
     return MoeProblem.from_fields(fields)
+
+
+def _padded(share: int, whole: int, fields: Json) -> int:
+    """Where no finer block of fp8 scales fits a slice, vLLM's Triton back end pads it to the checkpoint's blocks."""
+    if parse_field("dtype", fields.get("dtype", "bf16")) != "fp8_block":
+        return share
+    block: int = parse_field("block", fields.get("block", 0)) or SCALE_BLOCKS[-1]
+    is_aligned = whole % block == 0 and parse_field("hidden", fields.get("hidden", 1)) % block == 0
+    return share + -share % block if is_aligned and share % SCALE_BLOCKS[0] else share
 
 
 FRONT = _MoeFront(_MoeSchema(VLLM_MOE))

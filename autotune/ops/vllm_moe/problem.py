@@ -45,15 +45,23 @@ class MoeProblem:
         values = {name: parse_field(name, value) for name, value in given.items()}
         if missing := [name for name in REQUIRED if name not in values]:
             flags = " ".join(f"--{name.replace('_', '-')}" for name in missing)
-            raise InvalidInputError(f"an expert layer needs {', '.join(missing)}: name a model, or give {flags}")
+            raise InvalidInputError(
+                f"an expert layer needs {', '.join(missing)}: give {flags}, or a model whose config states as much"
+            )
         values["block"] = _scale_block(values)
         problem = cls(**values)
         if problem.experts > MAX_EXPERTS:
             raise InvalidInputError(f"{problem.experts:,} experts are past the limit of {MAX_EXPERTS} in vLLM's kernel")
         if problem.top_k > problem.experts:
             raise InvalidInputError(f"a token cannot go to {problem.top_k} of {problem.experts} experts: lower top_k")
-        if problem.experts % problem.ep:
-            raise InvalidInputError(f"--ep {problem.ep} does not divide {problem.experts} experts")
+        if rest := problem.experts % problem.ep:
+            totals = ",".join(
+                str(total) for total in (problem.experts - rest + each for each in (0, problem.ep)) if total
+            )
+            raise InvalidInputError(
+                f"--ep {problem.ep} does not divide {problem.experts} experts: vLLM gives some ranks one more, "
+                f"and --experts {totals} tunes each rank's file"
+            )
         return problem
 
     def to_json(self) -> Json:

@@ -22,6 +22,12 @@ QWEN = {
 }
 FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+KIMI = QWEN | {"model_type": "kimi_linear", "moe_intermediate_size": 1024}
+DBRX = {
+    "model_type": "dbrx",
+    "d_model": 6144,
+    "ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4},
+}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in LAYER.items()]
 
 
@@ -50,6 +56,14 @@ def listed(cli, tmp_path):
         (QWEN, ("--dtype=FP8", "--experts=129", "--top-k=9"), "fp8 e129 n768 h2048 top9"),
         (QWEN | BLOCKS, ("--tp=2",), "fp8_block e128 n384 h2048 top8"),
         (QWEN | BLOCKS, ("--tp=4",), "fp8_block e128 n192 h2048 top8 block64"),
+        (QWEN | BLOCKS, ("--tp=16",), "fp8_block e128 n128 h2048 top8"),
+        (QWEN | BLOCKS, ("--tp=8", "--intermediate=1408"), "fp8_block e128 n256 h2048 top8"),
+        (KIMI, ("--tp=2",), "bf16 e128 n512 h2048 top8"),
+        (KIMI, ("--tp=8",), "bf16 e128 n256 h2048 top8"),
+        (KIMI, ("--tp=16", "--ep=2"), "bf16 e128 n128 h2048 top8 ep2"),
+        (DBRX, (), "bf16 e16 n10752 h6144 top4"),
+        (QWEN | {"moe_intermediate_size": None, "expert_hidden_dim": 512}, (), "bf16 e128 n512 h2048 top8"),
+        (QWEN | BLOCKS | {"model_type": "deepseek_v4", "expert_dtype": "fp8"}, (), "fp8_block e128 n768 h2048 top8"),
         (QWEN | BLOCKS, ("--dtype=bf16",), "bf16 e128 n768 h2048 top8"),
         ({"text_config": QWEN} | BLOCKS, (), "fp8_block e128 n768 h2048 top8"),
         (QWEN | {"quantization_config": {"quant_method": "fp8"}}, (), "fp8 e128 n768 h2048 top8"),
@@ -62,6 +76,16 @@ def listed(cli, tmp_path):
 )
 def test_a_model_gives_its_layer_at_each_count(listed, config, flags, layer):
     assert listed(config, *flags).splitlines() == [*(f"{layer} t{tokens}" for tokens in TOKEN_COUNTS), "18 problems"]
+
+
+def test_layers_with_sizes_of_their_own_are_each_tuned(listed):
+    blocks = [
+        {"block_type": "moe", "moe_intermediate_size": 512, "num_experts_per_tok": 4},
+        {"block_type": "mamba"},
+        *[{"block_type": "moe", "n_routed_experts": 64}] * 2,
+    ]
+    lines = listed(QWEN | {"block_configs": blocks}, "--tokens=1").splitlines()
+    assert lines == ["bf16 e128 n512 h2048 top4 t1", "bf16 e64 n768 h2048 top8 t1", "2 problems"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -82,9 +106,14 @@ def test_a_config_is_read_however_it_was_saved(listed, encoding):
         (QWEN | BLOCKS | {"expert_dtype": "fp4"}, (), "'fp4' cannot be tuned"),
         (QWEN | compressed(FP8, None), (), "cannot be tuned"),
         (QWEN | compressed(FP8 | {"strategy": "group"}), (), "cannot be tuned"),
-        (QWEN | BLOCKS, ("--tp=16",), "no block of fp8 scales divides intermediate 48"),
+        (QWEN | BLOCKS | {"model_type": "deepseek_v4"}, (), "'fp4' cannot be tuned"),
+        (QWEN | {"quantization_config": {"quant_method": "fp8", "store_dtype": "mxfp4"}}, (), "'mxfp4' cannot be"),
+        (QWEN | {"quantization_config": {"quant_method": "fbgemm_fp8"}}, (), "'fbgemm_fp8' cannot be tuned"),
+        (QWEN | {"model_type": "jetmoe"}, (), "neither vLLM nor SGLang runs jetmoe"),
+        (QWEN | BLOCKS, ("--tp=32", "--ep=2"), "no block of fp8 scales divides intermediate 48"),
+        (QWEN | BLOCKS, ("--tp=2", "--intermediate=96"), "no block of fp8 scales divides intermediate 48"),
         (QWEN, ("--tp=5",), "--tp 5 does not divide"),
-        (QWEN, ("--ep=3",), "--ep 3 does not divide 128"),
+        (QWEN, ("--ep=3",), "--ep 3 does not divide 128.*--experts 126,129"),
         (QWEN, ("--tp=6", "--ep=4"), "neither of"),
         (QWEN, ("--top-k=200",), "cannot go to 200 of 128"),
         (QWEN, ("--experts=1k",), "past the limit of 992"),
