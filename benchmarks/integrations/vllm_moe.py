@@ -24,12 +24,11 @@ from autotune.ops.vllm_moe.problem import TOKEN_COUNTS, MoeProblem
 from autotune_kernels.op import Config
 
 LAYERS = {
-    # vLLM ships a file for these on an H100 80GB HBM3.
+    # On an H100 80GB HBM3 and on an H200, vLLM ships a file for the first and for one in fp8_block, and for no other.
     "qwen3-30b-tp2": {"experts": 128, "intermediate": 384, "hidden": 2048, "top_k": 8, "dtype": "bf16"},
     "qwen3-next-tp2": {"experts": 512, "intermediate": 256, "hidden": 2048, "top_k": 10, "dtype": "fp8_block"},
-    # It ships none for these.
-    "qwen3-30b": {"experts": 128, "intermediate": 768, "hidden": 2048, "top_k": 8, "dtype": "bf16"},
     "deepseek-v3-tp8": {"experts": 256, "intermediate": 256, "hidden": 7168, "top_k": 8, "dtype": "fp8_block"},
+    "olmoe": {"experts": 64, "intermediate": 1024, "hidden": 2048, "top_k": 8, "dtype": "bf16"},
     "glm-4.5-air": {"experts": 128, "intermediate": 1408, "hidden": 4096, "top_k": 8, "dtype": "fp8"},
 }
 SKEWS = {"even": 0.0, "skewed": 0.5}
@@ -129,7 +128,8 @@ def compare(fields: dict[str, Any], folder: Path) -> tuple[list[Row], bool]:
     layer = Layer(MoeProblem.from_fields(fields | {"tokens": 1}))
     (theirs, is_shipped), (ours, _) = layer.looked_up(None), layer.looked_up(folder / "configs")
     (file,) = (folder / "configs").glob("E=*.json")
-    if {str(tokens): config for tokens, config in ours.items()} != json.loads(file.read_text()):
+    written = json.loads(file.read_text())
+    if any(config != written[str(tokens)] for tokens, config in ours.items()):
         raise SystemExit(f"vLLM did not load {file}")
     rows = []
     for tokens in TOKEN_COUNTS:

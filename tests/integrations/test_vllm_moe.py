@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -164,6 +165,26 @@ def test_vllm_reads_an_export(vllms_choice, cli, isolated_database, tmp_path, mo
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
     for tokens in TOKEN_COUNTS:
         assert vllms_choice(problem_of(**layer, tokens=tokens), device_.name) == config_at(tokens)
+
+
+def test_an_export_keeps_what_vllm_ships_for_further_counts(
+    vllms_choice, cli, isolated_database, tmp_path, monkeypatch
+):
+    layer = {"experts": 128, "intermediate": 704, "dtype": "fp8"}
+    problem = problem_of(**layer, tokens=8192)
+    own = vllms_choice(problem, H100.name)
+    Store(isolated_database, writable=True).add(winners_of(layer))
+    cli("db", "export", tmp_path, "--format", "vllm")
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
+    assert vllms_choice(problem, H100.name) == own
+    assert vllms_choice(problem_of(**layer, tokens=4096), H100.name) == config_at(4096)
+
+
+@pytest.mark.parametrize("device_", [H100, H200_NVL], ids=lambda device: device.name)
+def test_the_benchmark_has_two_layers_with_a_shipped_file_and_three_without(device_):
+    layers = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/integrations/vllm_moe.py"))["LAYERS"].values()
+    shipped = [layer["dtype"] for layer in layers if installed.shipped_configs(problem_of(**layer), device_.name)]
+    assert (shipped, len(layers)) == (["bf16", "fp8_block"], 5)
 
 
 def test_a_sweep_with_no_gpu_compiles_and_exports_nothing(run_compiling, cli, tmp_path):

@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 
 from autotune.lookup import staleness
 from autotune.ops.front import Export
-from autotune.ops.vllm_moe.names import sglang_name, vllm_name
+from autotune.ops.vllm_moe import installed
+from autotune.ops.vllm_moe.names import is_slice, sglang_name, vllm_name
 from autotune.ops.vllm_moe.op import VLLM_MOE
 from autotune.ops.vllm_moe.problem import TOKEN_COUNTS, MoeProblem
 from autotune.ops.vllm_moe.space import KEYS
@@ -21,11 +22,15 @@ USAGES = {
 _TIMED_ON_VLLM = (
     "these configs were timed on vLLM's kernel, not on SGLang's, which is its sibling: compare before you deploy"
 )
+_WITHOUT_VLLM = (
+    "vLLM is not installed here. A few of the files that it ships have further counts, such as 8,192 tokens, which "
+    "these files would hide: an export beside vLLM keeps them"
+)
 
 
 def export(engine: str, winners: Sequence[tuple[MoeProblem, Winner]]) -> Export:
     layers: dict[tuple[str, Device], list[tuple[MoeProblem, Winner]]] = defaultdict(list)
-    for problem, winner in sorted(winners, key=lambda pair: recency(pair[1])):
+    for problem, winner in sorted(winners, key=lambda pair: (is_slice(pair[1].device.name), recency(pair[1]))):
         layers[problem.describe_layer(), winner.device].append((problem, winner))
     files, subjects, notes = {}, dict[PurePosixPath, str](), []
     for (layer, device), own in layers.items():
@@ -40,16 +45,22 @@ def export(engine: str, winners: Sequence[tuple[MoeProblem, Winner]]) -> Export:
             notes.append(f"left out {subject}: {obstacle}")
         elif name in files:
             notes.append(
-                f"left out {subject}: its file is also that of {subjects[name]}, which was tuned later. "
+                f"left out {subject}: its file is also that of {subjects[name]}. "
                 "To choose, narrow the export with --set, as in --set hidden=2048"
             )
         else:
             configs = {tokens: {key: winner.config[key] for key in KEYS} for tokens, winner in by_tokens.items()}
+            if engine == "vllm":  # it reads one file only, so ours hides its own at the counts that we did not time
+                configs = dict(sorted((installed.shipped_configs(problem, device.name) | configs).items()))
             problems = [f"{layer} t{tokens} on {device.name}" for tokens in by_tokens]
             files[name], subjects[name] = (f"{json.dumps(configs, indent=4)}\n".encode(), problems), subject
             if why := next(filter(None, (staleness(VLLM_MOE, winner) for winner in by_tokens.values())), None):
                 notes.append(f"{subject} is stale ({why}): `autotune verify --op {VLLM_MOE.name}` renews it")
-    return Export(files, USAGES[engine], notes + [_TIMED_ON_VLLM] * (engine == "sglang" and bool(files)))
+    if files and engine == "sglang":
+        notes.append(_TIMED_ON_VLLM)
+    elif files and not installed.source_file():
+        notes.append(_WITHOUT_VLLM)
+    return Export(files, USAGES[engine], notes)
 
 
 def _obstacle(device: Device, by_tokens: dict[int, Winner]) -> str:

@@ -52,12 +52,16 @@ def source_hash() -> str:
     return hash_sources(functions[name].text for name in _DECIDING)
 
 
-def shipped_config(problem: MoeProblem, card: str) -> Config | None:
-    """From the file that vLLM comes with for this layer and card, if it has one."""
+def shipped_configs(problem: MoeProblem, card: str) -> dict[int, Config]:
+    """By tokens, from the file that vLLM comes with for this layer and card, if it has one."""
     source = source_file()
-    if not (source and (entries := _read_configs(source.with_name("configs") / vllm_name(problem, card)))):
-        return None
-    return as_launched(problem, entries[min(entries, key=lambda tokens: abs(tokens - problem.tokens))])
+    entries = _read_configs(source.with_name("configs") / vllm_name(problem, card)) if source else {}
+    return {tokens: as_launched(problem, entry) for tokens, entry in entries.items()}
+
+
+def shipped_config(problem: MoeProblem, card: str) -> Config | None:
+    configs = shipped_configs(problem, card)
+    return configs[min(configs, key=lambda tokens: abs(tokens - problem.tokens))] if configs else None
 
 
 def heuristic_config(problem: MoeProblem) -> Config | None:

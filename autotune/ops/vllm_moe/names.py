@@ -5,10 +5,17 @@ from pathlib import PurePosixPath
 
 from autotune.ops.vllm_moe.problem import MoeProblem
 
+_MIG = " MIG "
+
+
+def is_slice(card: str) -> bool:
+    return _MIG in card
+
 
 def vllm_name(problem: MoeProblem, card: str) -> PurePosixPath:
-    """Within VLLM_TUNED_CONFIG_FOLDER. Every model of H200 reads the same file."""
-    return PurePosixPath(_name(problem, "NVIDIA H200" if "H200" in card.split() else card).replace(" ", ""))
+    """Within VLLM_TUNED_CONFIG_FOLDER. Every model of H200 reads the same file, and a MIG slice its card's."""
+    card = "NVIDIA H200" if "H200" in card.split() else card.partition(_MIG)[0]
+    return PurePosixPath(_name(problem, card).replace(" ", ""))
 
 
 def sglang_name(problem: MoeProblem, card: str, triton: str) -> PurePosixPath:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from autotune.cli import main
+from autotune.ops.vllm_moe import installed
 from autotune.ops.vllm_moe.problem import TOKEN_COUNTS
 from autotune.ops.vllm_moe.space import SMALLEST
 from autotune_db import Device, Store, Toolchain
@@ -14,6 +15,7 @@ from tests.store.factories import H100, RTX_3060, SM86, day
 
 FILE = "E=16,N=256,device_name=NVIDIA_H100_80GB_HBM3.json"
 H200_NVL = Device("sm90", "NVIDIA H200 NVL", 132, 232_448)
+H100_SLICE = Device("sm90", "NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, 232_448)
 
 
 @pytest.fixture
@@ -43,6 +45,7 @@ def files_in(folder):
     ("format", "layer", "device", "name"),
     [
         ("vllm", {}, H100, FILE),
+        ("vllm", {}, H100_SLICE, FILE),
         ("vllm", {"dtype": "fp16", "ep": 4}, RTX_3060, "E=4,N=256,device_name=NVIDIA_GeForce_RTX_3060.json"),
         ("vllm", {"dtype": "fp8"}, H200_NVL, "E=16,N=256,device_name=NVIDIA_H200,dtype=fp8_w8a8.json"),
         ("vllm", {"dtype": "fp8_block"}, H100, f"{FILE[:-5]},dtype=fp8_w8a8,block_shape=[128,128].json"),
@@ -63,6 +66,7 @@ def test_names_and_keys(export, folder, format, layer, device, name):
     }
     assert f"='{folder}' {format} serve" in printed
     assert ("timed on vLLM's kernel" in printed) == (format == "sglang")
+    assert ("vLLM is not installed" in printed) == (format == "vllm")
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,24 @@ def test_of_two_layers_with_one_name_the_later_is_taken_unless_the_other_is_aske
     assert "holds winners that this export lacks" in export([], "--set=hidden=512", status=2)
     export([], "--set=hidden=512", "--force")
     assert json.loads(files_in(folder)[FILE])["1"] == config_at(1)
+
+
+def test_a_slice_does_not_take_the_file_of_its_whole_card(export, folder):
+    printed = export(winners_of() + winners_of(device=H100_SLICE, config=SMALLEST, date=day(1)))
+    assert "left out bf16 e16 n256 h512 top2 on NVIDIA H100 80GB HBM3 MIG" in printed
+    assert json.loads(files_in(folder)[FILE])["1"] == config_at(1)
+
+
+@pytest.mark.parametrize(("format", "further"), [("vllm", {"768": SMALLEST, "8192": SMALLEST}), ("sglang", {})])
+def test_vllms_own_configs_stay_at_the_counts_that_were_not_timed(
+    export, folder, tmp_path, monkeypatch, format, further
+):
+    (shipped := tmp_path / "vllm" / "configs").mkdir(parents=True)
+    (shipped / FILE).write_text(json.dumps({"triton_version": "3.5.0"} | dict.fromkeys((1, 768, 8192), SMALLEST)))
+    monkeypatch.setattr(installed, "source_file", lambda: shipped.with_name("fused_moe.py"))
+    assert "not installed" not in export(winners_of(), format=format)
+    (text,) = files_in(folder).values()
+    assert json.loads(text) == {str(tokens): config_at(tokens) for tokens in TOKEN_COUNTS} | further
 
 
 def test_an_export_replaces_its_own_files_and_keeps_others(export, folder):
