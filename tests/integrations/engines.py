@@ -39,8 +39,12 @@ class Run:
 def run(model, waves, new_tokens, options, variables=None, edit=None):
     """Each wave is a list of prompts, and starts when the last is answered. `edit` is given the loaded model."""
     variables = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(variables or {})}
+    return in_a_process(_run, str(model), waves, new_tokens, options, variables, edit)
+
+
+def in_a_process(function, *arguments):
     with ProcessPoolExecutor(1, _PROCESSES) as process:
-        return process.submit(_run, str(model), waves, new_tokens, options, variables, edit).result()
+        return process.submit(function, *arguments).result()
 
 
 def _run(model, waves, new_tokens, options, variables, edit):

@@ -99,6 +99,7 @@ FEATURES = MLA_FEATURES | {
     "sliding_window": Feature("gemma3_text", "auto", _BF16 | {"block_size": 16}),
     "shared_layers": Feature("gemma4_text", "q8_0", peer_options={"attention_config": {"flash_attn_version": 3}}),
     "sinks": Feature("granite_swa", "q8_0", peer_options=_BF16),  # FA3 takes sinks in bf16 only
+    "chunked_local": Feature("llama4_text", "q8_0", {"block_size": 16}),
     "hybrid": Feature("lfm2", "q8_0"),
     "alibi": Feature("bloom", "none/q8_0", peer_options={"attention_backend": "TRITON_ATTN"}),  # FA3 has no ALiBi
     "encoder": Feature("bert", "auto", _EMBEDDING | _WHOLE_PROMPTS, new_tokens=0),
@@ -108,6 +109,7 @@ GPU_FEATURES = FEATURES | {  # vLLM's CUDA wheel has these models' other layers 
     "qwen3_5": Feature(
         "qwen3_5_text", "q8_0", _BF16 | {"max_num_batched_tokens": 1024, "gdn_prefill_backend": "triton"}
     ),
+    # The peer keeps its default graphs: with these, FA3 replays a causal kernel on a decode's non-causal schedule.
     "mixed_graphs": Feature(
         "llama", "q8_0", {"compilation_config": {"cudagraph_mode": "FULL"}}, peer_options={"compilation_config": {}}
     ),

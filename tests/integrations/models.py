@@ -42,6 +42,13 @@ CONFIGS = {
         "global_head_dim": 128,
         "hidden_size_per_layer_input": 0,
     },
+    "llama4_text": _DECODER
+    | {
+        "attention_chunk_size": 32,
+        "no_rope_layers": [1, 0],
+        "interleave_moe_layer_step": 3,
+        "intermediate_size_mlp": 128,
+    },
     "granite_swa": _SLIDING | {"hidden_size": 256, "attention_multiplier": 0.1},
     "lfm2": _DECODER
     | {"hidden_size": 256, "conv_dim": 256, "block_dim": 256, "layer_types": ["conv", "full_attention"]},

@@ -4,7 +4,7 @@ import pytest
 
 import autotune
 from autotune_kernels.quant.formats import KV_FORMATS
-from tests.integrations import engines, serving
+from tests.integrations import engines, lone_layers, serving
 from tests.integrations.features import FEATURES, Feature, tokens
 
 pytestmark = pytest.mark.usefixtures("vllm_environment")
@@ -80,8 +80,8 @@ def test_serving_from_two_tensor_parallel_workers(tmp_path):
             Feature(
                 "llama", "q8_0", {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}
             ),
-            ValueError,
-            "KV connector not supported with --kv-cache-dtype q8_0",
+            autotune.UnsupportedError,
+            "a KV connector with --kv-cache-dtype q8_0",
         ),
         (Feature("deepseek_v3", "q5_0"), autotune.InvalidInputError, "a row of KV format q5_0 cannot be cut"),
         (Feature("deepseek_v3", "q8_0/q4_0"), autotune.InvalidInputError, "one KV format, not the pair q8_0/q4_0"),
@@ -94,3 +94,26 @@ def test_refusals_at_start_up(feature, error, message, tmp_path):
     feature.save(tmp_path)
     with pytest.raises(error, match=message):
         feature.run(tmp_path, engines.ON_CPU)
+
+
+@pytest.mark.parametrize(
+    ("trait", "message"),
+    [
+        (lone_layers.skips_validation_with_a_connector, "a KV connector with --kv-cache-dtype q8_0"),
+        (lone_layers.writes_its_own_cache, "a q8_0 cache in layers.0, which the model writes itself"),
+        (lone_layers.fixes_another_back_end, "a q8_0 cache in layers.1, which the model gives to TRITON_ATTN"),
+    ],
+)
+def test_models_that_go_around_vllms_checks(trait, message):
+    engines.in_a_process(lone_layers.make, trait, "auto")
+    with pytest.raises(autotune.UnsupportedError, match=message):
+        engines.in_a_process(lone_layers.make, trait, "q8_0")
+
+
+def test_a_layer_may_read_again_what_it_has_appended():
+    engines.in_a_process(lone_layers.make, lone_layers.loops, "q8_0")
+
+
+def test_warm_up_reaches_the_largest_step_of_local_chunks():
+    step, limits = engines.in_a_process(lone_layers.local_step_and_its_limits)
+    assert step == limits

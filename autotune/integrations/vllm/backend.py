@@ -106,9 +106,6 @@ class AutotuneBackend(AttentionBackend):
         reasons: list[str] = super().validate_configuration(**configuration)
         if configuration["use_mm_prefix"]:
             reasons.append("images would attend both ways: serve text alone, with --language-model-only")
-        if configuration.get("use_kv_connector") and configuration["kv_cache_dtype"] in PLUGIN_DTYPES:
-            # Connectors cut and reorder pages by token, and a token is no run of bytes in ours.
-            reasons.append(f"KV connector not supported with --kv-cache-dtype {configuration['kv_cache_dtype']}")
         return reasons
 
 
@@ -142,6 +139,8 @@ class AutotuneImpl(AttentionImpl):
             "sinks": sinks,
         }
         self._layer: Layer | None = None
+        self._needs_keys = kv_cache_dtype in PLUGIN_DTYPES and kv_sharing_target_layer_name is None
+        """Until its first call: a layer that never passes any writes its cache itself, in vLLM's layout."""
         self._views = WeakTensorKeyDictionary()  # vLLM frees the pool on which it measures graphs
         features = [name for name, value in others.items() if value is not None and value != -1]
         if config.model_config is not None and config.model_config.is_diffusion:
@@ -178,6 +177,9 @@ class AutotuneImpl(AttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise UnsupportedError(f"the {NAME} attention back end does not quantize its output")
+        if self._needs_keys and key is None:
+            refuse([f"a {self.kv_cache_dtype} cache in {layer.layer_name}, which the model writes itself"])
+        self._needs_keys = False
         if attn_metadata is None:  # vLLM is measuring memory
             return output.zero_()
         if self.is_encoder:
@@ -220,10 +222,11 @@ class AutotuneMetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         """The first moment at which the page size is known, and before any graph is captured: so it warms up."""
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        limits = limits_of(vllm_config)
+        refuse_foreign_layers(vllm_config)
         for name in layer_names:
             module = vllm_config.compilation_config.static_forward_context[name]
             page_size = None if module.impl.is_encoder else kv_cache_spec.block_size
+            limits = limits_of(vllm_config, getattr(module, "attention_chunk_size", None))
             for causal in _masks(module):
                 WARMUP.run(module.impl.layer_of(module), causal, page_size, limits, torch.device(device))
 
@@ -260,9 +263,13 @@ def step_of(common: CommonAttentionMetadata, batch: int) -> Step:
     )
 
 
-def limits_of(config: VllmConfig) -> Limits:
-    scheduler = config.scheduler_config
-    return Limits(scheduler.max_num_seqs, scheduler.max_num_batched_tokens, config.model_config.max_model_len)
+def limits_of(config: VllmConfig, local_chunk: int | None = None) -> Limits:
+    """For chunked local attention, vLLM makes a sequence of each chunk that a request's queries reach into."""
+    sequences, tokens = config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens
+    context = config.model_config.max_model_len
+    if local_chunk is None or local_chunk >= context:
+        return Limits(sequences, tokens, context)
+    return Limits(min(2 * sequences + tokens // local_chunk, tokens), tokens, local_chunk)
 
 
 def report_warmup(config: VllmConfig) -> None:
@@ -275,13 +282,24 @@ def report_warmup(config: VllmConfig) -> None:
 
 
 def cache_refusals(config: VllmConfig, cache_dtype: str) -> Iterator[str]:
-    """Called while a layer is made, when the default dtype is the model's."""
+    """Called while a layer is made, when the default dtype is the model's. MiMo-V2 skips `validate_configuration`."""
     dtype, modules = torch.get_default_dtype(), config.compilation_config.static_forward_context
     if cache_dtype in ("float16", "bfloat16") and getattr(torch, cache_dtype) != dtype:
         yield f"a {cache_dtype} cache for a model in {dtype}"
     in_use = {cache_dtype, *(getattr(module, "kv_cache_dtype", "") for module in modules.values())}
     if len(ours := sorted(in_use & PLUGIN_DTYPES.keys())) > 1:
         yield f"{' and '.join(ours)} caches in one engine"
+    if cache_dtype in PLUGIN_DTYPES and config.kv_transfer_config and config.kv_transfer_config.is_kv_transfer_instance:
+        # Connectors cut and reorder pages by token, and a token is no run of bytes in ours.
+        yield f"a KV connector with --kv-cache-dtype {cache_dtype}"
+
+
+def refuse_foreign_layers(config: VllmConfig) -> None:
+    """Some models fix a layer's back end. vLLM then checks nothing, and its own take our bytes for fp8."""
+    for name, module in config.compilation_config.static_forward_context.items():
+        cache_dtype = getattr(module, "kv_cache_dtype", None)
+        if cache_dtype in PLUGIN_DTYPES and not issubclass(backend := module.get_attn_backend(), AutotuneBackend):
+            refuse([f"a {cache_dtype} cache in {name}, which the model gives to {backend.get_name()}"])
 
 
 def refuse(features: Sequence[str]) -> None:

@@ -25,6 +25,7 @@ from autotune.integrations.vllm.backend import (
     cache_refusals,
     limits_of,
     refuse,
+    refuse_foreign_layers,
     report_warmup,
     step_of,
 )
@@ -185,6 +186,7 @@ class AutotuneMLAMetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(MOST_ABSORBED_QUERIES, supports_spec_as_decode=True)
+        refuse_foreign_layers(vllm_config)
         limits = limits_of(vllm_config)
         self._most_keys = keys_at_once(*limits)
         for name in layer_names:
