@@ -176,3 +176,14 @@ def test_a_window_that_is_off_by_one_fails(left):
     call = make_inputs(problem, "cpu", 0)
     call.out.copy_(attention_reference(problem.replace(window=[left, 0]), call)[0])
     assert not checker(problem, call)().passed
+
+
+@pytest.mark.parametrize("q_len", [1, 20])
+def test_what_lies_before_every_window_is_not_read(q_len):
+    """An engine frees those pages."""
+    problem = problem_with(seqlen=68 + q_len, q_len=q_len, window=[20, 0], page_size=16)
+    call = make_inputs(problem, "cpu", 0)
+    expected = attention_reference(problem, call)[0]
+    call.v[call.block_table[:, :2].long()] = math.nan
+    call.block_table[:, 2] = 10**6
+    assert torch.equal(attention_reference(problem, call)[0], expected)

@@ -69,6 +69,9 @@ def attend(
     if call.q.numel() == 0:
         return out, lse
     starts, ends = key_bounds(problem, call)
+    first_position = starts if call.top_left else ends - query_counts(problem, call)
+    if (left := problem.reach[0]) != UNBOUNDED:  # an engine frees the pages before a window
+        starts = starts.maximum(first_position - left)
     slots = torch.arange(int(ends.max()), device=out.device)
     dtype = precision if precision.is_floating_point else torch.float32
 
@@ -88,7 +91,6 @@ def attend(
         k, v = (_gather(cache, index, is_key, dtype) for cache in (call.k, call.v))  # [n, kv_heads, keys, dim]
         for rows in _slices(row_count, row_step):
             chunk = Rows(sequences, chosen.rows[some, rows])
-            first_position = starts if call.top_left else ends - query_counts(problem, call)
             offsets = (slots - (first_position[sequences] + chunk.rows)[..., None])[:, None]  # [n, 1, r, keys]
             scores = _add_bias(call, _scores(call, chunk, heads, k), chunk, heads, offsets)
             if call.indices is not None:
