@@ -82,7 +82,7 @@ class FlashArguments(Arguments):
         if self.k_format != self.v_format or not kv_format.has_columns or not NARROWEST_LATENT <= v_dim < k_dim:
             return []
         pairs = [("k", "v"), ("k_scales", "v_scales")][: 1 + kv_format.has_blocks]
-        return pairs if all(getattr(self, k).stride() == getattr(self, v).stride() for k, v in pairs) else []
+        return pairs if all(_step_alike(getattr(self, k), getattr(self, v)) for k, v in pairs) else []
 
     def is_latent(self) -> bool:
         pairs = self.deciding_aliases()
@@ -141,3 +141,8 @@ class FlashArguments(Arguments):
             }
         )
         return Work(call=call, problem=problem)
+
+
+def _step_alike(k: Tensor, v: Tensor) -> bool:
+    """A dimension of one may have any stride, and `unsqueeze` and `view` give V's another than K's."""
+    return all(size == 1 or of_k == of_v for size, of_k, of_v in zip(v.shape, k.stride(), v.stride(), strict=True))

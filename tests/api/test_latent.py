@@ -51,3 +51,12 @@ def test_an_append_writes_the_latent_once_and_takes_no_rotary(device):
     assert_attention(out[0], q[0], cache[0], cache[0, ..., :256])
     with pytest.raises(autotune.UnsupportedError, match="would turn v_cache too"):
         autotune.flash_attn_with_kvcache(*call, *randn(2, 8, 32, device=device), cache_seqlens=7)
+
+
+@pytest.mark.parametrize("add_head", [lambda rows: rows.unsqueeze(2), lambda rows: rows.view(1, 40, 1, -1)])
+def test_a_view_that_is_cut_before_it_gets_its_head_is_latent(device, add_head, tmp_path):
+    q, cache = randn(1, 1, 4, 320, device=device), randn(1, 40, 320, device=device)
+    k, v = add_head(cache), add_head(cache[..., :256])
+    with autotune.record(tmp_path / "calls.jsonl"):
+        assert_attention(autotune.flash_attn_with_kvcache(q, k, v)[0], q[0], k[0], v[0])
+    assert json.loads((tmp_path / "calls.jsonl").read_text())["problem"]["latent"]
