@@ -101,6 +101,10 @@ class _CacheArguments(FlashArguments):
         bound = capacity if self.max_seqlen is None else checks.count("max_seqlen", self.max_seqlen) or 1
         return capacity if self.cache_seqlens is None else min(capacity, bound)
 
+    def deciding_aliases(self) -> list[tuple[str, str]]:
+        """Rotary goes with no V that starts where K does, whatever its size."""
+        return super().deciding_aliases() if self.rotary_cos is None else [("k", "v")]
+
     def results(self) -> dict[str, Result]:
         results = super().results()
         if self.indices is not None and "lse" in results:  # the kernels take each token for a sequence
@@ -110,6 +114,7 @@ class _CacheArguments(FlashArguments):
         return results
 
     def work(self) -> Work:
+        append = self._append()
         sizes = {"batch": self.q.shape[0], "q_len": self.q.shape[1], "seqlen": self._seqlen()}
         if self.block_table is not None:
             sizes["page_size"] = self.k.shape[1]
@@ -128,17 +133,17 @@ class _CacheArguments(FlashArguments):
             indices=self.indices,
             num_splits=checks.count("num_splits", self.num_splits),
         )
-        work.append = self._append()
+        work.append = append
         return work
 
     def _append(self) -> AppendCall | None:
         if self.new_k is None or self.new_v is None or self.k.numel() == 0 or self._capacity() == 0:
             return None
-        rotary, is_latent = None, self.is_latent()
-        if is_latent and self.rotary_cos is not None:
+        if self.rotary_cos is not None and self.k.data_ptr() == self.v.data_ptr():
             raise UnsupportedError(
                 "rotary_cos would turn v_cache too, which is a view of k_cache: rotate q and k first"
             )
+        rotary, is_latent = None, self.is_latent()
         if self.rotary_cos is not None and self.rotary_sin is not None and self.rotated_q is not None:
             rotary = Rotary(
                 cos=self.rotary_cos,

@@ -43,14 +43,21 @@ def test_rows_are_cut_only_where_they_can_be():
         autotune.QuantizedKV.zeros((4, 64), "q4_1")[..., :32]
 
 
-def test_an_append_writes_the_latent_once_and_takes_no_rotary(device):
+def test_an_append_writes_the_latent_once(device):
     q, cache, new = (randn(1, tokens, heads, 320, device=device) for tokens, heads in ((1, 4), (8, 1), (1, 1)))
     call = (q, cache, cache[..., :256], new, new[..., :256])
     out = autotune.flash_attn_with_kvcache(*call, cache_seqlens=7)
     assert torch.equal(cache[:, 7:], new)
     assert_attention(out[0], q[0], cache[0], cache[0, ..., :256])
+
+
+@pytest.mark.parametrize(("k_dim", "v_dim"), [(320, 256), (192, 128), (256, 256)])
+def test_no_view_of_k_takes_rotary(device, k_dim, v_dim):
+    q, (cache, other) = randn(1, 1, 1, k_dim, device=device), randn(2, 1, 8, 1, k_dim, device=device)
+    rest = (q, q[..., :v_dim], *randn(2, 8, 32, device=device), 7)
+    autotune.flash_attn_with_kvcache(q, cache, other[..., :v_dim], *rest)
     with pytest.raises(autotune.UnsupportedError, match="would turn v_cache too"):
-        autotune.flash_attn_with_kvcache(*call, *randn(2, 8, 32, device=device), cache_seqlens=7)
+        autotune.flash_attn_with_kvcache(q, cache, cache[..., :v_dim], *rest)
 
 
 @pytest.mark.parametrize("add_head", [lambda rows: rows.unsqueeze(2), lambda rows: rows.view(1, 40, 1, -1)])
