@@ -10,6 +10,7 @@ from autotune.api import checks
 from autotune.api.arguments import Cache, Result, Work, split_cache, values_only
 from autotune.api.flash import FlashArguments
 from autotune.api.function import Function
+from autotune_kernels.arithmetic import ceil_div
 from autotune_kernels.attention.problem import MAX_SIZE
 from autotune_kernels.errors import InvalidInputError, UnsupportedError
 from autotune_kernels.kv_cache.append_call import AppendCall, Rotary
@@ -120,6 +121,10 @@ class _CacheArguments(FlashArguments):
             sizes["page_size"] = self.k.shape[1]
         if self.indices is not None:
             sizes["top_k"] = self.indices.shape[2]
+            if self.block_table is not None and self.q.numel():
+                # Sequences may share the whole pool, and a sweep would allocate `seqlen` slots for each.
+                share = ceil_div(self.k.shape[0], sizes["batch"]) * sizes["page_size"]
+                sizes["seqlen"] = min(sizes["seqlen"], max(share, sizes["top_k"], sizes["q_len"]))
         positions = MAX_SIZE if self.rotary_cos is None else self.rotary_cos.shape[0]
         work = self.attention(
             self.q if self.rotated_q is None else self.rotated_q,

@@ -1,5 +1,7 @@
 """`indices=`, against plain attention over the keys that each query should be left with."""
 
+import json
+
 import pytest
 import torch
 
@@ -55,6 +57,24 @@ def test_one_row_of_the_cache_serves_as_a_pool_of_slots(device):
     out = autotune.flash_attn_with_kvcache(q, k, k[..., :256], indices=int32([[[95, 17]], [[96, 2]]], device))
     assert_attends_to(out[0], q[0], k[0], k[0, ..., :256], [[95, 17]])
     assert_attends_to(out[1], q[1], k[0], k[0, ..., :256], [[2]])
+
+
+@pytest.mark.parametrize("kv_quant", ["none", "fp8_e4m3"])
+def test_a_shared_pool_is_recorded_at_its_own_size(device, kv_quant, tmp_path):
+    q, rows = randn(3, 1, 4, 320, device=device), randn(1, 96, 1, 320, device=device)
+    flat, pool = (
+        each if kv_quant == "none" else autotune.quantize_kv(each, kv_quant)
+        for each in (rows, rows.view(6, 16, 1, 320))
+    )
+    table, listed = int32(list(range(6)), device).expand(3, -1), [[[95, 17]], [[40, 2]], [[0, 64]]]
+    with autotune.record(tmp_path / "calls.jsonl"):
+        out = autotune.flash_attn_with_kvcache(
+            q, pool, pool[..., :256], block_table=table, indices=int32(listed, device)
+        )
+    for sequence, slots in enumerate(listed):
+        assert_attends_to(out[sequence], q[sequence], flat[0], flat[0][..., :256], slots)
+    problem = json.loads((tmp_path / "calls.jsonl").read_text())["problem"]
+    assert problem["batch"] * problem["seqlen"] == 96
 
 
 def test_padding_is_not_listed_and_an_overrun_is_nan(device):
