@@ -243,9 +243,10 @@ def _fill_for_no_keys(call: AttentionCall) -> None:
         if call.sinks is not None:
             call.lse.copy_(call.sinks[:, None])
     lengths = call.cu_seqlens_k.diff() if call.seqused_k is None and call.cu_seqlens_k is not None else call.seqused_k
-    if lengths is None or not lengths.numel() or (call.indices is not None and 0 not in call.k.shape):
+    if lengths is None or not lengths.numel():
         return
-    overruns = lengths + call.appended > 0  # there is room for none
+    room = call.capacity if call.indices is not None and 0 not in call.k.shape else 0  # only the lists may be empty
+    overruns = lengths + call.appended > room
     if call.cu_seqlens_q is None:
         rows, lse_rows = overruns[:, None, None, None], overruns[:, None, None]
     else:

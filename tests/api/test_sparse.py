@@ -86,6 +86,16 @@ def test_padding_is_not_listed_and_an_overrun_is_nan(device):
     assert out[1].isnan().all()
 
 
+@pytest.mark.parametrize(("pages", "top_k"), [(0, 2), (1, 0)])
+def test_an_overrun_is_nan_with_nothing_to_read(device, pages, top_k):
+    q, k = randn(2, 1, 2, 32, device=device), randn(2, 4, 1, 32, device=device)
+    table, indices = int32([[0], [1]], device)[:, :pages], int32([[[0, 1]]] * 2, device)[..., :top_k]
+    lengths = int32([4 * pages, 4 * pages + 1], device)
+    out = autotune.flash_attn_with_kvcache(q, k, k, cache_seqlens=lengths, block_table=table, indices=indices)
+    assert not out[0].any()
+    assert out[1].isnan().all()
+
+
 def test_lists_of_any_length(device):
     q, (k, v) = randn(1, 1, 2, 32, device=device), randn(2, 1, 50, 1, 32, device=device)
     indices = torch.full((1, 1, 2500), -1, dtype=torch.int32, device=device)
