@@ -1,5 +1,7 @@
 """`indices=`, against plain attention over the keys that each query should be left with."""
 
+import json
+
 import pytest
 import torch
 
@@ -57,12 +59,40 @@ def test_one_row_of_the_cache_serves_as_a_pool_of_slots(device):
     assert_attends_to(out[1], q[1], k[0], k[0, ..., :256], [[2]])
 
 
+@pytest.mark.parametrize("kv_quant", ["none", "fp8_e4m3"])
+def test_a_shared_pool_is_recorded_at_its_own_size(device, kv_quant, tmp_path):
+    q, rows = randn(3, 1, 4, 320, device=device), randn(1, 96, 1, 320, device=device)
+    flat, pool = (
+        each if kv_quant == "none" else autotune.quantize_kv(each, kv_quant)
+        for each in (rows, rows.view(6, 16, 1, 320))
+    )
+    table, listed = int32(list(range(6)), device).expand(3, -1), [[[95, 17]], [[40, 2]], [[0, 64]]]
+    with autotune.record(tmp_path / "calls.jsonl"):
+        out = autotune.flash_attn_with_kvcache(
+            q, pool, pool[..., :256], block_table=table, indices=int32(listed, device)
+        )
+    for sequence, slots in enumerate(listed):
+        assert_attends_to(out[sequence], q[sequence], flat[0], flat[0][..., :256], slots)
+    problem = json.loads((tmp_path / "calls.jsonl").read_text())["problem"]
+    assert problem["batch"] * problem["seqlen"] == 96
+
+
 def test_padding_is_not_listed_and_an_overrun_is_nan(device):
     q, (k, v) = randn(2, 1, 2, 32, device=device), randn(2, 3, 9, 1, 32, device=device)
     places = {"cache_batch_idx": [2, 0], "cache_leftpad": [4, 0], "cache_seqlens": [8, 10]}
     places = {name: int32(values, device) for name, values in places.items()}
     out = autotune.flash_attn_with_kvcache(q, k, v, **places, indices=int32([[[3, 4, 7]]] * 2, device))
     assert_attends_to(out[0], q[0], k[2], v[2], [[4, 7]])
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize(("pages", "top_k"), [(0, 2), (1, 0)])
+def test_an_overrun_is_nan_with_nothing_to_read(device, pages, top_k):
+    q, k = randn(2, 1, 2, 32, device=device), randn(2, 4, 1, 32, device=device)
+    table, indices = int32([[0], [1]], device)[:, :pages], int32([[[0, 1]]] * 2, device)[..., :top_k]
+    lengths = int32([4 * pages, 4 * pages + 1], device)
+    out = autotune.flash_attn_with_kvcache(q, k, k, cache_seqlens=lengths, block_table=table, indices=indices)
+    assert not out[0].any()
     assert out[1].isnan().all()
 
 
