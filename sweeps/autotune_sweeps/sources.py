@@ -15,7 +15,7 @@ from autotune_sweeps.grid import Reading, located
 from autotune_sweeps.profiles.table import is_profiler_table, read_table_calls
 from autotune_sweeps.profiles.trace import is_trace, read_trace_calls
 from autotune_sweeps.readers import diffusers, fmha, gguf, hugging_face, llama_cpp, recorded, shapes_csv, sweep_file
-from autotune_sweeps.readers.hugging_face import Tracer
+from autotune_sweeps.readers.hugging_face import CONFIG, Tracer
 
 _PRESETS = Path(__file__).parent / "presets"
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -47,11 +47,19 @@ def file_of(source: str) -> Path | None:
     if source and os.path.exists(path := Path(os.path.expanduser(source))):
         return _model_file_in(path) if os.path.isdir(path) else path
     is_model_id = _MODEL_ID.fullmatch(source) and not _FILE_NAME.fullmatch(source)
-    return hugging_face.download_config(source) if is_model_id else None
+    return hugging_face.download(source, CONFIG) if is_model_id else None
+
+
+def file_beside(source: str, name: str) -> Path | None:
+    """Another file of the model whose config `file_of` found. A renamed config has left its model's folder."""
+    if not os.path.exists(path := Path(os.path.expanduser(source))):
+        return hugging_face.download(source, name)
+    beside = (path.parent if path.name == CONFIG else path) / name
+    return beside if os.path.lexists(beside) else None
 
 
 def _model_file_in(folder: Path) -> Path:
-    if os.path.exists(config := folder / "config.json"):
+    if os.path.exists(config := folder / CONFIG):
         return config
     weights = sorted(path.name for path in folder.glob("*.gguf"))
     hint = f"name one of its files, such as {weights[0]}" if weights else "name a model's folder, or a file"

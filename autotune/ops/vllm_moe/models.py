@@ -9,6 +9,7 @@ from autotune_kernels.errors import InvalidInputError
 from autotune_kernels.op import Json
 from autotune_sweeps import Axes
 from autotune_sweeps.grid import Grid, Reading, located
+from autotune_sweeps.readers.any_op import ReadBeside
 
 # Of the names for a size, the first that a file has counts: the later ones may describe its dense layers.
 _NAMES = {
@@ -28,12 +29,13 @@ _SWITCHES = ("enable_moe_block", "is_moe")
 _UNGATED = (("mlp_hidden_act", "relu2"), ("model_type", "ergo"))
 _NEVER_FUSED = ("jetmoe", "doge", "nllb-moe", "switch_transformers")
 _FP4_UNLESS_STATED = ("deepseek_v4", "deepseek_v4_text", "deepseek_v41", "deepseek_v41_text")
+_MODELOPT_FILE = "hf_quant_config.json"
 
 LEAST_SLICE = "least_slice"
 """Beside a layer's fields: the intermediate size that vLLM pads a rank's slice of this model's experts up to."""
 
 
-def read_config(document: Json) -> Reading:
+def read_config(document: Json, read_beside: ReadBeside) -> Reading:
     """A size that the file leaves out is left for a flag to give."""
     parts = list(_text_parts(document))
     text = parts[-1]
@@ -50,7 +52,7 @@ def read_config(document: Json) -> Reading:
         raise InvalidInputError(
             f"neither vLLM nor SGLang runs {model_type}'s experts on the fused MoE kernel, so no file would be read"
         )
-    fields = _precision(parts) | {"gated": not any(text.get(name) == value for name, value in _UNGATED)}
+    fields = _precision(parts, read_beside) | {"gated": not any(text.get(name) == value for name, value in _UNGATED)}
     if model_type == "kimi_linear":
         fields[LEAST_SLICE] = parse_field("intermediate", text.get("min_moe_intermediate_per_partition", 256) or 1)
     return Reading([Grid(Grid.point(fields).axes | _axes(sizes)) for sizes in layers])
@@ -85,13 +87,13 @@ def _sizes(config: Mapping[str, Any], field: str, names: Sequence[str]) -> list[
         return list(dict.fromkeys(parse_field(field, value) for value in values if value))
 
 
-def _precision(parts: Sequence[Json]) -> Json:
+def _precision(parts: Sequence[Json], read_beside: ReadBeside) -> Json:
     """A type that cannot be tuned keeps its name, and is refused unless `--dtype` replaces it."""
 
     def stated(*names: str) -> Any:
         return next((part[name] for part in reversed(parts) for name in names if part.get(name)), None)
 
-    if not (quantization := stated("quantization_config", "compression_config")):
+    if not (quantization := stated("quantization_config", "compression_config") or _modelopt(read_beside)):
         return {"dtype": "fp16" if stated("dtype", "torch_dtype") == "float16" else "bf16"}
     if not isinstance(quantization, dict):
         raise InvalidInputError(f"quantization_config must be an object, not {quantization!r}")
@@ -109,6 +111,16 @@ def _precision(parts: Sequence[Json]) -> Json:
         return {"dtype": "fp8"}
     is_square = isinstance(block, list) and len(block) == 2 and block[0] == block[1]
     return {"dtype": "fp8_block", "block": block[0]} if is_square else {"dtype": f"fp8 blocks of {block}"}
+
+
+def _modelopt(read_beside: ReadBeside) -> Json | None:
+    """ModelOpt up to 0.29 leaves config.json as it was. A null `quant_algo` quantizes only the KV cache."""
+    if (document := read_beside(_MODELOPT_FILE)) is None:
+        return None
+    quantization = document.get("quantization", document)
+    if not isinstance(quantization, dict) or "quant_algo" not in quantization:
+        raise InvalidInputError(f"{_MODELOPT_FILE} has no quant_algo, which names the type of the weights")
+    return quantization if quantization["quant_algo"] else None
 
 
 def _fp8_weights(quantization: Json) -> Json | None:

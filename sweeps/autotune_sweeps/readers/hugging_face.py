@@ -22,6 +22,8 @@ from autotune_sweeps.readers.own_attention import own_layers
 Tracer: TypeAlias = Callable[[Any, int, list[str]], list[Layer]]
 """Runs a config's model for its layers up to a length, and adds notes. It needs torch, so a caller brings it."""
 
+CONFIG = "config.json"
+
 _NEEDS_EXTRA = "reading a Hugging Face model needs transformers: install autotune with its `hf` extra"
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
 _CONTEXT = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length", "n_positions")
@@ -33,17 +35,20 @@ _LAYER_COUNT = re.compile(
 )
 
 
-def download_config(model_id: str) -> Path:
-    """From the hub, or its local cache. Only config.json is fetched."""
+def download(model_id: str, name: str) -> Path | None:
+    """One file, from the hub or its local cache. A model may lack any but its config."""
     try:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
     except ImportError as error:
         raise UnsupportedError(f"{model_id} is no file, and {_NEEDS_EXTRA}") from error
     try:
-        return Path(hf_hub_download(model_id, "config.json"))
+        return Path(hf_hub_download(model_id, name))
     except Exception as error:  # the hub's errors have no common base, and differ by its HTTP library
+        if name != CONFIG and isinstance(error, EntryNotFoundError):
+            return None
         raise InvalidInputError(
-            f"no such file or folder, and Hugging Face gave no config.json for it ({_first_line(error)}): "
+            f"no such file or folder, and Hugging Face gave no {name} for it ({_first_line(error)}): "
             "check the name, and for a gated model run `hf auth login`"
         ) from error
 

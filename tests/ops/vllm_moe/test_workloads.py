@@ -88,6 +88,57 @@ def test_layers_with_sizes_of_their_own_are_each_tuned(listed):
     assert lines == ["bf16 e128 n512 h2048 top4 t1", "bf16 e64 n768 h2048 top8 t1", "2 problems"]
 
 
+class TestModelOptsOwnFile:
+    NAME = "hf_quant_config.json"
+
+    @staticmethod
+    def stating(algorithm):
+        return json.dumps({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}})
+
+    @pytest.mark.parametrize(
+        ("config", "algorithm", "dtype"),
+        [(QWEN, "FP8", "fp8"), (QWEN, "fp8", "fp8"), (QWEN, None, "bf16"), (QWEN | BLOCKS, "NVFP4", "fp8_block")],
+    )
+    def test_it_counts_where_the_config_states_nothing(self, listed, tmp_path, config, algorithm, dtype):
+        (tmp_path / self.NAME).write_text(self.stating(algorithm), encoding="utf-16")
+        assert listed(config).split()[0] == dtype
+
+    @pytest.mark.parametrize(("name", "dtype"), [("config.json", "fp8"), ("another.json", "bf16")])
+    def test_it_goes_only_with_config_json(self, cli, tmp_path, name, dtype):
+        (tmp_path / self.NAME).write_text(self.stating("FP8"))
+        (tmp_path / name).write_text(json.dumps(QWEN))
+        assert cli("sweep", tmp_path / name, "--op=vllm-moe", "--dry-run").split()[0] == dtype
+
+    @pytest.mark.parametrize(
+        ("text", "cause"),
+        [
+            (stating("NVFP4"), "'NVFP4' cannot be tuned"),
+            ("{", f"{NAME}: not valid JSON"),
+            ("[]", f"{NAME}: the file must hold one JSON object"),
+            ('{"quantization": 8}', f"{NAME} has no quant_algo"),
+        ],
+    )
+    def test_refusals_name_the_cause(self, listed, tmp_path, text, cause):
+        (tmp_path / self.NAME).write_text(text)
+        assert cause in listed(QWEN, status=2)
+
+    def test_an_id_fetches_it_if_the_model_has_it(self, cli, tmp_path, monkeypatch):
+        errors = pytest.importorskip("huggingface_hub.errors")
+        (tmp_path / self.NAME).write_text(self.stating("FP8"))
+        (tmp_path / "config.json").write_text(json.dumps(QWEN))
+        failures = {"owner/plain": errors.EntryNotFoundError("404"), "owner/busy": OSError("503")}
+
+        def download(model_id, name):
+            if name == self.NAME and model_id in failures:
+                raise failures[model_id]
+            return tmp_path / name
+
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+        sweep = ("sweep", "--op=vllm-moe", "--dry-run")
+        assert [cli(*sweep, model).split()[0] for model in ("owner/fp8", "owner/plain")] == ["fp8", "bf16"]
+        assert f"gave no {self.NAME} for it (503)" in cli(*sweep, "owner/busy", status=2)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_is_read_however_it_was_saved(listed, encoding):
     assert listed(QWEN, encoding=encoding) == listed(QWEN)
@@ -147,7 +198,7 @@ def test_the_sizes_are_those_of_the_models_own_weights(model_type):
     config = transformers.AutoConfig.for_model(model_type)
     with torch.device("meta"):
         weights = dict(transformers.AutoModel.from_config(config).named_parameters())
-    (fields,) = read_config(json.loads(config.to_json_string(use_diff=False))).grids[0].rows()
+    (fields,) = read_config(json.loads(config.to_json_string(use_diff=False)), {}.get).grids[0].rows()
     problem = MoeProblem.from_fields(fields | {"tokens": 1})
     shapes = {tuple(weight.shape) for name, weight in weights.items() if ".experts." in name}
     assert shapes == {(problem.experts, *matrix) for matrix in problem.matrices}
