@@ -6,8 +6,8 @@
 The model is 8 of Llama 3.1 8B's 32 layers with random weights, and the cache is 14 GiB, about a quarter of what an
 80 GB card has left. All else is vLLM's default. Our configs are the shipped ones, unless AUTOTUNE_DB is set.
 
-The engines take turns, and the best round counts: short steps wait for the host too, whose speed wanders. Each engine
-holds 20 GiB meanwhile, so on an 80 GB card name three at a time.
+Three engines at a time take turns, and the best round counts: short steps wait for the host too, whose speed wanders.
+Each engine holds 20 GiB meanwhile.
 """
 
 import argparse
@@ -18,12 +18,13 @@ import os
 import random
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from autotune.integrations.vllm import NAME
 
-ENGINES = ("FLASH_ATTN:auto", "FLASH_ATTN:fp8", "TRITON_ATTN:auto", f"{NAME}:auto", f"{NAME}:q8_0", f"{NAME}:q4_0")
+ENGINES = ("FLASH_ATTN:auto", f"{NAME}:auto", f"{NAME}:q8_0", f"{NAME}:q4_0", "FLASH_ATTN:fp8", "TRITON_ATTN:auto")
 WORKLOADS = {
     "chat": "chat",
     "prompts": "prompts of 16k",
@@ -43,7 +44,7 @@ MODEL = {
     "max_position_embeddings": 32768,
     "rope_theta": 5e5,
 }
-CACHE_BYTES = 14 * 2**30
+CACHE_BYTES, AT_ONCE = 14 * 2**30, 3
 DOCUMENTS, DOCUMENT_TOKENS = 24, 16_000
 
 
@@ -63,6 +64,10 @@ class Workloads:
         self._draw.seed(workload)
         self._llm.reset_prefix_cache()
         return float(getattr(self, workload)())
+
+    def stop(self) -> None:
+        """Or this process would wait for the engine's own at its exit."""
+        self._llm.llm_engine.engine_core.shutdown()
 
     def warm_up(self) -> float:
         """vLLM's own kernels may still compile."""
@@ -115,15 +120,32 @@ def _measure(workload: str) -> float:
     return _served[0].measure(workload)
 
 
-def race(processes: dict[str, ProcessPoolExecutor], workloads: list[str], rounds: int) -> None:
-    rates: dict[str, dict[str, float]] = {engine: {} for engine in processes}
-    for name in workloads:
-        for _ in range(1 if name == "overflow" else rounds):  # which takes a minute
-            for engine, process in processes.items():
-                rate = process.submit(_measure, name).result()
-                rates[engine][name] = max(rates[engine].get(name, 0), rate)
-                print(f"{name}, {engine}: {rate:,.0f}", flush=True)
-    print(table(rates))
+def _stop() -> None:
+    _served.pop().stop()
+
+
+@contextlib.contextmanager
+def serving(model: str, engine: str) -> Iterator[ProcessPoolExecutor]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (model, engine)) as process:
+        try:
+            yield process
+        finally:
+            process.submit(_stop).result()
+
+
+def race(model: str, engines: list[str], workloads: list[str], rounds: int) -> dict[str, dict[str, float]]:
+    rates: dict[str, dict[str, float]] = {engine: {} for engine in engines}
+    with contextlib.ExitStack() as stack:
+        processes = {engine: stack.enter_context(serving(model, engine)) for engine in engines}
+        for warming in [process.submit(_measure, "warm_up") for process in processes.values()]:
+            warming.result()
+        for name in workloads:
+            for _ in range(1 if name == "overflow" else rounds):  # which takes a minute
+                for engine, process in processes.items():
+                    rate = process.submit(_measure, name).result()
+                    rates[engine][name] = max(rates[engine].get(name, 0), rate)
+                    print(f"{name}, {engine}: {rate:,.0f}", flush=True)
+    return rates
 
 
 def table(rates: dict[str, dict[str, float]]) -> str:
@@ -147,16 +169,13 @@ def main() -> None:
     if options.rounds < 1 or any(engine.count(":") != 1 for engine in engines):
         parser.error("--rounds must be positive, and each engine BACKEND:CACHE, such as AUTOTUNE:q8_0")
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    rates: dict[str, dict[str, float]] = {}
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         os.environ.setdefault("AUTOTUNE_DB", str(Path(folder, "empty.db")))
-        spawn = multiprocessing.get_context("spawn")
-        processes = {
-            each: stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (folder, each))) for each in engines
-        }
-        for warming in [process.submit(_measure, "warm_up") for process in processes.values()]:
-            warming.result()
-        race(processes, workloads, options.rounds)
+        for first in range(0, len(engines), AT_ONCE):
+            rates |= race(folder, engines[first : first + AT_ONCE], workloads, options.rounds)
+    print(table(rates))
 
 
 if __name__ == "__main__":
