@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-import transformers
-from packaging.version import Version
 from transformers import AttentionInterface, CompileConfig, GenerationMixin, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
 from transformers.generation.continuous_batching import cache as paged_cache
@@ -20,7 +18,6 @@ from autotune.transformers.replay import Replayer
 from autotune_kernels.errors import UnsupportedError
 
 NAME, PAGED_NAME = "autotune", "autotune_paged"
-_MISREADS_WINDOWS = Version(transformers.__version__) < Version("5.16")
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -78,8 +75,6 @@ def patch_generate_batch() -> None:
             raise UnsupportedError(
                 f"generate_batch on autotune needs a model in bfloat16 or float16, not {model.dtype}"
             )
-        elif _MISREADS_WINDOWS and not takes_a_block_table(model.config.get_text_config()):
-            raise UnsupportedError("generate_batch reads the wrong keys for a sliding layer before transformers 5.16")
         elif model.config._attn_implementation == NAME:
             model.set_attn_implementation(PAGED_NAME)
             manager._original_attn_impl = NAME

@@ -15,7 +15,7 @@ from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterfa
 
 from autotune.transformers.attention import needs_no_mask, picks_keys
 from autotune.transformers.masks import make_mask
-from autotune.transformers.weightless import Weightless
+from autotune.transformers.weightless import Weightless, pytorch_fallbacks
 from autotune.transformers.window_mask import WindowMask
 from autotune_kernels.attention.problem import UNBOUNDED
 from autotune_kernels.errors import UnsupportedError
@@ -48,7 +48,7 @@ def trace_layers(config: Any, length: int, notes: list[str]) -> list[Layer]:
     """Each layer that calls autotune, for one unpadded input of up to `length` tokens."""
     model = _on_meta_device(config)
     _trace.set(trace := _Trace(min(length, _LONGEST_MASK), notes))
-    with torch.no_grad(), Weightless():
+    with torch.no_grad(), pytorch_fallbacks(), Weightless():
         model(**_inputs(model))
     has_cache = not {"cache", "past_key_values"}.isdisjoint(inspect.signature(model.forward).parameters)
     layers = [_in_its_role(call, model, has_cache) for call in trace.calls]

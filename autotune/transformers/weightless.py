@@ -1,11 +1,14 @@
 """Runs a model that lives on the meta device, where a tensor has a shape and no values."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.integrations import hub_kernels
 
 from autotune.transformers.window_mask import WindowMask
 
@@ -60,6 +63,17 @@ class Weightless(TorchDispatchMode):
                 return result
             self._layouts[key] = result
         return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=_META)
+
+
+@contextmanager
+def pytorch_fallbacks() -> Iterator[None]:
+    """Up to 5.24 at least, transformers gives any device's tensors to fla and mamba-ssm, except in an export."""
+    names = vars(hub_kernels)
+    is_exporting, names["is_torchdynamo_exporting"] = names["is_torchdynamo_exporting"], lambda: True
+    try:
+        yield
+    finally:
+        names["is_torchdynamo_exporting"] = is_exporting
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

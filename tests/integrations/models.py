@@ -121,7 +121,10 @@ def _stored(x, name, fp8_scale):
 
 def log_probabilities(model, prompt, answer, formats=("none", "none"), fp8_scales=(1.0, 1.0)):
     """[the answer's tokens, vocabulary], where keys and values have been through these formats."""
+    from autotune.transformers.weightless import pytorch_fallbacks  # an engine's process is spared the plug-in
+
     argument = "cache" if "cache" in transformers.LlamaModel.forward.__annotations__ else "past_key_values"
     cache = {argument: _RoundingCache(model.config, formats, fp8_scales)}
-    logits = model(torch.tensor([prompt + answer[:-1]]), **cache).logits
+    with pytorch_fallbacks():
+        logits = model(torch.tensor([prompt + answer[:-1]]), **cache).logits
     return logits[0, len(prompt) - 1 :].log_softmax(-1)

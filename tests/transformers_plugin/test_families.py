@@ -128,10 +128,6 @@ def test_a_model_that_cannot_take_our_attention_says_so(model_type, name):
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_continuous_batching_runs_on_steps(name, device, no_masks, tmp_path):
     ours, eager = models_for(CONFIGS[name](), device)
-    if name == "gemma3" and transformers.__version__.startswith("5.15."):
-        with pytest.raises(autotune.UnsupportedError, match="wrong keys for a sliding layer"):
-            ours.generate_batch([[3]], transformers.GenerationConfig(max_new_tokens=1))
-        return
     prompts = [prompt("cpu", [0], tokens)["input_ids"][0].tolist() for tokens in (3, 21, 9)]
     fields = transformers.ContinuousBatchingConfig.__dataclass_fields__
     sizes = {"num_blocks": 32, "max_batch_tokens": 16, "page_size" if "page_size" in fields else "block_size": 16}

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import autotune
 import autotune.transformers
+from autotune.transformers.weightless import pytorch_fallbacks
 from autotune.workloads import load_workload
 from autotune_sweeps import parse_axes
 from tests.transformers_plugin.tiny import CACHE
@@ -117,7 +118,7 @@ def test_what_is_swept_is_what_is_called(document, auto_class, run, tmp_path, mo
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     torch.manual_seed(0)
     model = auto_class.from_config(config, attn_implementation="autotune", dtype=torch.bfloat16).eval()
-    with torch.no_grad(), autotune.record(tmp_path / "calls.jsonl"):
+    with torch.no_grad(), pytorch_fallbacks(), autotune.record(tmp_path / "calls.jsonl"):
         run(model)
 
     # Engines decode MLA on the latent cache, which transformers expands.

@@ -68,6 +68,11 @@ class TestConfigs:
         assert main(["sweep", save(LLAMA), "--dry-run", "--context", "1k"]) == 0
         assert "decode bf16 b1 h16/4 d128 s1024" in capsys.readouterr().out
 
+    def test_a_library_gets_no_tensor_without_memory(self, layers, save, monkeypatch):
+        pytest.importorskip("fla")
+        monkeypatch.setattr("triton.KernelInterface.__getitem__", lambda *_: pytest.fail("a kernel was launched"))
+        assert layers(save({"model_type": "qwen3_next", "num_hidden_layers": 4})) == {"h16/2 d256"}
+
     def test_an_encoder_has_no_decode(self, described, save):
         assert described(save({"model_type": "bert"})) == ["prefill bf16 b1 h12/12 d64 s512 non-causal"]
 
