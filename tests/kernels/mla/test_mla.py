@@ -26,8 +26,10 @@ CASES = {
     "64 heads in fp8, on pages of 1": {"heads": 64, "kv_quant": "fp8_e4m3", "page_size": 1, "dtype": "fp16"},
     "a window and a softcap": {"heads": 32, "window": [200, 0], "softcap": True, "page_size": 16},
     "narrower, with two KV heads": {"heads": 48, "kv_heads": 2, "head_dim": 320, "v_head_dim": 256},
+    "narrower in q8_0": {"heads": 32, "head_dim": 320, "v_head_dim": 256, "kv_quant": "q8_0", "page_size": 7},
     "a narrow tail": {"heads": 12, "head_dim": 288, "v_head_dim": 256},
     "sparse": {"heads": 128, "top_k": 200, "q_len": 2, "page_size": 64},
+    "sparse in q4_0": {"heads": 64, "top_k": 700, "kv_quant": "q4_0", "page_size": 16},
     "sparse in q8_0": {"heads": 16, "top_k": 2100, "kv_quant": "q8_0"},
 }
 

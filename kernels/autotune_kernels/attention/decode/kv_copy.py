@@ -66,8 +66,16 @@ def keys_at_once(keys: int, words: int, warps: int) -> int:
 
 
 @gluon.constexpr_function
-def copy_layout(keys: int, words: int, warps: int) -> gl.DistributedLinearLayout:
-    """All of a thread's keys lie in one run, the same for every part, so it needs one entry of the block table."""
+def has_lanes_for_each_key(keys: int, warps: int, page_run: int) -> bool:
+    """Scattered keys need an address each. Two warpgroups can give each key eight lanes, and so a thread two keys."""
+    return page_run == 1 and keys <= 64 <= 8 * warps
+
+
+@gluon.constexpr_function
+def copy_layout(keys: int, words: int, warps: int, page_run: int) -> gl.DistributedLinearLayout | gl.BlockedLayout:
+    """Where runs are long, a thread's keys lie in one, the same for every part, so it needs one entry of the table."""
+    if has_lanes_for_each_key(keys, warps, page_run):
+        return gl.BlockedLayout([1, min(words, 8)], [4, 8], [warps, 1], [1, 0])
     along_row = [[0, 1 << bit] for bit in range(words.bit_length() - 1)]
     along_keys = [[1 << bit, 0] for bit in range(keys.bit_length() - 1)]
     within_run = along_row[3:] + [step for step in along_keys if step[0] < PAGE_RUN.value]
@@ -82,7 +90,8 @@ def copy_layout(keys: int, words: int, warps: int) -> gl.DistributedLinearLayout
 def runs_layout(keys: int, warps: int, page_run: int) -> gl.SliceLayout:
     """Gives each thread the run that `copy_layout` does. Runs of one key are only spread over the threads."""
     if page_run == 1:
-        return gl.SliceLayout(1, gl.BlockedLayout([1, 1], [32, 1], [warps, 1], [1, 0]))
+        lanes = [4, 8] if has_lanes_for_each_key(keys, warps, page_run) else [32, 1]
+        return gl.SliceLayout(1, gl.BlockedLayout([1, 1], lanes, [warps, 1], [1, 0]))
     runs = keys // PAGE_RUN.value
     of_warp, warps_a_run = max(runs // warps, 1), max(warps // runs, 1)
     by_run = gl.BlockedLayout([1, 1], [of_warp, 32 // of_warp], [warps // warps_a_run, warps_a_run], [1, 0])
@@ -148,7 +157,7 @@ def fetch_part(
     MASKED: gl.constexpr = True,
 ) -> None:
     KEYS: gl.constexpr = buffer.shape[0]
-    LAYOUT: gl.constexpr = copy_layout(KEYS, buffer.shape[1], gl.num_warps())
+    LAYOUT: gl.constexpr = copy_layout(KEYS, buffer.shape[1], gl.num_warps(), SPEC.page_run)
     AT_ONCE: gl.constexpr = keys_at_once(KEYS, buffer.shape[1], gl.num_warps())
     DISTANCE_BITS: gl.constexpr = 0 if SPEC.page_run == 1 else PAGE_RUN - AT_ONCE
     ALIGNMENT_BYTES: gl.constexpr = 2 * tensor.alignment

@@ -21,15 +21,15 @@ from autotune_kernels.attention.common.arguments import Cache, Lengths, ScoreTer
 from autotune_kernels.attention.common.gluon_tiles import load_queries, mask_scores, sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.common.softmax import softmax_step
-from autotune_kernels.attention.decode.kv_copy import dequantize, read_tile, tile_at
+from autotune_kernels.attention.decode.kv_copy import dequantize, read_tile, some_channels, tile_at
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
 from autotune_kernels.attention.mla.latent import fetch_latent, like_the_keys, make_latent_buffers
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, barriers, product_layout
-from autotune_kernels.quant.dequantize import merge_planes
+from autotune_kernels.quant.dequantize import E4M3_RESCALE, merge_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 PV_THREADS = gl.constexpr(256)
-QK_REGISTERS = gl.constexpr(152)
+QK_REGISTERS = gl.constexpr(136)
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
@@ -58,6 +58,24 @@ def codes_layout(dim: int, planes: int) -> gl.BlockedLayout:
 def unforeseen_zero() -> gl.tensor:
     """Given a constant, the compiler would keep the descriptors of all matmuls with Q in registers, and spill."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def unpack(codes: gl.tuple, target: gl.shared_memory_descriptor, V: gl.constexpr) -> None:
+    """Hopper converts two e4m3 codes in one instruction, and leaves them in order."""
+    held = read_tile(codes, codes_layout(target.shape[1], V.planes))
+    if V.format == "fp8_e4m3":
+        planes = gl.inline_asm_elementwise(
+            "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }",
+            "=h,=h,h",
+            [held[0]],
+            (gl.float16, gl.float16),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        planes = dequantize(held, V)
+    target.store(merge_planes(planes))
 
 
 @gluon.jit
@@ -140,9 +158,11 @@ def fill_stage(
         entries = start_loading(stages, codes, tile, entries, k, lengths, work, False, V, SPEC)
     else:
         async_copy.wait_group(0)
-        for run in gl.static_range(2):
-            held = read_tile(tile_at(codes[run], 0), codes_layout(stages[run].shape[2], V.planes))
-            stages[run].index(tile & 1).store(merge_planes(dequantize(held, V)))
+        HALF: gl.constexpr = V.dim // 2
+        for half in gl.static_range(2):  # beside the totals, all the codes at once would spill
+            part = some_channels(tile_at(codes[0], 0), half * HALF, HALF, V)
+            unpack(part, stages.latent.index(tile & 1).slice(half * HALF, HALF, dim=1), V)
+        unpack(tile_at(codes[1], 0), stages.tails.index(tile & 1), V)
         hand_over(stages.full.index(tile & 1), PV_THREADS)
         entries = start_loading(stages, codes, tile + 1, entries, k, lengths, work, False, V, SPEC)
     return entries
@@ -200,6 +220,7 @@ def attend_sm90_mla(
     TAIL: gl.constexpr = K.dim - V.dim
     DTYPE: gl.constexpr = q.data.dtype.element_ty if K.planes == 1 else gl.float16
     ROWS: gl.constexpr = gl.SliceLayout(1, totals_layout(V_DIM))
+    UNIT: gl.constexpr = 1 / E4M3_RESCALE if K.format == "fp8_e4m3" else 1.0  # as `unpack` gives whole values
     stages = Stages(
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, V_DIM], OPERAND),
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, TAIL], OPERAND),
@@ -219,7 +240,10 @@ def attend_sm90_mla(
         load_queries(q, work, 0, BLOCK_M, TAIL, SPEC, V_DIM),
     )
     scale = gl.full(
-        [BLOCK_M], softmax_scale * LOG2_E * tensor_scale(k, K), gl.float32, gl.SliceLayout(1, rows[0].type.layout)
+        [BLOCK_M],
+        softmax_scale * LOG2_E * UNIT * tensor_scale(k, K),
+        gl.float32,
+        gl.SliceLayout(1, rows[0].type.layout),
     )
     rows, scale = like_the_keys(rows, scale, K)
     queries = (
@@ -245,5 +269,5 @@ def attend_sm90_mla(
         mbarrier.invalidate(stages.weighed.index(stage))
     mbarrier.invalidate(stages.queries_held.index(0))
     row_max, row_sum = stages.of_rows.index(2).load(ROWS), stages.of_rows.index(3).load(ROWS)
-    sums: Sums = sums_of(total * tensor_scale(v, V), row_max, row_sum)
+    sums: Sums = sums_of(total * (UNIT * tensor_scale(v, V)), row_max, row_sum)
     return sums
