@@ -138,6 +138,9 @@ class QuantizedLayer(CacheLayerMixin):
 
     def _room_for_later_chunks(self, count: int) -> int:
         """Moving for each chunk of a prompt would cost the host more than the chunk's attention does."""
+        rest = self.shared.prompt_length - self.seen - count
+        if rest >= 0 and self.window is None and self.shared.max_cache_len is None:
+            return rest
         if self.seen == 0 or count <= MAX_DECODE_Q_LEN:
             return 0
         return min(self.window or _TOKENS_FOR_LATER_CHUNKS, _TOKENS_FOR_LATER_CHUNKS) // count * count

@@ -39,6 +39,21 @@ def _static_cache_among(inputs: dict[str, Any]) -> QuantizedCache | None:
 
 
 def patch_generate() -> None:
+    @_around(GenerationMixin, "_prefill")
+    def announce_length(
+        original: Any, model: Any, ids: Any, generation_config: Any, inputs: dict[str, Any], *args: Any, **named: Any
+    ) -> Any:
+        """A cache that knows it takes its room once, and not again for later chunks."""
+        cache = next((each for each in inputs.values() if isinstance(each, QuantizedCache)), None)
+        if cache is None or generation_config.prefill_chunk_size is None:
+            return original(model, ids, generation_config, inputs, *args, **named)
+        shared = cache.quantized_layers[0].shared
+        shared.prompt_length = ids.shape[1]
+        try:
+            return original(model, ids, generation_config, inputs, *args, **named)
+        finally:
+            shared.prompt_length = 0
+
     @_around(GenerationMixin, "_valid_auto_compile_criteria")
     def may_replay(original: Any, model: Any, model_kwargs: dict[str, Any], generation_config: Any) -> Any:
         if _static_cache_among(model_kwargs) is None:

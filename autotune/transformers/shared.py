@@ -31,6 +31,8 @@ class Shared:
     formats: tuple[str, str]
     rotates: bool
     max_cache_len: int | None
+    prompt_length: int = 0
+    """Of the prompt that `generate` is reading in chunks."""
     reads_host_lengths: bool = False
     """Set when a step goes by a length that the host holds, which a CUDA graph would freeze."""
     starts: dict[object, DeviceLength] = field(default_factory=dict)

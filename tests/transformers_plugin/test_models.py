@@ -55,6 +55,14 @@ def test_chunked_prefill(device, no_masks):
     assert_generates_as_eager(*models, prompt(device, (0, 11), 25), "q8_0/none", new_tokens=2, prefill_chunk_size=10)
 
 
+def test_a_prompt_in_chunks_takes_its_room_once(device):
+    ours, eager = models_for(CONFIGS["llama"](), device)
+    cache, capacities = QuantizedCache(ours.config, "none"), set()
+    ours.register_forward_hook(lambda *_: capacities.add(cache.layers[0].capacity))
+    assert_generates_as_eager(ours, eager, prompt(device, [0], 80), "none", cache, new_tokens=2, prefill_chunk_size=20)
+    assert capacities == {81}
+
+
 def test_prompt_lookup_rolls_the_cache_back(device):
     inputs = {"input_ids": torch.arange(2, 64, device=device).repeat(2)[None, :70]}
     models = models_for(CONFIGS["gemma3"](), device)
