@@ -1,5 +1,6 @@
 """The versions of its dependencies that this release declares."""
 
+import itertools
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -29,4 +30,6 @@ def _declared() -> list[str]:
     """In a checkout, an editable install's metadata may be older than `pyproject.toml`."""
     path = Path(__file__).parents[1] / "pyproject.toml"
     project = tomllib.loads(path.read_text(encoding="utf-8")).get("project", {}) if path.is_file() else {}
-    return project["dependencies"] if project.get("name") == DISTRIBUTION else metadata.requires(DISTRIBUTION) or []
+    if project.get("name") != DISTRIBUTION:
+        return metadata.requires(DISTRIBUTION) or []
+    return [*project["dependencies"], *itertools.chain(*project["optional-dependencies"].values())]

@@ -1,4 +1,5 @@
 import copy
+import runpy
 
 import pytest
 import torch
@@ -60,6 +61,12 @@ def test_a_copy_is_independent_and_reset_takes_another_batch(device):
     cache.reset()
     feed(cache, [9], device)
     assert held(cache) == [9]
+
+
+def test_a_transformers_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.15.0")
+    with pytest.raises(ImportError, match=r"transformers 5\.15\.0: pip install 'transformers>=5"):
+        runpy.run_path(autotune.transformers.__file__)
 
 
 def test_chunks_of_a_prompt_share_their_buffers_and_decoding_gives_the_room_back(device):
