@@ -41,16 +41,17 @@ def _static_cache_among(inputs: dict[str, Any]) -> QuantizedCache | None:
 def patch_generate() -> None:
     @_around(GenerationMixin, "_prefill")
     def announce_length(
-        original: Any, model: Any, ids: Any, generation_config: Any, inputs: dict[str, Any], *args: Any, **named: Any
+        original: Any, model: Any, input_ids: Any, generation_config: Any, model_kwargs: Any, *args: Any, **named: Any
     ) -> Any:
-        """A cache that knows it takes its room once, and not again for later chunks."""
-        cache = next((each for each in inputs.values() if isinstance(each, QuantizedCache)), None)
+        """A cache that knows the prompt's length takes its room once, and not again for later chunks."""
+        prefill = functools.partial(original, model, input_ids, generation_config, model_kwargs, *args, **named)
+        cache = next((each for each in model_kwargs.values() if isinstance(each, QuantizedCache)), None)
         if cache is None or generation_config.prefill_chunk_size is None:
-            return original(model, ids, generation_config, inputs, *args, **named)
+            return prefill()
         shared = cache.quantized_layers[0].shared
-        shared.prompt_length = ids.shape[1]
+        shared.prompt_length = input_ids.shape[1]
         try:
-            return original(model, ids, generation_config, inputs, *args, **named)
+            return prefill()
         finally:
             shared.prompt_length = 0
 
