@@ -34,8 +34,13 @@ def _is_ours(config: Any) -> bool:
     return config is not None and config.get_text_config(decoder=True)._attn_implementation in (NAME, PAGED_NAME)
 
 
+def _cache_among(inputs: dict[str, Any]) -> QuantizedCache | None:
+    return next((each for each in inputs.values() if isinstance(each, QuantizedCache)), None)
+
+
 def _static_cache_among(inputs: dict[str, Any]) -> QuantizedCache | None:
-    return next((each for each in inputs.values() if isinstance(each, QuantizedCache) and each.is_compileable), None)
+    cache = _cache_among(inputs)
+    return cache if cache is not None and cache.is_compileable else None
 
 
 def patch_generate() -> None:
@@ -45,7 +50,7 @@ def patch_generate() -> None:
     ) -> Any:
         """A cache that knows the prompt's length takes its room once, and not again for later chunks."""
         prefill = functools.partial(original, model, input_ids, generation_config, model_kwargs, *args, **named)
-        cache = next((each for each in model_kwargs.values() if isinstance(each, QuantizedCache)), None)
+        cache = _cache_among(model_kwargs)
         if cache is None or generation_config.prefill_chunk_size is None:
             return prefill()
         shared = cache.quantized_layers[0].shared
