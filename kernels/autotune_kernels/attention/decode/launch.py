@@ -5,8 +5,8 @@ from autotune_kernels.op import Config, Launch
 
 
 def launch(
-    module: str, variant: str, problem: AttentionProblem, config: Config, draft: Launch, registers: int
+    module: str, variant: str, problem: AttentionProblem, config: Config, draft: Launch, loop: int, registers: int
 ) -> Launch:
     attend = gluon_function(module, f"attend_{variant}")
-    constants = {"LOOP": config["stages"], **for_async_copies(variant, problem, draft.arguments)}
+    constants = {"LOOP": loop, **for_async_copies(variant, problem, draft.arguments)}
     return with_mainloop(draft, attend, constants, num_warps=config["warps"], maxnreg=registers)

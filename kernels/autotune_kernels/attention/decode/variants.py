@@ -21,12 +21,15 @@ class GluonMainloop(Variant):
     """Its `attend_NAME` loads by `kv_copy`."""
 
     module: str
+    loop_key = "stages"
+    """The key whose value it gets as LOOP."""
     fewest_registers = 168
 
     def launches(self, problem: AttentionProblem, config: Config, draft: Launch, target: Target) -> list[Launch]:
         from autotune_kernels.attention.decode.launch import launch
 
-        return [launch(self.module, self.name, problem, config, draft, self.register_limit(problem, config))]
+        registers = self.register_limit(problem, config)
+        return [launch(self.module, self.name, problem, config, draft, config[self.loop_key], registers)]
 
     def register_limit(self, problem: AttentionProblem, config: Config) -> int:
         """Left to itself, ptxas may take 170, or spill."""

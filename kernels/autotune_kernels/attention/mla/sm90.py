@@ -29,7 +29,7 @@ from autotune_kernels.quant.dequantize import E4M3_RESCALE, merge_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 PV_THREADS = gl.constexpr(256)
-QK_REGISTERS = gl.constexpr(136)
+STAGES = gl.constexpr(2)
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
 
@@ -210,7 +210,7 @@ def attend_sm90_mla(
     work: WorkTile,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
-    STAGES: gl.constexpr,
+    QK_REGISTERS: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,

@@ -53,10 +53,11 @@ class Mla(GluonMainloop):
 class Sm90Mla(GluonMainloop):
     name, module = "sm90_mla", "mla.sm90"
     schedules = tuple(Schedule)
+    loop_key = "qk_registers"
 
     def choices(self, problem: AttentionProblem) -> Choices:
         config = tile(WARPGROUP_ROWS, 64, 8, 2, 1)
-        return {key: (value,) for key, value in config.items()}
+        return {**{key: (value,) for key, value in config.items()}, "qk_registers": (136, 152)}
 
     def can_run(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
         """A tile's weights take the place of its tail."""
