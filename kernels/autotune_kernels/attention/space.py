@@ -33,8 +33,12 @@ def space(problem: AttentionProblem, target: Target) -> list[Config]:
     distinct: dict[Hashable, Config] = {}
     # One sequence runs alike either way, and its winner also serves batches.
     streaming = (True, False) if problem.batch > 1 else (True,)
-    others = (_legal(problem, each, each.space(problem, target), streaming, target) for each in VARIANTS.values())
-    for config in itertools.chain(default_configs(problem, target)[:1], *others):
+    default = default_configs(problem, target)[0]
+    others = (
+        _legal(problem, each, _searched(problem, each, default, target), streaming, target)
+        for each in VARIANTS.values()
+    )
+    for config in itertools.chain([default], *others):
         shares = _tiling(problem, config, target).shares
         splits_in_vain = shares == 1 and config["splits_per_sm"] > 0 and problem.phase == "prefill"
         if not splits_in_vain or has_few_rows(problem) or not distinct:
@@ -72,6 +76,12 @@ def estimate(problem: AttentionProblem, config: Config, target: Target, resource
 
 def kernels_of(config: Config) -> str:
     return str(config["variant"]) + ("" if config.get("stream_k", True) else " (split-KV)")
+
+
+def _searched(problem: AttentionProblem, variant: Variant, default: Config, target: Target) -> Iterable[Config]:
+    """The fallback reads a latent cache twice, so it is no match for a variant that reads it once."""
+    is_outclassed = variant is FALLBACK and problem.latent and default["variant"] != FALLBACK.name
+    return variant.defaults(problem, target) if is_outclassed else variant.space(problem, target)
 
 
 def _may_stream(problem: AttentionProblem, variant: Variant) -> bool:

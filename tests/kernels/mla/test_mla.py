@@ -51,6 +51,24 @@ def test_a_latent_decode_gets_its_own_variant_by_default(case, arch):
     assert all("mla" not in config["variant"] for config in ATTENTION.space(apart, KNOWN_TARGETS[arch]))
 
 
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+def test_the_fallback_is_searched_only_where_no_variant_reads_the_latent_once(arch):
+    def has_only_defaults(problem):
+        shapes = [
+            {
+                (config["block_m"], config["block_n"], config["stages"])
+                for config in configs
+                if config["variant"] == "portable"
+            }
+            for configs in (ATTENTION.space(problem, target), ATTENTION.default_configs(problem, target))
+        ]
+        return shapes[0] == shapes[1]
+
+    problem, target = problem_of("128 heads", 8, 4096), KNOWN_TARGETS[arch]
+    assert has_only_defaults(problem)
+    assert not has_only_defaults(problem.replace(v_head_dim=384))
+
+
 def test_a_latent_cache_counts_once():
     problem = problem_of("16 heads", 1, 1000)
     assert work.bytes_moved(problem.replace(latent=False)) - work.bytes_moved(problem) == 1000 * 512 * 2

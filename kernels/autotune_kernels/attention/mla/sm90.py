@@ -25,7 +25,7 @@ from autotune_kernels.attention.decode.kv_copy import dequantize, read_tile, som
 from autotune_kernels.attention.decode.page_lookahead import read_entries, take_runs
 from autotune_kernels.attention.mla.latent import fetch_latent, like_the_keys, make_latent_buffers
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, barriers, product_layout
-from autotune_kernels.quant.dequantize import E4M3_RESCALE, merge_planes
+from autotune_kernels.quant.dequantize import merge_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 PV_THREADS = gl.constexpr(256)
@@ -62,20 +62,7 @@ def unforeseen_zero() -> gl.tensor:
 
 @gluon.jit
 def unpack(codes: gl.tuple, target: gl.shared_memory_descriptor, V: gl.constexpr) -> None:
-    """Hopper converts two e4m3 codes in one instruction, and leaves them in order."""
-    held = read_tile(codes, codes_layout(target.shape[1], V.planes))
-    if V.format == "fp8_e4m3":
-        planes = gl.inline_asm_elementwise(
-            "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }",
-            "=h,=h,h",
-            [held[0]],
-            (gl.float16, gl.float16),
-            is_pure=True,
-            pack=1,
-        )
-    else:
-        planes = dequantize(held, V)
-    target.store(merge_planes(planes))
+    target.store(merge_planes(dequantize(read_tile(codes, codes_layout(target.shape[1], V.planes)), V)))
 
 
 @gluon.jit
@@ -220,7 +207,6 @@ def attend_sm90_mla(
     TAIL: gl.constexpr = K.dim - V.dim
     DTYPE: gl.constexpr = q.data.dtype.element_ty if K.planes == 1 else gl.float16
     ROWS: gl.constexpr = gl.SliceLayout(1, totals_layout(V_DIM))
-    UNIT: gl.constexpr = 1 / E4M3_RESCALE if K.format == "fp8_e4m3" else 1.0  # as `unpack` gives whole values
     stages = Stages(
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, V_DIM], OPERAND),
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, TAIL], OPERAND),
@@ -239,12 +225,8 @@ def attend_sm90_mla(
         load_queries(q, work, 0, BLOCK_M, HALF, SPEC, HALF),
         load_queries(q, work, 0, BLOCK_M, TAIL, SPEC, V_DIM),
     )
-    scale = gl.full(
-        [BLOCK_M],
-        softmax_scale * LOG2_E * UNIT * tensor_scale(k, K),
-        gl.float32,
-        gl.SliceLayout(1, rows[0].type.layout),
-    )
+    scale = softmax_scale * LOG2_E * tensor_scale(k, K)
+    scale = gl.full([BLOCK_M], scale, gl.float32, gl.SliceLayout(1, rows[0].type.layout))
     rows, scale = like_the_keys(rows, scale, K)
     queries = (
         gl.allocate_shared_memory(DTYPE, [1, BLOCK_M, HALF], OPERAND),
@@ -269,5 +251,5 @@ def attend_sm90_mla(
         mbarrier.invalidate(stages.weighed.index(stage))
     mbarrier.invalidate(stages.queries_held.index(0))
     row_max, row_sum = stages.of_rows.index(2).load(ROWS), stages.of_rows.index(3).load(ROWS)
-    sums: Sums = sums_of(total * (UNIT * tensor_scale(v, V)), row_max, row_sum)
+    sums: Sums = sums_of(total * tensor_scale(v, V), row_max, row_sum)
     return sums
