@@ -74,6 +74,8 @@ def build(model_type):
             weight.uniform_(1, 4)
         if model_type == "gemma4_text" and name.endswith("q_norm.weight"):
             weight.fill_(0.2)  # its scores have no other scale
+        if name.endswith("linear_attn.A_log"):
+            weight.fill_(-3)  # a head that forgets at once is a normalized q·k, which bf16 gets wrong near 0
         weight.copy_(weight.bfloat16().half())
     return model
 
