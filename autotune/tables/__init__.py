@@ -7,7 +7,7 @@ from autotune_db import StoreError, Winner, jsonl
 
 PACKAGE_FOLDER = Path(__file__).parent
 PRESETS = ("gemma3-12b", "llama3-8b", "default", "engines")
-MEASURED_PRESETS = (*PRESETS, "sizes", "benchmark", "fmha", "mla")
+MEASURED_PRESETS = (*PRESETS, "sizes", "benchmark", "fmha", "mla", "dense")
 """Timed winners also serve other head counts and sizes, so more shapes and formats pay."""
 
 

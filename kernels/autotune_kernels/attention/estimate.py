@@ -64,7 +64,7 @@ class Traits(NamedTuple):
     tiles_ahead: int
     is_warp_specialized: bool = False
     hides_softmax: bool = False
-    """Under the previous tile's matmul."""
+    """Under another tile's matmul."""
 
 
 def estimate_cycles(

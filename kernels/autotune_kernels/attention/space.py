@@ -80,7 +80,7 @@ def kernels_of(config: Config) -> str:
 
 def _searched(problem: AttentionProblem, variant: Variant, default: Config, target: Target) -> Iterable[Config]:
     """The fallback reads a latent cache twice, so it is no match for a variant that reads it once."""
-    is_outclassed = variant is FALLBACK and problem.latent and default["variant"] != FALLBACK.name
+    is_outclassed = variant is FALLBACK and VARIANTS[default["variant"]].reads_latent_once
     return variant.defaults(problem, target) if is_outclassed else variant.space(problem, target)
 
 

@@ -22,6 +22,7 @@ class Variant(ABC):
     schedules: tuple[Schedule, ...] = (Schedule.SPLIT_KV, Schedule.STREAM_K)
     row_run = 1
     """A tile's rows come in runs of so many tokens of one head."""
+    reads_latent_once = False
     fewest_registers = 128
     """For each thread. With fewer it would spill."""
 

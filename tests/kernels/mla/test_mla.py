@@ -32,6 +32,7 @@ CASES = {
     "sparse in q4_0": {"heads": 64, "top_k": 700, "kv_quant": "q4_0", "page_size": 16},
     "sparse in q8_0": {"heads": 16, "top_k": 2100, "kv_quant": "q8_0"},
 }
+WITH_A_LOADER = ("128 heads", "a window and a softcap", "narrower, with two KV heads", "sparse")
 
 
 def problem_of(case, batch, seqlen):
@@ -67,6 +68,7 @@ def test_the_fallback_is_searched_only_where_no_variant_reads_the_latent_once(ar
     problem, target = problem_of("128 heads", 8, 4096), KNOWN_TARGETS[arch]
     assert has_only_defaults(problem)
     assert not has_only_defaults(problem.replace(v_head_dim=384))
+    assert not has_only_defaults(problem.replace(head_dim=192, v_head_dim=128, phase="prefill", q_len=4096))
 
 
 def test_a_latent_cache_counts_once():
@@ -89,10 +91,16 @@ def test_what_cannot_be_latent_is_refused(change, message):
 
 @pytest.mark.gpu
 @pytest.mark.ragged
-@pytest.mark.parametrize("case", CASES)
-def test_against_the_reference(case):
+@pytest.mark.parametrize(
+    ("case", "loader"), [*((case, False) for case in CASES), *((case, True) for case in WITH_A_LOADER)]
+)
+def test_against_the_reference(case, loader):
     target = local_gpu(0).target
     config = ATTENTION.default_configs(problem_of(case, 9, 4096), target)[0] | {"stream_k": True}
+    if loader:
+        if config["variant"] != "sm90_mla":
+            pytest.skip("needs an sm90 GPU")
+        config["loader"] = True
     for batch, seqlen in SIZES:
         problem = problem_of(case, batch, seqlen)
         lse = torch.empty(batch, problem.q_len, problem.heads, device="cuda").mT
@@ -111,3 +119,5 @@ def test_a_step(heads, kv_quant, mix):
     config = ATTENTION.default_configs(problem, target := local_gpu(0).target)[0]
     assert "mla" in config["short"]
     assert_solves(problem, config, call, target)
+    if config.get("long") == "sm90_mla" and kv_quant == "none":
+        assert_solves(problem, config | {"long_loader": True}, call, target)

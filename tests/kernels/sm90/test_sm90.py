@@ -13,6 +13,7 @@ from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.split_kv_plan import _sections
 from autotune_kernels.attention.schedule.tiling import Tiling
+from autotune_kernels.attention.sm90.consumers import FIRST_BARRIER
 from autotune_kernels.runtime.launching import DoesNotFitError, load_plan
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
 from tests.kernels.oracle import assert_attention, int32, randn
@@ -28,6 +29,10 @@ PACKS = {"pack_gqa": True}
 CASES = {
     "causal": ({"head_dim": 128}, {"persistent": True}),
     "full": ({"head_dim": 64, "causal": False, "dtype": "fp16"}, {"block_m": 192}),
+    "long tiles": ({"head_dim": 64}, {"block_m": 192, "block_n": 128, "hold_queries": False}),
+    "four warpgroups": ({"head_dim": 64, "causal": False}, {"block_m": 256, "persistent": True}),
+    "four warpgroups, packed": ({"head_dim": 32, "window": [150, 0], **RAGGED}, {"block_m": 256, **CLAIMS, **PACKS}),
+    "four warpgroups, splits": ({"head_dim": 64, "heads": 6, "sinks": True}, {"block_m": 256, "splits_per_sm": 1}),
     "wide": ({"head_dim": 256}, {"persistent": False}),
     "divided channels": ({"head_dim": 512, **RAGGED}, {"block_m": 64, **CLAIMS}),
     "divided channels, splits": ({"head_dim": 200, "v_head_dim": 328}, {"block_m": 64, "splits_per_sm": 1}),
@@ -191,7 +196,8 @@ def test_the_dispatcher_launches_it_and_steps_aside_for_what_tma_cannot_read(car
     assert autotune.stats()["measured"] == measured + 3
 
 
-PRINT_BARRIERS = """
+PRINT_BARRIERS = r"""
+import re
 from autotune_kernels.attention.op import ATTENTION
 from autotune_kernels.runtime import launching, triton_internals
 from autotune_kernels.runtime.targets import KNOWN_TARGETS
@@ -203,11 +209,15 @@ for fields in ({"seqlen": 4096}, {"mix": "900:900"}):
     (launch,) = [each for each in ATTENTION.plan(problem, config, call, target) if "sm90" in each.kernel.__name__]
     arguments = launching._with_scratch(launch, launching._stand_in)
     compiled = triton_internals.compile_for_target(launch.kernel, arguments, launch.options, target)
-    print(compiled.asm["ptx"].count("mbarrier.init"))
+    ptx = compiled.asm["ptx"]
+    tritons_own = re.findall(r"\bbar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?\s+(\d+)(?!\d|, 256; mov)", ptx)
+    print(ptx.count("mbarrier.init"), max(map(int, tritons_own)))
 """
 
 
-def test_no_barrier_is_initialized_that_goes_unused(run_compiling):
-    """Its memory would hold results too, and the hardware would write the barrier back over them."""
+def test_no_barrier_goes_unused_or_is_used_twice(run_compiling):
+    """An unused one's memory would hold results too, and the hardware would write the barrier back over them."""
     rings, tickets = 3 * 2 * 2, 2
-    assert run_compiling("-c", PRINT_BARRIERS).split() == [str(rings), str(rings + tickets)]
+    printed = [int(word) for word in run_compiling("-c", PRINT_BARRIERS).split()]
+    assert printed[::2] == [rings, rings + tickets]
+    assert max(printed[1::2]) + 2 < FIRST_BARRIER.value  # with two more consumers too

@@ -1,6 +1,6 @@
 """`swap_ab` and `warp_split`: Gluon for a few rows, on every architecture. They copy their tiles alike."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from autotune_kernels.attention.estimate import Traits
 from autotune_kernels.attention.problem import AttentionProblem
@@ -21,15 +21,17 @@ class GluonMainloop(Variant):
     """Its `attend_NAME` loads by `kv_copy`."""
 
     module: str
-    loop_key = "stages"
-    """The key whose value it gets as LOOP."""
     fewest_registers = 168
 
     def launches(self, problem: AttentionProblem, config: Config, draft: Launch, target: Target) -> list[Launch]:
         from autotune_kernels.attention.decode.launch import launch
 
         registers = self.register_limit(problem, config)
-        return [launch(self.module, self.name, problem, config, draft, config[self.loop_key], registers)]
+        return [launch(self.module, self.name, problem, config, draft, self.loop(config), registers)]
+
+    def loop(self, config: Config) -> Hashable:
+        """What it gets as LOOP."""
+        return int(config["stages"])
 
     def register_limit(self, problem: AttentionProblem, config: Config) -> int:
         """Left to itself, ptxas may take 170, or spill."""

@@ -1,7 +1,8 @@
 """MLA for 64 rows at a time on Hopper. One warpgroup runs Q·K and the softmax, a tile ahead of two that run P·V.
 
-Those two have half of V's channels each, and refill a stage when they are done with it. Shared memory has room for two
-16-bit stages and a tile of codes only because half of Q stays in registers, and a tile's weights replace its tail.
+Those two have half of V's channels each, and refill a stage when they are done with it, unless a fourth loads.
+Shared memory has room for two 16-bit stages and a tile of codes only because half of Q stays in registers, and a tile's
+weights replace its tail.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from autotune_kernels.quant.dequantize import merge_planes
 from autotune_kernels.runtime.numerics import LOG2_E, LOWEST
 
 PV_THREADS = gl.constexpr(256)
+LOADER_REGISTERS = gl.constexpr(40)
 STAGES = gl.constexpr(2)
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
@@ -41,11 +43,15 @@ class Stages(NamedTuple):
     full: Any
     weighed: Any
     queries_held: Any
+    free: Any
+    """A tuple: empty, or with the barriers for which a loader waits."""
 
 
 @gluon.constexpr_function
-def totals_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 2], instr_shape=[16, columns // 2, 16])
+def totals_layout(columns: int, has_loader: bool) -> gl.NVMMADistributedLayout:
+    """One instruction's sums must fit the registers that a thread starts with, and a loader leaves it 128."""
+    width = min(columns // 2, 128 if has_loader else 256)
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 2], instr_shape=[16, width, 16])
 
 
 @gluon.constexpr_function
@@ -123,7 +129,8 @@ def start_loading(
     runs, entries = take_runs(entries, lengths, work, tile, stages.latent.shape[1], SPEC)
     if V.planes == 1:
         fetch_latent(((stages.latent,), (stages.tails,)), tile & 1, k, work, runs, MAY_LEAD, V, SPEC)
-        async_copy.mbarrier_arrive(stages.full.index(tile & 1), increment_count=False)
+        for _ in gl.static_range(PV_THREADS // (32 * gl.num_warps())):  # a loader has half as many threads
+            async_copy.mbarrier_arrive(stages.full.index(tile & 1), increment_count=False)
     else:
         fetch_latent(codes, 0, k, work, runs, MAY_LEAD, V, SPEC)
     return entries
@@ -156,6 +163,18 @@ def fill_stage(
 
 
 @gluon.jit
+def load_tiles(stages: Stages, k: Cache, lengths: Lengths, work: WorkTile, V: gl.constexpr, SPEC: gl.constexpr) -> None:
+    """All but the first, in 16 bits. Starting so many copies takes a while, in which P·V could run."""
+    BLOCK_N: gl.constexpr = stages.latent.shape[1]
+    _, entries = take_runs(read_entries(lengths, work, 0, BLOCK_N, SPEC), lengths, work, 0, BLOCK_N, SPEC)
+    mbarrier.wait(stages.queries_held.index(0), 0)
+    for tile in range(1, work.tiles):
+        mbarrier.wait(stages.free[0].index(tile & 1), (tile >> 1 & 1) ^ 1)
+        entries = start_loading(stages, (), tile, entries, k, lengths, work, False, V, SPEC)
+    async_copy.wait_group(0)
+
+
+@gluon.jit
 def add_values(
     stages: Stages,
     codes: gl.tuple,
@@ -167,12 +186,14 @@ def add_values(
     SPEC: gl.constexpr,
 ) -> gl.tuple:
     V_DIM: gl.constexpr = V.dim
-    TOTALS: gl.constexpr = totals_layout(V_DIM)
-    mbarrier.wait(stages.queries_held.index(0), 0)
+    HAS_LOADER: gl.constexpr = len(stages.free) > 0
+    TOTALS: gl.constexpr = totals_layout(V_DIM, HAS_LOADER)
     # Rows that see nothing still take one tile, all masked.
     tiles = gl.maximum(work.tiles, 1)
-    for first_tile in range(1 if V.planes == 1 else 0, gl.minimum(tiles, 2)):
-        entries = fill_stage(stages, codes, first_tile, entries, k, lengths, work, V, SPEC)
+    if not HAS_LOADER:
+        mbarrier.wait(stages.queries_held.index(0), 0)
+        for first_tile in range(1 if V.planes == 1 else 0, gl.minimum(tiles, 2)):
+            entries = fill_stage(stages, codes, first_tile, entries, k, lengths, work, V, SPEC)
     total = gl.zeros([GROUP_ROWS, V_DIM], gl.float32, TOTALS)
     for tile in range(tiles):
         stage = tile & 1
@@ -181,7 +202,10 @@ def add_values(
         total = warpgroup_mma(stages.tails.index(stage), stages.latent.index(stage), total)
         if tile + 2 < tiles:
             tl.debug_barrier()  # both warpgroups are done with the stage
-            entries = fill_stage(stages, codes, tile + 2, entries, k, lengths, work, V, SPEC)
+            if HAS_LOADER:
+                mbarrier.arrive(stages.free[0].index(stage))
+            else:
+                entries = fill_stage(stages, codes, tile + 2, entries, k, lengths, work, V, SPEC)
     async_copy.wait_group(0)
     return (total,)
 
@@ -197,7 +221,7 @@ def attend_sm90_mla(
     work: WorkTile,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
-    QK_REGISTERS: gl.constexpr,
+    LOOP: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
@@ -206,7 +230,7 @@ def attend_sm90_mla(
     HALF: gl.constexpr = V.dim // 2
     TAIL: gl.constexpr = K.dim - V.dim
     DTYPE: gl.constexpr = q.data.dtype.element_ty if K.planes == 1 else gl.float16
-    ROWS: gl.constexpr = gl.SliceLayout(1, totals_layout(V_DIM))
+    ROWS: gl.constexpr = gl.SliceLayout(1, totals_layout(V_DIM, LOOP.loader))
     stages = Stages(
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, V_DIM], OPERAND),
         gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_N, TAIL], OPERAND),
@@ -214,6 +238,7 @@ def attend_sm90_mla(
         barriers(STAGES, PV_THREADS),
         barriers(STAGES, 1),
         barriers(1, 1),
+        (barriers(STAGES, 1),) if LOOP.loader else (),
     )
     codes = make_latent_buffers(1, BLOCK_N, K, V) if K.planes > 1 else ()
     tl.debug_barrier()
@@ -238,17 +263,30 @@ def attend_sm90_mla(
     stages.of_rows.index(0).store(scale)
     fence_async_shared()
 
-    (total,) = gl.warp_specialize(
-        [
-            (add_values, (stages, codes, entries, k, lengths, work, V, SPEC)),
-            (weigh_keys, (stages, queries, terms, work, SPEC)),
-        ],
-        [4],
-        [QK_REGISTERS],
-    )
+    if LOOP.loader:
+        (total,) = gl.warp_specialize(
+            [
+                (add_values, (stages, codes, entries, k, lengths, work, V, SPEC)),
+                (weigh_keys, (stages, queries, terms, work, SPEC)),
+                (load_tiles, (stages, k, lengths, work, V, SPEC)),
+            ],
+            [4, 4],
+            [LOOP.qk_registers, LOADER_REGISTERS],
+        )
+    else:
+        (total,) = gl.warp_specialize(
+            [
+                (add_values, (stages, codes, entries, k, lengths, work, V, SPEC)),
+                (weigh_keys, (stages, queries, terms, work, SPEC)),
+            ],
+            [4],
+            [LOOP.qk_registers],
+        )
     for stage in gl.static_range(STAGES):  # the next work tile makes its own
         mbarrier.invalidate(stages.full.index(stage))
         mbarrier.invalidate(stages.weighed.index(stage))
+        if LOOP.loader:
+            mbarrier.invalidate(stages.free[0].index(stage))
     mbarrier.invalidate(stages.queries_held.index(0))
     row_max, row_sum = stages.of_rows.index(2).load(ROWS), stages.of_rows.index(3).load(ROWS)
     sums: Sums = sums_of(total * tensor_scale(v, V), row_max, row_sum)

@@ -1,6 +1,7 @@
 """`mla` and `sm90_mla`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from autotune_kernels.attention.decode.variants import GluonMainloop
 from autotune_kernels.attention.estimate import Traits
@@ -18,6 +19,7 @@ _FEW_ROWS = 16
 
 class Mla(GluonMainloop):
     name, module = "mla", "mla.few_rows"
+    reads_latent_once = True
 
     def choices(self, problem: AttentionProblem) -> Choices:
         sides = {"block_m": (8, 16), "block_n": (32, 64, 128)}
@@ -50,14 +52,24 @@ class Mla(GluonMainloop):
         return self.defaults(problem, target)[:4] if schedule is Schedule.STREAM_K else []
 
 
+@dataclass(frozen=True)
+class Warpgroups:
+    qk_registers: int
+    loader: bool
+
+
 class Sm90Mla(GluonMainloop):
     name, module = "sm90_mla", "mla.sm90"
     schedules = tuple(Schedule)
-    loop_key = "qk_registers"
+    reads_latent_once = True
 
     def choices(self, problem: AttentionProblem) -> Choices:
         config = tile(WARPGROUP_ROWS, 64, 8, 2, 1)
-        return {**{key: (value,) for key, value in config.items()}, "qk_registers": (136, 152)}
+        own = {"qk_registers": (136, 152), "loader": (False,) if problem.is_quantized else (False, True)}
+        return {**{key: (value,) for key, value in config.items()}, **own}
+
+    def loop(self, config: Config) -> Warpgroups:
+        return Warpgroups(config["qk_registers"], config["loader"])
 
     def can_run(self, problem: AttentionProblem, config: Config, target: Target) -> bool:
         """A tile's weights take the place of its tail."""
@@ -65,7 +77,7 @@ class Sm90Mla(GluonMainloop):
         return target.capability == 90 and _has_two_runs(problem) and has_room
 
     def register_limit(self, problem: AttentionProblem, config: Config) -> int:
-        return starting_registers(2)
+        return starting_registers(2 + config["loader"])
 
     def defaults(self, problem: AttentionProblem, target: Target) -> Iterator[Config]:
         if query_rows(problem) > _FEW_ROWS:

@@ -5,7 +5,7 @@ import torch
 from autotune_kernels.attention import operands
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.mainloop import launch_of
-from autotune_kernels.attention.sm90.sizes import query_stages, run_widths
+from autotune_kernels.attention.sm90.sizes import Registers, query_stages, run_widths, starting_registers
 from autotune_kernels.attention.specs import cache_specs, gluon_function
 from autotune_kernels.errors import UnsupportedError
 from autotune_kernels.op import Config, Launch, Scratch
@@ -13,7 +13,7 @@ from autotune_kernels.runtime.targets import Target
 
 
 def launches(
-    problem: AttentionProblem, config: Config, draft: Launch, held_channels: int, registers: int, target: Target
+    problem: AttentionProblem, config: Config, draft: Launch, held_channels: int, registers: Registers, target: Target
 ) -> list[Launch]:
     kernel, (programs, splits) = gluon_function("sm90.prefill", "sm90_attention"), draft.grid
     spec = dataclasses.replace(draft.arguments["SPEC"], claims_tiles=config["claims_tiles"])
@@ -24,6 +24,9 @@ def launches(
         "STAGES": config["stages"],
         "Q_STAGES": query_stages(problem),
         "Q_HELD": held_channels,
+        "GROUPS": registers.consumers,
+        "CONSUMER_REGISTERS": registers.consumer,
+        "PRODUCER_REGISTERS": registers.producer,
         "SPEC": spec,
         "DEPENDENT_LAUNCH": spec.dependent_launch,
     }
@@ -38,7 +41,9 @@ def launches(
             raise UnsupportedError(f"the sm90 variant needs {name} to lie within 32 GiB")
     if config["persistent"]:
         programs = min(programs, max(target.multiprocessors // splits, 1))
-    attend = launch_of(kernel, (programs, splits), arguments, num_warps=4, maxnreg=registers)
+    attend = launch_of(
+        kernel, (programs, splits), arguments, num_warps=4, maxnreg=starting_registers(registers.consumers)
+    )
     if not spec.claims_tiles:
         return [attend]
     return [launch_of(gluon_function("schedule.persistent", "reset_claims"), (splits,), arguments, num_warps=1), attend]

@@ -1,8 +1,10 @@
 """The loop of a consumer warpgroup on Hopper, which takes 64 query rows through tiles of 16-bit keys and values.
 
-It starts this tile's Q·K and the previous tile's P·V together, and does its softmax while P·V still runs. The softmax
-is the critical path, and finding a maximum a third of it. So a tile is weighed by the maximum so far, and a warp finds
-a new one, and weighs the tile again, only if its weights grow too large for fp16.
+It starts this tile's Q·K and the previous tile's P·V together. Where warpgroups take turns at the tensor cores, it then
+does its softmax during the others' turns, and otherwise while its own P·V still runs.
+
+Finding a maximum is a third of a softmax. So a tile is weighed by the maximum so far, and a warp finds a new one, and
+weighs the tile again, only if its weights grow too large for fp16.
 
 Where a row's sums are too many for one warpgroup's registers, two take the same 64 rows and half of V's channels each.
 """
@@ -15,10 +17,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from autotune_kernels.attention.common.arguments import ScoreTerms
 from autotune_kernels.attention.common.masking import apply_score_terms, hide_unseen, visible_keys
+from autotune_kernels.attention.sm90.consumers import GROUP_CHANNELS, await_tensor_cores, pass_tensor_cores
 from autotune_kernels.attention.sm90.rings import GROUP_ROWS, Ring, await_runs, product_layout, release_tile, runs_of
 from autotune_kernels.runtime.numerics import LOWEST
 
-GROUP_CHANNELS = gl.constexpr(256)
 CAST_VOTE = gl.constexpr("max.f32 $0, $2, $3; setp.gt.f32 too_large, $0, 8192.0; mov.b32 $1, 0;")
 READ_VOTE = gl.constexpr("vote.sync.any.pred too_large, too_large, -1; selp.b32 $0, 1, 0, too_large;")
 # Two rows in each thread, as in a matmul's result.
@@ -103,6 +105,12 @@ def shrunk(sums: gl.tensor, shrink: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def rescaled(totals: gl.tuple, row_sum: gl.tensor, exponent: gl.tensor) -> tuple[gl.tuple, gl.tensor]:
+    factor = gl.exp2(exponent)
+    return [shrunk(total, factor) for total in totals], shrunk(row_sum, factor)
+
+
+@gluon.jit
 def pack_pairs(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """fp32 weights as `dtype`, two to a word. A loop that carried them singly would repack them on every lap."""
     low, high = gl.split(weights.reshape(weights.shape[0], weights.shape[1] // 2, 2))
@@ -171,10 +179,10 @@ def start_values(
 
 
 @gluon.jit
-def finish_values(pending: gl.tuple, weights: gl.tuple) -> gl.tuple:
-    """The weights' registers are in use until then."""
-    finished = warpgroup_mma_wait(0, deps=pending + weights)
-    return (finished[0],) if len(pending) == 1 else (finished[0], finished[1])
+def finish_values(pending: gl.tuple, others: gl.tuple) -> tuple[gl.tuple, gl.tensor]:
+    """Waits for all matmuls. The registers of `others` are in use until then; the last of those is returned too."""
+    finished = warpgroup_mma_wait(0, deps=pending + others)
+    return (finished[0],) if len(pending) == 1 else (finished[0], finished[1]), finished[len(finished) - 1]
 
 
 @gluon.jit
@@ -186,17 +194,26 @@ def attend_tile(
     rows: Rows,
     terms: ScoreTerms,
     ON_EDGE: gl.constexpr,
-    FIRST_CHANNEL: gl.constexpr,
+    GROUP: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> State:
     totals, weights, row_max, row_sum, turn = state
     k_ring, v_ring = rings[1], rings[2]
     DTYPE: gl.constexpr = v_ring.buffers.dtype
     weights = as_operands(weights, totals, DTYPE)
-    pending_scores = start_scores(queries, await_runs(k_ring, turn + 1))
-    pending = start_values(weights, totals, v_ring, turn, FIRST_CHANNEL)  # only now, since V's buffer was freed last
-    scores = warpgroup_mma_wait(len(pending), deps=[pending_scores])
+    keys = await_runs(k_ring, turn + 1)
+    if GROUP.takes_turns:
+        await_tensor_cores(GROUP)
+    pending_scores = start_scores(queries, keys)
+    pending = start_values(weights, totals, v_ring, turn, GROUP.first_channel)
+    if GROUP.takes_turns:
+        pass_tensor_cores(GROUP)
+        totals, scores = finish_values(pending, weights + (pending_scores,))  # noqa: RUF005 (Triton has no unpacking)
+    else:
+        scores = warpgroup_mma_wait(len(pending), deps=[pending_scores])
     release_tile(k_ring, turn + 1)
+    if GROUP.takes_turns:
+        release_tile(v_ring, turn)
     scores, scale = finish_scores(scores, first_key, rows, terms, ON_EDGE, SPEC)
 
     new_weights = weigh(scores, scale, row_max)
@@ -206,15 +223,18 @@ def attend_tile(
         new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
         new_weights = weigh(scores, scale, new_max)
         pairs, sums = pack_pairs(new_weights, DTYPE), sum_in_each_thread(new_weights)
-    totals = finish_values(pending, weights)
-    release_tile(v_ring, turn)
-    # Without this copy, ptxas 12.8 writes the new weights over those that P·V reads, and so runs each matmul alone.
-    pairs = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], gl.uint32, is_pure=False, pack=1)
-    if is_too_large:
-        factor = gl.exp2(row_max - new_max)
-        totals, row_sum = [shrunk(total, factor) for total in totals], shrunk(row_sum, factor)
-    row_sum += sums
-    return State(totals, pairs, new_max, row_sum, turn + 1)
+        if GROUP.takes_turns:
+            totals, row_sum = rescaled(totals, row_sum, row_max - new_max)
+            row_max = new_max
+    if not GROUP.takes_turns:
+        totals, _ = finish_values(pending, weights)
+        release_tile(v_ring, turn)
+        # Without this copy, ptxas 12.8 writes the new weights over those that P·V reads, and runs each matmul alone.
+        pairs = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], gl.uint32, is_pure=False, pack=1)
+        if is_too_large:
+            totals, row_sum = rescaled(totals, row_sum, row_max - new_max)
+        row_max = new_max
+    return State(totals, pairs, row_max, row_sum + sums, turn + 1)
 
 
 @gluon.jit
@@ -256,6 +276,6 @@ def add_last_values(
     if not holds_all(q_ring, Q_HELD):
         release_tile(q_ring, q_turn)
     weights = as_operands(state.weights, state.totals, v_ring.buffers.dtype)
-    totals = finish_values(start_values(weights, state.totals, v_ring, state.turn, FIRST_CHANNEL), weights)
+    totals, _ = finish_values(start_values(weights, state.totals, v_ring, state.turn, FIRST_CHANNEL), weights)
     release_tile(v_ring, state.turn)
     return totals, gl.convert_layout(gl.sum(state.row_sum, 1), state.row_max.type.layout, True)

@@ -1,4 +1,4 @@
-"""Prefill for Hopper: a warp each loads Q, K and V by TMA, and two or three warpgroups run the `mainloop`."""
+"""Prefill for Hopper: a warp each loads Q, K and V by TMA, and two to four warpgroups run the `mainloop`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,8 +18,8 @@ from autotune_kernels.attention.schedule.persistent import (
     work_count,
 )
 from autotune_kernels.attention.schedule.split_kv import place_of
+from autotune_kernels.attention.sm90.consumers import consumer, start_turns
 from autotune_kernels.attention.sm90.mainloop import (
-    GROUP_CHANNELS,
     Rows,
     add_last_values,
     attend_first_tile,
@@ -32,6 +32,19 @@ from autotune_kernels.attention.sm90.tma_producer import produce
 from autotune_kernels.runtime.numerics import LOG2_E
 
 LOADERS = gl.constexpr(3)
+
+
+@gluon.constexpr_function
+def roles(consumers: int, runs: int) -> gl.tuple:
+    """Of the partitions. Consumers come first."""
+    groups = [consumer(index, consumers, runs, True) for index in range(consumers)]
+    return gl.tuple([gl.constexpr(role) for role in (*groups, "q", "k", "v", "claims")])
+
+
+@gluon.constexpr_function
+def for_workers(consumers: int, of_a_consumer: int, of_the_others: int) -> list[int]:
+    """Workers are all partitions but the first."""
+    return [of_a_consumer] * (consumers - 1) + [of_the_others] * 4
 
 
 @gluon.jit
@@ -84,15 +97,16 @@ def consume(
     k_ring, tickets = rings[1], rings[3]
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
+    FIRST_CHANNEL: gl.constexpr = GROUP.first_channel
     ROW_LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK_N))
+    start_turns(GROUP)
     turn, lap = 0, 0
-    q_turn = turn + GROUP % ROW_GROUPS
+    q_turn = turn + GROUP.run
     index = next_work(tickets, lap, SPEC)
     while index < work_count(sizes):
         work, sequence = locate_work(index, lengths, sizes, BLOCK_M, BLOCK_N, SPEC)
         if work.first_token < sequence.q_len:
-            run = work.first_run + GROUP % ROW_GROUPS
+            run = work.first_run + GROUP.run
             tokens = first_token_of(run, SPEC) + gl.arange(0, GROUP_ROWS, ROW_LAYOUT)
             heads = gl.full_like(tokens, 0) + head_of(work, run, SPEC)
             rows = Rows(sequence, sizes, tokens, heads, gl.full([GROUP_ROWS], scale, gl.float32, ROW_LAYOUT))
@@ -100,10 +114,10 @@ def consume(
             state, queries = attend_first_tile(turn, q_turn, first_key, rings, rows, terms, Q_HELD, SPEC)
             for tile in range(1, work.edge_tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
-                state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, True, GROUP, SPEC)
             for tile in range(gl.maximum(work.edge_tiles, 1), work.tiles):
                 first_key = first_key_of(work, tile, BLOCK_N)
-                state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, False, GROUP, SPEC)
             totals, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
             for part in gl.static_range(len(totals)):
                 store_results(
@@ -114,6 +128,39 @@ def consume(
             q_turn += ROW_GROUPS
         lap += 1
         index = next_work(tickets, lap, SPEC)
+
+
+@gluon.jit
+def play(
+    ROLE: gl.constexpr,
+    rings: gl.tuple,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    claimed: gl.tensor,
+    outputs: Outputs,
+    lengths: Lengths,
+    terms: ScoreTerms,
+    sizes: Sizes,
+    scale: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    Q_HELD: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
+    SPEC: gl.constexpr,
+) -> None:
+    q_ring, k_ring, v_ring, tickets = rings
+    BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
+    if ROLE == "q":
+        produce(q, q_ring, tickets, lengths, sizes, True, K.dim, BLOCK_M, BLOCK_N, SPEC)
+    elif ROLE == "k":
+        produce(k, k_ring, tickets, lengths, sizes, False, K.dim, BLOCK_M, BLOCK_N, SPEC)
+    elif ROLE == "v":
+        produce(v, v_ring, tickets, lengths, sizes, False, V.dim, BLOCK_M, BLOCK_N, SPEC)
+    elif ROLE == "claims":
+        claim_work(claimed, tickets, lengths, sizes, BLOCK_M, SPEC)
+    else:
+        consume(rings, outputs, lengths, terms, sizes, scale, ROLE, BLOCK_M, V.dim, Q_HELD, SPEC)
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
@@ -142,6 +189,9 @@ def sm90_attention(
     STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
     Q_HELD: gl.constexpr,
+    GROUPS: gl.constexpr,
+    CONSUMER_REGISTERS: gl.constexpr,
+    PRODUCER_REGISTERS: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
     SPEC: gl.constexpr,
@@ -151,9 +201,6 @@ def sm90_attention(
     `claimed` counts the work tiles that have been taken, for each split. It is None unless programs claim them.
     """
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    GROUPS: gl.constexpr = max(ROW_GROUPS, 2)
-    K_DIM: gl.constexpr = K.dim
-    V_DIM: gl.constexpr = V.dim
     dtype: gl.constexpr = q.data.dtype.element_ty
     rings = (
         make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.width, GROUPS // ROW_GROUPS, 1, K.tail_width),
@@ -169,31 +216,12 @@ def sm90_attention(
     declare_vote()
     await_earlier_kernels(SPEC.dependent_launch)
     admit_next_kernel(SPEC.dependent_launch)
-    # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (consume, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (consume, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (produce, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (produce, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (produce, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (claim_work, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
-            ],
-            [4, 1, 1, 1, 1],
-            [240, 24, 24, 24, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consume, (rings, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (consume, (rings, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (consume, (rings, outputs, lengths, terms, sizes, scale, 2, BLOCK_M, V_DIM, Q_HELD, SPEC)),
-                (produce, (q, rings[0], rings[3], lengths, sizes, True, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (produce, (k, rings[1], rings[3], lengths, sizes, False, K_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (produce, (v, rings[2], rings[3], lengths, sizes, False, V_DIM, BLOCK_M, BLOCK_N, SPEC)),
-                (claim_work, (claimed, rings[3], lengths, sizes, BLOCK_M, SPEC)),
-            ],
-            [4, 4, 1, 1, 1, 1],
-            [160, 160, 32, 32, 32, 32],
-        )
+    # Constants turn into run-time values in a tuple that is given a name or added to, so one function takes every role.
+    gl.warp_specialize(
+        [
+            (play, (ROLE, rings, q, k, v, claimed, outputs, lengths, terms, sizes, scale, BLOCK_M, Q_HELD, K, V, SPEC))
+            for ROLE in roles(GROUPS, ROW_GROUPS).value
+        ],
+        for_workers(GROUPS, 4, 1),
+        for_workers(GROUPS, CONSUMER_REGISTERS, PRODUCER_REGISTERS),
+    )

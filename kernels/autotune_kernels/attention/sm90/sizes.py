@@ -1,9 +1,27 @@
 """What a Hopper program's warpgroups have room for."""
 
+from typing import NamedTuple
+
 from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.tiles import padded_width, split_widths
 
 WARPGROUP_ROWS = 64
+
+
+class Registers(NamedTuple):
+    """How a program divides them, for each thread."""
+
+    consumers: int
+    producer: int
+
+    @property
+    def consumer(self) -> int:
+        return ((self.consumers + 1) * starting_registers(self.consumers) - self.producer) // self.consumers // 8 * 8
+
+    @property
+    def for_tiles(self) -> int:
+        """Of a consumer's. With more, its loop spills."""
+        return self.consumer * 5 // 6
 
 
 def usual_tile(width: int) -> dict[str, int]:
@@ -23,8 +41,8 @@ def suits_channels(problem: AttentionProblem, block_m: int) -> bool:
 
 
 def tile_registers(problem: AttentionProblem, block_n: int) -> int:
-    """Of a consumer's thread: its sums, a tile's scores, and the weights of this tile and the last."""
-    return min(sum(run_widths(problem)[1]), 256) // 2 + block_n
+    """Of a consumer's thread: its sums, and a tile's scores and weights."""
+    return min(sum(run_widths(problem)[1]), 256) // 2 + 3 * block_n // 4
 
 
 def held_channels(problem: AttentionProblem, block_n: int, registers: int) -> int:

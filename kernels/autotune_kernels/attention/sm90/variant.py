@@ -7,6 +7,7 @@ from autotune_kernels.attention.problem import AttentionProblem
 from autotune_kernels.attention.schedule.tiling import Schedule
 from autotune_kernels.attention.sm90.sizes import (
     WARPGROUP_ROWS,
+    Registers,
     held_channels,
     query_stages,
     run_widths,
@@ -30,7 +31,7 @@ class Sm90(Variant):
 
     def choices(self, problem: AttentionProblem) -> Choices:
         return {
-            "block_m": (64, 128, 192),
+            "block_m": (64, 128, 192, 256),
             "block_n": (32, 64, 128),
             "stages": (2, 3),
             "splits_per_sm": (0, 1),
@@ -52,7 +53,7 @@ class Sm90(Variant):
         from autotune_kernels.attention.sm90.launch import launches
 
         held = _held_channels(problem, config) * config["hold_queries"]
-        return launches(problem, config, draft, held, self.register_limit(problem, config), target)
+        return launches(problem, config, draft, held, _registers(config), target)
 
     def space(self, problem: AttentionProblem, target: Target) -> Iterator[Config]:
         k_width, v_width = map(sum, run_widths(problem))
@@ -66,7 +67,7 @@ class Sm90(Variant):
             values = query_stages(problem) * config["block_m"] * k_width + config["stages"] * config["block_n"] * (
                 k_width + v_width
             )
-            spills = tile_registers(problem, config["block_n"]) > _room(config)
+            spills = tile_registers(problem, config["block_n"]) > _registers(config).for_tiles
             if not (is_moot or spills) and 2 * values < target.shared_memory - 4096:
                 yield config
 
@@ -82,7 +83,7 @@ class Sm90(Variant):
                 # A whole prompt has work tiles enough, and a binary that may split is a little slower.
                 "splits_per_sm": int(problem.q_len < problem.seqlen),
                 "staged": needs_gathering(problem),
-                "hold_queries": width <= 128 and _held_channels(problem, sides) > 0,
+                "hold_queries": v_width <= 128 and _held_channels(problem, sides) > 0,
                 "persistent": True,
                 "claims_tiles": _has_uneven_work(problem),
                 "pack_gqa": _can_pack(problem, sides),
@@ -101,13 +102,13 @@ def _consumers(config: Config) -> int:
     return max(int(config["block_m"]) // WARPGROUP_ROWS, 2)
 
 
-def _room(config: Config) -> int:
-    """For tiles, in a consumer's registers."""
-    return 128 if _consumers(config) == 3 else 208
+def _registers(config: Config) -> Registers:
+    """Two consumers leave the loaders no more than the least."""
+    return Registers(_consumers(config), 24 if _consumers(config) == 2 else 32)
 
 
 def _held_channels(problem: AttentionProblem, config: Config) -> int:
-    return held_channels(problem, config["block_n"], _room(config))
+    return held_channels(problem, config["block_n"], _registers(config).for_tiles)
 
 
 def _can_pack(problem: AttentionProblem, config: Config) -> bool:

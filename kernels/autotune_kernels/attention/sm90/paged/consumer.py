@@ -12,7 +12,6 @@ from autotune_kernels.attention.common.gluon_tiles import rows_of, sums_of
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.schedule.pieces import WHOLE, BatchSizes, sequence_at, work_of
 from autotune_kernels.attention.sm90.mainloop import (
-    GROUP_CHANNELS,
     Rows,
     add_last_values,
     attend_first_tile,
@@ -115,14 +114,14 @@ def consume(
     q_ring, k_ring, _, tickets, all_read = rings
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[3]
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
-    FIRST_ROW: gl.constexpr = GROUP % ROW_GROUPS * GROUP_ROWS
-    FIRST_CHANNEL: gl.constexpr = GROUP // ROW_GROUPS * GROUP_CHANNELS
+    FIRST_ROW: gl.constexpr = GROUP.run * GROUP_ROWS
+    FIRST_CHANNEL: gl.constexpr = GROUP.first_channel
     SCORES: gl.constexpr = product_layout(BLOCK_N)
     turn, lap = 0, 0
     piece = take_ticket(tickets, lap)
     while tl.condition(piece.batch != NO_PIECE, disable_licm=True):
         work = work_of(piece, sequence_at(piece.batch, lengths, sizes, SPEC), sizes, BLOCK_M, BLOCK_N, SPEC)
-        q_turn = lap * ROW_GROUPS + GROUP % ROW_GROUPS
+        q_turn = lap * ROW_GROUPS + GROUP.run
         tokens, heads = rows_of(work, FIRST_ROW, GROUP_ROWS, SCORES, SPEC)
         scale = gl.full([GROUP_ROWS], softmax_scale, gl.float32, gl.SliceLayout(1, SCORES))
         if K.planes > 1:
@@ -134,13 +133,13 @@ def consume(
         if SPEC.left_bounded:
             for tile in range(1, clear_begin):
                 first_key = work.begin + tile * BLOCK_N
-                state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
+                state = attend_tile(state, queries, first_key, rings, rows, terms, True, GROUP, SPEC)
         for tile in range(clear_begin, clear_end):
             first_key = work.begin + tile * BLOCK_N
-            state = attend_tile(state, queries, first_key, rings, rows, terms, False, FIRST_CHANNEL, SPEC)
+            state = attend_tile(state, queries, first_key, rings, rows, terms, False, GROUP, SPEC)
         for tile in range(clear_end, work.tiles):
             first_key = work.begin + tile * BLOCK_N
-            state = attend_tile(state, queries, first_key, rings, rows, terms, True, FIRST_CHANNEL, SPEC)
+            state = attend_tile(state, queries, first_key, rings, rows, terms, True, GROUP, SPEC)
         totals, row_sum = add_last_values(state, q_turn, rings, Q_HELD, FIRST_CHANNEL)
         total = totals[0]
         if V.planes > 1:

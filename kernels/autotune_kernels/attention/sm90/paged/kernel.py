@@ -12,6 +12,7 @@ from autotune_kernels.attention.common.gluon_tiles import arange
 from autotune_kernels.attention.common.kv_loading import tensor_scale
 from autotune_kernels.attention.schedule.claims import TRIALS, make_schedule
 from autotune_kernels.attention.schedule.pieces import LANES, BatchSizes
+from autotune_kernels.attention.sm90.consumers import consumer
 from autotune_kernels.attention.sm90.mainloop import declare_vote
 from autotune_kernels.attention.sm90.paged.consumer import consume
 from autotune_kernels.attention.sm90.paged.producer import PRODUCER_THREADS, make_tickets, produce
@@ -44,6 +45,7 @@ def sm90_paged_attention(
     STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
     Q_HELD: gl.constexpr,
+    CONSUMER_REGISTERS: gl.constexpr,
     PRODUCER_REGISTERS: gl.constexpr,
     K: gl.constexpr,
     V: gl.constexpr,
@@ -51,6 +53,9 @@ def sm90_paged_attention(
 ) -> None:
     ROW_GROUPS: gl.constexpr = BLOCK_M // GROUP_ROWS
     GROUPS: gl.constexpr = 2
+    # With this producer, taking turns loses up to 7%.
+    FIRST: gl.constexpr = consumer(0, GROUPS, ROW_GROUPS, False)
+    SECOND: gl.constexpr = consumer(1, GROUPS, ROW_GROUPS, False)
     dtype: gl.constexpr = q.data.dtype.element_ty if K.planes == 1 else gl.float16
     rings = (
         make_ring(dtype, Q_STAGES * ROW_GROUPS, GROUP_ROWS, K.dim, GROUPS // ROW_GROUPS, PRODUCER_THREADS),
@@ -68,10 +73,10 @@ def sm90_paged_attention(
     # Constants turn into run-time values in a tuple that is given a name, so the partitions are written out.
     gl.warp_specialize(
         [
-            (consume, (rings, v, outputs, lengths, terms, sizes, scale, 0, BLOCK_M, Q_HELD, K, V, SPEC)),
-            (consume, (rings, v, outputs, lengths, terms, sizes, scale, 1, BLOCK_M, Q_HELD, K, V, SPEC)),
+            (consume, (rings, v, outputs, lengths, terms, sizes, scale, FIRST, BLOCK_M, Q_HELD, K, V, SPEC)),
+            (consume, (rings, v, outputs, lengths, terms, sizes, scale, SECOND, BLOCK_M, Q_HELD, K, V, SPEC)),
             (produce, (rings, q, k, v, staging, schedule, counter, headers, lengths, sizes, BLOCK_M, K, V, SPEC)),
         ],
         [4, 4],
-        [(504 - PRODUCER_REGISTERS) // GROUPS, PRODUCER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
